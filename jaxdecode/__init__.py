@@ -1,0 +1,5 @@
+"""The decode step of language models: all between the last layer and the next input."""
+
+__version__ = "0.1.0"
+
+__all__ = []

@@ -1,0 +1,1 @@
+"""The operators: one file per topic, each with its checks and its XLA implementation."""

@@ -1,0 +1,203 @@
+"""Checks and conversions for the arguments of public functions."""
+
+import math
+import operator
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Lists and NumPy arrays are accepted too, which `jax.typing.ArrayLike` does not say.
+ArrayLike: TypeAlias = jax.typing.ArrayLike | list[Any] | tuple[Any, ...]
+
+INT32_MAX = 2**31 - 1
+_FLOAT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+class Checks:
+    """Validates the arguments of one call, and converts them to 32-bit (or narrower) JAX arrays.
+
+    Shapes are written like `"... K V"`. The first argument to use a name fixes its size, and the
+    later ones must agree. Their `...` must broadcast to the first one's, but is left unbroadcast.
+    Ranges are checked on Python and NumPy values only: reading a JAX array would sync the device.
+    """
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self.sizes: dict[str, int] = {}
+        self._batch: tuple[int, ...] | None = None
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The shape that `...` stands for."""
+        return self._batch or ()
+
+    def error(self, name: str, got: str, need: str) -> ValueError:
+        return ValueError(f"{self.op}: {name} must be {need}; got {got}.")
+
+    def type_error(self, name: str, got: str, need: str) -> TypeError:
+        return TypeError(f"{self.op}: {name} must be {need}; got {got}.")
+
+    def array(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
+        """An array of any dtype. `shape` may end in `*`, for any further axes."""
+        return jnp.asarray(self._shaped(name, value, shape))
+
+    def floats(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
+        """A float32, bfloat16 or float16 array. float64, and lists of integers, become float32."""
+        x = self._shaped(name, value, shape)
+        if x.dtype in _FLOAT_DTYPES:
+            return jnp.asarray(x)
+        if x.dtype == np.float64 or (isinstance(value, list | tuple) and x.dtype.kind == "i"):
+            return _to_float32(x)
+        raise self.type_error(name, f"dtype {x.dtype}", "float32, bfloat16 or float16")
+
+    def logits(self, name: str, value: ArrayLike, shape: str = "... V") -> jax.Array:
+        """Floats whose last axis is a vocabulary."""
+        x = self.floats(name, value, shape)
+        if not 1 <= x.shape[-1] <= 2**30:
+            raise self.error(name, f"shape {x.shape}", "from 1 to 2**30 wide in its last axis")
+        return x
+
+    def reals(
+        self,
+        name: str,
+        value: ArrayLike,
+        shape: str = "...",
+        *,
+        low: float = -math.inf,
+        high: float = math.inf,
+    ) -> jax.Array:
+        """Finite float32 parameters in `[low, high]`, one per row by default."""
+        x = self._shaped(name, value, shape)
+        if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+            raise self.type_error(name, f"dtype {x.dtype}", "a real number")
+        self._in_range(name, x, low, high)
+        return _to_float32(x)
+
+    def ints(
+        self,
+        name: str,
+        value: ArrayLike,
+        shape: str = "...",
+        *,
+        low: float = -math.inf,
+        high: float = math.inf,
+    ) -> jax.Array:
+        """An int32 array in `[low, high]`. Wider values saturate, so none wraps to a valid id."""
+        x = self._shaped(name, value, shape)
+        if not jnp.issubdtype(x.dtype, jnp.integer):
+            if x.size:  # NumPy gives an empty list a float dtype.
+                raise self.type_error(name, f"dtype {x.dtype}", "of an integer dtype")
+            return jnp.asarray(np.zeros(x.shape, np.int32))
+        self._in_range(name, x, low, high)
+        if not np.can_cast(x.dtype, np.int32):
+            x = x.clip(max(np.iinfo(x.dtype).min, -INT32_MAX), INT32_MAX)
+        return jnp.asarray(x.astype(np.int32))
+
+    def keys(self, name: str, value: Any) -> jax.Array:
+        """A typed PRNG key: one, or one per row in exactly the batch's shape."""
+        dtype = getattr(value, "dtype", None)
+        if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+            try:
+                value = jax.random.wrap_key_data(jnp.asarray(value))
+            except (TypeError, ValueError):
+                got = type(value).__name__ if dtype is None else f"{dtype}{list(value.shape)}"
+                raise self.type_error(name, got, "a PRNG key, like jax.random.key(0)") from None
+        if value.shape not in ((), self.batch):
+            need = f"one key, or one per row with shape {self.batch}"
+            raise self.error(name, f"keys of shape {value.shape}", need)
+        return value
+
+    def static_int(self, name: str, value: Any, *, low: int = 0, high: int = INT32_MAX) -> int:
+        """An integer that decides a shape, and so cannot be traced."""
+        if isinstance(value, jax.core.Tracer):
+            need = "a Python int, since it decides a shape (under jit, list it in static_argnames)"
+            raise self.type_error(name, "a traced value", need)
+        try:
+            if isinstance(value, bool):
+                raise TypeError
+            number = operator.index(value)
+        except TypeError:
+            raise self.type_error(name, repr(value), "an int") from None
+        if not low <= number <= high:
+            raise self.error(name, str(number), _describe_range(low, high, INT32_MAX))
+        return number
+
+    def flag(self, name: str, value: Any) -> bool:
+        """A static boolean."""
+        if not isinstance(value, bool | np.bool_):
+            got = "a traced value" if isinstance(value, jax.core.Tracer) else repr(value)
+            raise self.type_error(name, got, "True or False, and static under jit")
+        return bool(value)
+
+    def choice(self, name: str, value: Any, options: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in options:
+            raise self.error(name, repr(value), "one of " + ", ".join(map(repr, options)))
+        return value
+
+    def _shaped(self, name: str, value: Any, shape: str) -> Any:
+        """`value` as a JAX or NumPy array, once its shape is known to match."""
+        x = value
+        if not isinstance(value, jax.Array):
+            try:
+                on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+                x = jnp.asarray(value) if on_device else np.asarray(value)
+            except (TypeError, ValueError):
+                raise self.type_error(name, "a ragged or mixed sequence", "an array") from None
+            if x.dtype.kind in "OSU":
+                raise self.type_error(name, f"{value!r:.40}", "an array of numbers")
+        if not self._bind(x.shape, shape.split()):
+            known = [f"{n} = {self.sizes[n]}" for n in shape.split() if n in self.sizes]
+            if "..." in shape and self._batch is not None:
+                known.insert(0, f"... broadcasts to {self._batch}")
+            need = f"of shape [{', '.join(shape.replace('*', '...').split())}]"
+            need += f", where {' and '.join(known)}" if known else ""
+            raise self.error(name, f"shape {x.shape}", need)
+        return x
+
+    def _bind(self, actual: tuple[int, ...], names: list[str]) -> bool:
+        batched = names[:1] == ["..."]
+        core = [n for n in names if n not in ("...", "*")]
+        extra = len(actual) - len(core)
+        if extra < 0 or (extra and len(core) == len(names)):
+            return False
+        sizes = dict(zip(core, actual[extra if batched else 0 :], strict=False))
+        if any(
+            size != (int(n) if n.isdigit() else self.sizes.get(n, size))
+            for n, size in sizes.items()
+        ):
+            return False
+        if batched:
+            if self._batch is None:
+                self._batch = actual[:extra]
+            elif not _broadcasts(actual[:extra], self._batch):
+                return False
+        self.sizes.update(sizes)
+        return True
+
+    def _in_range(self, name: str, x: Any, low: float, high: float) -> None:
+        if isinstance(x, np.ndarray):
+            wide = x.astype(np.float64)
+            bad = ~(np.isfinite(wide) & (wide >= low) & (wide <= high))
+            if bad.any():
+                raise self.error(name, str(x[bad][0]), _describe_range(low, high, math.inf))
+
+
+def _to_float32(x: Any) -> jax.Array:
+    with np.errstate(over="ignore"):  # float64's most negative value is a common "banned".
+        return jnp.asarray(x.astype(np.float32))
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in pairs)
+
+
+def _describe_range(low: float, high: float, unbounded: float) -> str:
+    if high < unbounded:
+        return f"from {low} to {high}"
+    if low == -math.inf:
+        return "finite"
+    return f"at least {low}" + (" and finite" if isinstance(low, float) else "")

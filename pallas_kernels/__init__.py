@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels behind jaxdecode. Private: they take `[rows, ...]` and validate nothing."""

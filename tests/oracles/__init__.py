@@ -1,0 +1,1 @@
+"""Plain NumPy references. They import neither JAX nor the code under test."""
