@@ -42,13 +42,13 @@ class Checks:
 
     def array(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
         """An array of any dtype. `shape` may end in `*`, for any further axes."""
-        return jnp.asarray(self._shaped(name, value, shape))
+        return _on_device(self._shaped(name, value, shape))
 
     def floats(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
         """A float32, bfloat16 or float16 array. float64, and lists of integers, become float32."""
         x = self._shaped(name, value, shape)
         if x.dtype in _FLOAT_DTYPES:
-            return jnp.asarray(x)
+            return _on_device(x)
         if x.dtype == np.float64 or (isinstance(value, list | tuple) and x.dtype.kind == "i"):
             return _to_float32(x)
         raise self.type_error(name, f"dtype {x.dtype}", "float32, bfloat16 or float16")
@@ -90,11 +90,11 @@ class Checks:
         if not jnp.issubdtype(x.dtype, jnp.integer):
             if x.size:  # NumPy gives an empty list a float dtype.
                 raise self.type_error(name, f"dtype {x.dtype}", "of an integer dtype")
-            return jnp.asarray(np.zeros(x.shape, np.int32))
+            return _on_device(np.zeros(x.shape, np.int32))
         self._in_range(name, x, low, high)
         if not np.can_cast(x.dtype, np.int32):
             x = x.clip(max(np.iinfo(x.dtype).min, -INT32_MAX), INT32_MAX)
-        return jnp.asarray(x.astype(np.int32))
+        return _on_device(x.astype(np.int32))
 
     def keys(self, name: str, value: Any) -> jax.Array:
         """A typed PRNG key: one, or one per row in exactly the batch's shape."""
@@ -185,9 +185,14 @@ class Checks:
                 raise self.error(name, str(x[bad][0]), _describe_range(low, high, math.inf))
 
 
+def _on_device(x: Any) -> jax.Array:
+    # An explicit transfer, so that default arguments pass `jax.transfer_guard("disallow")`.
+    return x if isinstance(x, jax.Array) else jax.device_put(x)
+
+
 def _to_float32(x: Any) -> jax.Array:
     with np.errstate(over="ignore"):  # float64's most negative value is a common "banned".
-        return jnp.asarray(x.astype(np.float32))
+        return _on_device(x.astype(np.float32))
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
