@@ -1,0 +1,1 @@
+"""`jaxdecode bench`: workloads, baselines, timing and the report."""
