@@ -1,0 +1,188 @@
+"""The distribution that `sample` draws from: its logits, and its log-probabilities."""
+
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.ops.checks import ArrayLike, Checks
+from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
+from jaxdecode.ops.implementation import Implementation, choose
+from jaxdecode.ops.limits import too_wide
+from jaxdecode.ops.rowwise import Op
+from jaxdecode.ops.sampling_params import Sampling, check_sampling
+from jaxdecode.ops.top_k import top_k
+from jaxdecode.ops.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
+
+
+class TopLogprobs(NamedTuple):
+    """The likeliest survivors, best first. Past the last one, entries are `(-inf, -1)`."""
+
+    logprobs: jax.Array
+    tokens: jax.Array
+
+
+def filter_logits(
+    logits: ArrayLike,
+    *,
+    axis_name: AxisName = None,
+    implementation: Implementation = "auto",
+    **sampling: Unpack[Sampling],
+) -> jax.Array:
+    """The logits that `sample` draws from: `(logits - max) / temperature`, and -inf where cut.
+
+    Args:
+      logits: `[..., V]`.
+      axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. The result is
+        split in the same way.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`.
+
+    Returns:
+      float32 `[..., V]`. A row that `sample` would give -1 is all NaN.
+
+    Example:
+      >>> import jaxdecode
+      >>> jaxdecode.filter_logits([1.0, 4.0, 2.0], temperature=0.5, top_k=2).tolist()
+      [-inf, 0.0, -4.0]
+    """
+    check = Checks("filter_logits")
+    logits = check.logits("logits", logits)
+    return _call(_filter_logits, check, [logits], sampling, axis_name, implementation)
+
+
+def logprobs(
+    logits: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    axis_name: AxisName = None,
+    implementation: Implementation = "auto",
+    **sampling: Unpack[Sampling],
+) -> jax.Array:
+    """The log-probability of each token under the distribution that `sample` draws from.
+
+    It is differentiable in the logits and the temperature, with the survivors held fixed.
+
+    Args:
+      logits: `[..., V]`.
+      tokens: `[...]`, one id per row.
+      axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`.
+
+    Returns:
+      float32 `[...]`. It is 0 for the padding token -1 and -inf for a token that was cut. It is
+      NaN for any other id outside the vocabulary, and for a bad row. All have zero gradient.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxdecode
+      >>> logits = jnp.array([[0.0, 3.0, 3.0]] * 3)
+      >>> jnp.exp(jaxdecode.logprobs(logits, [1, 0, -1], top_k=2)).tolist()
+      [0.5, 0.0, 1.0]
+    """
+    check = Checks("logprobs")
+    operands = [check.logits("logits", logits), check.ints("tokens", tokens)]
+    return _call(_logprobs, check, operands, sampling, axis_name, implementation)
+
+
+def top_logprobs(
+    logits: ArrayLike,
+    n: int,
+    *,
+    axis_name: AxisName = None,
+    implementation: Implementation = "auto",
+    **sampling: Unpack[Sampling],
+) -> TopLogprobs:
+    """The `n` likeliest tokens under the distribution that `sample` draws from.
+
+    Args:
+      logits: `[..., V]`.
+      n: How many, from 0 to V. Static.
+      axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`.
+
+    Returns:
+      float32 `logprobs[..., n]` and int32 `tokens[..., n]`. A bad row gets NaN and -1.
+
+    Example:
+      >>> import jaxdecode
+      >>> jaxdecode.top_logprobs([1.0, 4.0, 2.0], 3, top_k=2).tokens.tolist()
+      [1, 2, -1]
+    """
+    check = Checks("top_logprobs")
+    logits = check.logits("logits", logits)
+    n = check.static_int("n", n, high=logits.shape[-1] * shard_count(check.op, axis_name, logits))
+    return _call(_top_logprobs, check, [logits], sampling, axis_name, implementation, k=n)
+
+
+def _call(
+    op: Op,
+    check: Checks,
+    operands: list[jax.Array],
+    sampling: Sampling,
+    axis_name: AxisName,
+    implementation: Implementation,
+    **static: Any,
+) -> Any:
+    params = check_sampling(check, **sampling)
+    return op(
+        *operands,
+        *params.arrays(),
+        min_p_first=params.min_p_first,
+        axis_name=axis_name,
+        implementation=choose(op.name, implementation, operands[0], too_wide(*operands, **static)),
+        **static,
+    )
+
+
+def _filter_rows(
+    logits: jax.Array, *parameters: jax.Array, vocabulary: Vocabulary = WHOLE, **static: Any
+) -> jax.Array:
+    cutoff = find_cutoff(logits, *parameters, axis_name=vocabulary.axis_name, **static)
+    return scaled_logits(cutoff, parameters[0], logits, vocabulary.ids(logits.shape[-1]))
+
+
+def _normalised(
+    logits: jax.Array,
+    values: jax.Array,
+    ids: jax.Array,
+    *parameters: jax.Array,
+    vocabulary: Vocabulary,
+    **static: Any,
+) -> jax.Array:
+    """The log-probabilities of the tokens `ids[rows, n]`, whose logits are `values`."""
+    cutoff = find_cutoff(logits, *parameters, axis_name=vocabulary.axis_name, **static)
+    scaled = scaled_logits(cutoff, parameters[0], values, ids)
+    return scaled - jnp.where(scaled > -jnp.inf, jnp.log(cutoff.mass)[:, None], 0.0)
+
+
+def _logprob_rows(
+    logits: jax.Array,
+    tokens: jax.Array,
+    *parameters: jax.Array,
+    vocabulary: Vocabulary = WHOLE,
+    **static: Any,
+) -> jax.Array:
+    ids = tokens[:, None]
+    values = vocabulary.take(logits, ids)
+    result = _normalised(logits, values, ids, *parameters, vocabulary=vocabulary, **static)[:, 0]
+    known = (tokens >= 0) & (tokens < logits.shape[-1] * vocabulary.shards)
+    return jnp.where(tokens == -1, 0.0, jnp.where(known, result, jnp.nan))
+
+
+def _top_rows(
+    logits: jax.Array, *parameters: jax.Array, k: int, vocabulary: Vocabulary = WHOLE, **static: Any
+) -> TopLogprobs:
+    values, ids = top_k(
+        logits, k, axis_name=vocabulary.axis_name, implementation=static["implementation"]
+    )
+    result = _normalised(logits, values, ids, *parameters, vocabulary=vocabulary, **static)
+    return TopLogprobs(result, jnp.where(result > -jnp.inf, ids, -1))
+
+
+_filter_logits = Op(
+    "filter_logits", (1, 0, 0, 0, 0), _filter_rows, sharded=_filter_rows, keeps_vocabulary=True
+)
+_logprobs = Op("logprobs", (1, 0, 0, 0, 0, 0), _logprob_rows, sharded=_logprob_rows)
+_top_logprobs = Op("top_logprobs", (1, 0, 0, 0, 0), _top_rows, sharded=_top_rows)

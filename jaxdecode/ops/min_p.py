@@ -1,0 +1,79 @@
+"""Min-p filtering of probabilities."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.ops import summary
+from jaxdecode.ops.checks import ArrayLike, Checks
+from jaxdecode.ops.implementation import Implementation
+from jaxdecode.ops.limits import too_wide
+from jaxdecode.ops.rowwise import Op
+from jaxdecode.ops.vocabulary import AxisName, Vocabulary
+from pallas_kernels.portable import min_p as rule
+from pallas_kernels.portable.ranking import from_key, to_key
+
+
+def min_p_filter(
+    probs: ArrayLike,
+    min_p: ArrayLike,
+    *,
+    axis_name: AxisName = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Zeroes the probabilities below `min_p` times their row's largest. It does not renormalise.
+
+    To filter and draw in one pass over the logits, use `sample`.
+
+    Args:
+      probs: `[..., V]`.
+      min_p: From 0 to 1: a scalar, or one per row.
+      axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. The result is
+        split in the same way.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+
+    Returns:
+      An array like `probs`. A row becomes NaN if it holds NaN or +inf, has no finite entry, or
+      has a traced `min_p` out of range.
+
+    Example:
+      >>> import jaxdecode
+      >>> jaxdecode.min_p_filter([0.5, 0.25, 0.125, 0.125], 0.5).tolist()
+      [0.5, 0.25, 0.0, 0.0]
+    """
+    check = Checks("min_p_filter")
+    probs = check.logits("probs", probs)
+    min_p = check.reals("min_p", min_p, low=0, high=1)
+    return _min_p_filter(probs, min_p, axis_name=axis_name, implementation=implementation)
+
+
+def _min_p_xla(probs: jax.Array, min_p: jax.Array) -> jax.Array:
+    top = summary.maxima(probs.astype(jnp.float32))
+    return rule.apply(probs, rule.threshold(top, min_p)[:, None])
+
+
+def _min_p_sharded(
+    probs: jax.Array, min_p: jax.Array, *, vocabulary: Vocabulary, implementation: str
+) -> jax.Array:
+    maxima, _ = summary.of_part(probs, implementation)
+    top = from_key(vocabulary.max(to_key(maxima.max(-1))))
+    return rule.apply(probs, rule.threshold(top, min_p)[:, None])
+
+
+def _differentiable(known: jax.Array, probs: jax.Array, min_p: jax.Array, **_: Any) -> jax.Array:
+    # A zero that min-p kept looks like one that it made; only `min_p = 0` keeps zeros.
+    kept = (known == probs) & ((probs != 0) | (min_p == 0)[:, None])
+    return jnp.where(kept, probs, 0)
+
+
+_min_p_filter = Op(
+    "min_p_filter",
+    ranks=(1, 0),
+    xla=_min_p_xla,
+    kernel="pallas_kernels.min_p:min_p_filter",
+    limit=too_wide,
+    differentiable=_differentiable,
+    sharded=_min_p_sharded,
+    keeps_vocabulary=True,
+)

@@ -1,0 +1,112 @@
+"""Temperature, top-k, top-p, min-p and the draw, in one call."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.ops.checks import ArrayLike, Checks
+from jaxdecode.ops.implementation import Implementation
+from jaxdecode.ops.limits import too_wide
+from jaxdecode.ops.rowwise import Op
+from jaxdecode.ops.sampling_params import check_sampling
+from jaxdecode.ops.vocabulary import AxisName
+from jaxdecode.ops.xla_row import map_rows
+from pallas_kernels.portable import noise, sampler
+from pallas_kernels.portable.row import Filters, Row
+
+
+def sample(
+    key: jax.Array,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    min_p_first: bool = False,
+    axis_name: AxisName = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Draws one token per row from the exactly filtered distribution, without sorting.
+
+    The filters apply in the order of the arguments. Each is a scalar or one value per row, and
+    is traced: greedy and sampled requests share a batch, and new values never recompile.
+
+    Args:
+      key: One PRNG key, or one per row with shape `[...]`. With one per row, a token depends on
+        its own row alone, whatever the batch around it.
+      logits: `[..., V]`. -inf bans a token.
+      temperature: Divides the logits. 0 keeps the best token alone.
+      top_k: Keeps at most this many tokens, the lower id first among ties. 0 or less is off.
+      top_p: Keeps a token if the mass ranked before it, renormalised over the survivors so far,
+        is below this. 1 is off.
+      min_p: Keeps a token if its probability is at least this times the best one's. 0 is off.
+      min_p_first: Applies min-p before top-k and top-p, as vLLM does. Static.
+      axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+
+    Returns:
+      int32 `[...]`. A row gets -1 if it holds NaN or +inf, has no finite logit, or has a traced
+      parameter out of range.
+
+    Example:
+      >>> import jax, jaxdecode
+      >>> logits = [[1.0, 4.0, 2.0], [9.0, 0.0, 1.0]]
+      >>> key = jax.random.key(0)
+      >>> jaxdecode.sample(key, logits, temperature=[0.0, 0.8], top_p=0.9).tolist()
+      [1, 0]
+    """
+    check = Checks("sample")
+    logits = check.logits("logits", logits)
+    params = check_sampling(
+        check,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        min_p_first=min_p_first,
+    )
+    return sample_rows(
+        logits,
+        row_keys(check.keys("key", key), check.batch),
+        *params.arrays(),
+        min_p_first=params.min_p_first,
+        axis_name=axis_name,
+        implementation=implementation,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def row_keys(key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    """Two uint32 words for each row. The arithmetic is elementwise, so it costs no launch."""
+    first, second, *rest = jnp.unstack(jax.random.key_data(key), axis=-1)
+    words = first, second
+    if rest:  # "rbg" keys have four.
+        words = noise.threefry(words, *rest[:2])
+    if key.shape != batch:
+        rows = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(batch)
+        words = noise.threefry(words, jnp.zeros_like(rows), rows)
+    return jnp.stack(words, axis=-1)
+
+
+def _sample_xla(
+    logits: jax.Array, keys: jax.Array, *parameters: jax.Array, min_p_first: bool, **shard: Any
+) -> jax.Array:
+    def draw(row: Row, filters: Filters, key: jax.Array) -> jax.Array:
+        return sampler.sample(row, filters, (key[0], key[1]), min_p_first=min_p_first)
+
+    return map_rows(draw, logits, parameters, keys, **shard)
+
+
+sample_rows = Op(
+    "sample",
+    ranks=(1, 1, 0, 0, 0, 0),
+    xla=_sample_xla,
+    kernel="pallas_kernels.sample:sample",
+    limit=too_wide,
+    differentiable=lambda tokens, *_, **__: tokens,
+    sharded=_sample_xla,
+)

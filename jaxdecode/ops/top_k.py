@@ -1,0 +1,88 @@
+"""The k largest entries of each row."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.ops import summary
+from jaxdecode.ops.checks import ArrayLike, Checks
+from jaxdecode.ops.implementation import Implementation
+from jaxdecode.ops.limits import too_wide
+from jaxdecode.ops.rowwise import Op
+from jaxdecode.ops.selection import best, best_tokens
+from jaxdecode.ops.vocabulary import AxisName, Vocabulary, shard_count
+from pallas_kernels.portable.ranking import to_key
+
+
+class TopK(NamedTuple):
+    """The largest entries of each row, best first."""
+
+    values: jax.Array
+    indices: jax.Array
+
+
+def top_k(
+    x: ArrayLike, k: int, *, axis_name: AxisName = None, implementation: Implementation = "auto"
+) -> TopK:
+    """The `k` largest entries along the last axis, in the same order on every backend.
+
+    Ties go to the lower index. Unlike in `lax.top_k`, -0 ties with +0 and every NaN ranks first.
+
+    Args:
+      x: `[..., V]`.
+      k: How many, from 0 to V. Static.
+      axis_name: The `jax.shard_map` axis that splits the last axis, if one does. Indices are
+        global.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`. The kernel covers k up to 256.
+
+    Returns:
+      `values[..., k]` in the dtype of `x`, and int32 `indices[..., k]`.
+
+    Example:
+      >>> import jaxdecode
+      >>> values, indices = jaxdecode.top_k([1.0, 7.0, 3.0, 7.0], 3)
+      >>> values.tolist(), indices.tolist()
+      ([7.0, 7.0, 3.0], [1, 3, 2])
+    """
+    check = Checks("top_k")
+    x = check.logits("x", x)
+    k = check.static_int("k", k, high=x.shape[-1] * shard_count(check.op, axis_name, x))
+    result = _top_k(x, k=max(k, 1), axis_name=axis_name, implementation=implementation)
+    return TopK(*(result if k else (part[..., :0] for part in result)))
+
+
+def _top_k_xla(x: jax.Array, *, k: int) -> tuple[jax.Array, jax.Array]:
+    def one(row: jax.Array, heads: jax.Array) -> tuple[jax.Array, jax.Array]:
+        _, _, ids = best_tokens(row[None], heads[None], k, lambda values, _: to_key(values))
+        return row[ids], ids
+
+    return jax.vmap(one)(x, to_key(summary.grouped(x)).max(-1))
+
+
+def _top_k_sharded(
+    x: jax.Array, *, k: int, vocabulary: Vocabulary, implementation: str
+) -> tuple[jax.Array, jax.Array]:
+    width = x.shape[-1]
+    values, ids = _top_k(x, k=min(k, width), implementation=implementation)
+    values, ids = vocabulary.concatenate(values.astype(jnp.float32), ids + vocabulary.offset(width))
+    found = best(to_key(values), k)
+    values, ids = (jnp.take_along_axis(part, found, axis=-1) for part in (values, ids))
+    return values.astype(x.dtype), ids
+
+
+def _differentiable(
+    known: tuple[jax.Array, jax.Array], x: jax.Array, *, k: int, vocabulary: Vocabulary
+) -> tuple[jax.Array, jax.Array]:
+    return vocabulary.take(x, known[1]), known[1]
+
+
+_top_k = Op(
+    "top_k",
+    ranks=(1,),
+    xla=_top_k_xla,
+    kernel="pallas_kernels.top_k:top_k",
+    limit=too_wide,
+    differentiable=_differentiable,
+    sharded=_top_k_sharded,
+)

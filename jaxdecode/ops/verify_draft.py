@@ -1,0 +1,156 @@
+"""Speculative decoding: which drafted tokens to keep."""
+
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.ops.checks import ArrayLike, Checks
+from jaxdecode.ops.implementation import Implementation, choose
+from jaxdecode.ops.limits import too_wide
+from jaxdecode.ops.logprobs import filter_logits
+from jaxdecode.ops.rowwise import Op
+from jaxdecode.ops.sample import row_keys, sample_rows
+from jaxdecode.ops.sampling_params import Sampling, SamplingParams, check_sampling
+from jaxdecode.ops.vocabulary import WHOLE
+from pallas_kernels.portable import noise
+
+# Counters that keep the keys of each position, and the coins that accept drafts, independent.
+_POSITION_STREAM = 0x7FFFFFFF
+_COIN_STREAM = 0x7FFFFFFE
+
+
+class VerifiedDraft(NamedTuple):
+    """The accepted drafts and one more token, then -1; and how many tokens that makes."""
+
+    tokens: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # Hides `tuple.count`.
+
+
+def verify_draft(
+    key: jax.Array,
+    target_logits: ArrayLike,
+    draft_tokens: ArrayLike,
+    draft_probs: ArrayLike | None = None,
+    *,
+    implementation: Implementation = "auto",
+    **sampling: Unpack[Sampling],
+) -> VerifiedDraft:
+    """Accepts a prefix of a chain of drafted tokens, and adds a corrected or bonus token.
+
+    The output is distributed exactly as if `sample` had drawn each token from the target. A
+    greedy row accepts exactly the prefix that matches.
+
+    Args:
+      key: One PRNG key, or one per row with shape `[...]`.
+      target_logits: `[..., n + 1, V]`. Entry `i` follows the first `i` drafted tokens.
+      draft_tokens: `[..., n]`. A draft ends at its first id outside the vocabulary, such as -1.
+      draft_probs: `[..., n, V]`, the distributions that the draft was drawn from, after its own
+        filters. None, which is cheaper, for a deterministic draft.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`: one
+        value for all the positions of a row.
+
+    Returns:
+      int32 `tokens[..., n + 1]` and `count[...]`, which is from 1 to `n + 1`. A row whose chain
+      reaches bad logits or probabilities has no tokens, and a count of 0.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jaxdecode
+      >>> target = jnp.eye(4)[jnp.array([2, 0, 3])]  # The target would say 2, 0, 3.
+      >>> tokens, count = jaxdecode.verify_draft(jax.random.key(0), target, [2, 1], temperature=0)
+      >>> tokens.tolist(), int(count)
+      ([2, 0, -1], 2)
+    """
+    check = Checks("verify_draft")
+    logits = check.logits("target_logits", target_logits, "... n+1 V")
+    if logits.shape[-2] == 0:
+        raise check.error("target_logits", f"shape {logits.shape}", "[..., n + 1, V] with n >= 0")
+    check.sizes["n"] = logits.shape[-2] - 1
+    draft = check.ints("draft_tokens", draft_tokens, "... n")
+    params = check_sampling(check, **sampling)
+    operands = (logits, row_keys(check.keys("key", key), check.batch), draft, *params.arrays())
+    static = {
+        "min_p_first": params.min_p_first,
+        "implementation": choose(check.op, implementation, logits, too_wide(logits)),
+    }
+    if draft_probs is None:
+        return _verify_fixed(*operands, **static)
+    return _verify_drawn(*operands, check.floats("draft_probs", draft_probs, "... n V"), **static)
+
+
+def _fixed_rows(
+    logits: jax.Array, keys: jax.Array, draft: jax.Array, *parameters: jax.Array, **static: Any
+) -> VerifiedDraft:
+    # Sampling the target and keeping what matches accepts a draft with probability p, and
+    # otherwise draws from the rest: rejection sampling, at the price of `sample` alone.
+    keys = jnp.stack(_derive(keys, logits.shape[1], _POSITION_STREAM), axis=-1)
+    drawn = sample_rows(logits, keys, *(x[:, None] for x in parameters), **static)
+    accepted = _prefix_length((drawn[:, :-1] == draft) & (draft >= 0))
+    return _chain(draft, accepted, _at(drawn, accepted))
+
+
+def _drawn_rows(
+    logits: jax.Array,
+    keys: jax.Array,
+    draft: jax.Array,
+    *others: jax.Array,
+    min_p_first: bool,
+    implementation: Implementation,
+) -> VerifiedDraft:
+    *parameters, draft_probs = others
+    positions, size = logits.shape[1:]
+    params = SamplingParams(*(x[:, None] for x in parameters), min_p_first=min_p_first)
+    p = jax.nn.softmax(filter_logits(logits, implementation=implementation, **params.kwargs()))
+    # The bonus position is one more at which nothing was drafted.
+    tokens = jnp.pad(draft, ((0, 0), (0, 1)), constant_values=-1)
+    q = jnp.pad(draft_probs.astype(jnp.float32), ((0, 0), (0, 1), (0, 0)))
+    drafted = (tokens >= 0) & (tokens < size)
+    spoilt = drafted & ~((q >= 0) & (q < jnp.inf)).all(-1)
+
+    # An Exp(1) variate is under -log(1 - r) with probability r, however small r is.
+    p_token, q_token = (WHOLE.take(x, tokens[..., None])[..., 0] for x in (p, q))
+    coins = noise.exponential(*_derive(keys, positions, _COIN_STREAM))
+    lucky = (p_token >= q_token) | (coins < -jnp.log1p(-p_token / q_token))
+    accepted = _prefix_length(drafted & ~spoilt & (p_token > 0) & lucky)
+
+    p, q = _at(p, accepted), _at(q, accepted)
+    residual = jnp.maximum(p - q, 0)
+    corrects = _at(drafted, accepted) & (residual > 0).any(-1)
+    weights = jnp.where(corrects[:, None], residual, p)
+    token = sample_rows(
+        jnp.log(weights),
+        keys,
+        *check_sampling(Checks("verify_draft")).arrays(),
+        min_p_first=False,
+        implementation=implementation,
+    )
+    return _chain(draft, accepted, jnp.where(_at(spoilt, accepted), -1, token))
+
+
+def _derive(keys: jax.Array, count: int, stream: int) -> noise.Key:
+    """64 fresh bits for each of `count` positions of each row."""
+    position = jnp.arange(count, dtype=jnp.uint32)
+    return noise.threefry((keys[:, :1], keys[:, 1:]), position, jnp.full_like(position, stream))
+
+
+def _prefix_length(mask: jax.Array) -> jax.Array:
+    length = mask.shape[1]
+    return jnp.where(mask, length, jnp.arange(length, dtype=jnp.int32)).min(1, initial=length)
+
+
+def _at(x: jax.Array, position: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, i: row[i])(x, position)
+
+
+def _chain(draft: jax.Array, accepted: jax.Array, token: jax.Array) -> VerifiedDraft:
+    count = jnp.where(token >= 0, accepted + 1, 0)
+    position = jnp.arange(draft.shape[1] + 1)
+    tokens = jnp.where(
+        position < accepted[:, None], jnp.pad(draft, ((0, 0), (0, 1))), token[:, None]
+    )
+    return VerifiedDraft(jnp.where(position < count[:, None], tokens, -1), count)
+
+
+_verify_fixed = Op("verify_draft", (2, 1, 1, 0, 0, 0, 0), _fixed_rows)
+_verify_drawn = Op("verify_draft", (2, 1, 1, 0, 0, 0, 0, 2), _drawn_rows)

@@ -1,0 +1,187 @@
+"""The sampler's view of a row in XLA, whole or as one shard of a vocabulary."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdecode.ops import summary
+from jaxdecode.ops.selection import best, best_tokens
+from jaxdecode.ops.vocabulary import WHOLE, Vocabulary, vary
+from pallas_kernels.portable.ranking import (
+    ABSENT,
+    GROUP,
+    MAX_K,
+    Cut,
+    Tally,
+    logit_key,
+    select,
+    total,
+)
+from pallas_kernels.portable.row import Filters, Groups, Row, Shortlist
+
+
+def map_rows(
+    function: Callable[..., Any],
+    logits: jax.Array,
+    parameters: tuple[jax.Array, ...],
+    *others: jax.Array,
+    vocabulary: Vocabulary | None = None,
+    implementation: str = "xla",
+) -> Any:
+    """Calls `function(row, filters, *others)` on each row of `logits[rows, V]`."""
+    if vocabulary is not None:
+        return _map_shards(function, logits, parameters, others, vocabulary, implementation)
+
+    def one(operands: Any) -> Any:
+        x, maxima, filters, others = operands
+        return function(XlaRow(x, maxima, filters.scale), filters, *others)
+
+    filters = Filters.of(logits.shape[-1], *parameters)
+    # On the CPU each row takes only its own branches. An accelerator needs the rows together.
+    return lax.platform_dependent(
+        (logits, summary.maxima(summary.grouped(logits)), filters, others),
+        cpu=functools.partial(lax.map, one),
+        default=jax.vmap(one),
+    )
+
+
+def _map_shards(
+    function: Callable[..., Any],
+    logits: jax.Array,
+    parameters: tuple[jax.Array, ...],
+    others: tuple[jax.Array, ...],
+    vocabulary: Vocabulary,
+    implementation: str,
+) -> Any:
+    width = logits.shape[-1]
+    filters = Filters.of(width * vocabulary.shards, *parameters)
+    shifted = width % GROUP != 0
+    phase = jnp.asarray(vocabulary.offset(width) % GROUP)
+    parts = summary.summarise(
+        logits, filters.scale, phase, shifted=shifted, implementation=implementation
+    )
+
+    def one(x: jax.Array, parts: Any, filters: Filters, *others: jax.Array) -> Any:
+        row = ShardRow(x, *parts, filters.scale, vocabulary, phase if shifted else None)
+        return function(row, filters, *others)
+
+    return jax.vmap(one)(logits, parts, filters, *others)
+
+
+class XlaRow(Row):
+    """A whole row. It weighs its groups only if the sampler asks."""
+
+    # Shapes are static, so the common small k gets a cheaper list of its own.
+    shortlist_sizes = (64, MAX_K)
+    vocabulary = WHOLE
+    phase: jax.Array | None = None
+
+    def __init__(self, logits: jax.Array, maxima: jax.Array, scale: jax.Array) -> None:
+        self.logits, self.maxima, self.scale = logits, maxima, scale
+        self.dtype = logits.dtype
+        self.size = logits.shape[0] * self.vocabulary.shards
+        self.offset = self.vocabulary.offset(logits.shape[0])
+        self.axes = self.vocabulary.row_axes(logits)
+        self.heads = self.vocabulary.max(self._place(logit_key(maxima), ABSENT))
+        self.firsts = GROUP * jnp.arange(self.heads.shape[0], dtype=jnp.int32)
+        self.top = self.heads.max()
+
+    def groups(self) -> Groups:
+        masses = self._own_masses() * self.weight(logit_key(self.maxima))
+        return Groups(self.heads, self.firsts, self.vocabulary.sum(self._place(masses, 0.0)))
+
+    def masses_within(self, cut: Cut) -> tuple[jax.Array, jax.Array]:
+        _, weights = self._within(cut)
+        return self.vocabulary.sum(self._place(weights.sum(1), 0.0)), self.firsts
+
+    def measure(self, cut: Cut) -> Tally:
+        kept, weights = self._within(cut)
+        return self.vocabulary.sum(Tally(total(kept.ravel()), weights.sum(1).sum()))
+
+    def load(self, first: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ids = first + jnp.arange(GROUP, dtype=jnp.int32)
+        keys = logit_key(self.vocabulary.take(self.logits, ids))
+        return jnp.where(ids < self.size, keys, ABSENT), ids
+
+    def shortlist(self, k: jax.Array, capacity: int) -> Shortlist:
+        del k
+        keys, _, ids = best_tokens(
+            self.logits[None], self.heads[None], capacity, lambda x, _: logit_key(x), self.offset
+        )
+        keys, ids = self._merge(keys, ids, capacity)
+        weights = jnp.where(keys > ABSENT, self.weight(keys), 0.0)
+        before = jnp.pad(jnp.cumsum(weights)[:-1], (1, 0))
+        return Shortlist(keys, ids, jnp.arange(keys.shape[0], dtype=jnp.int32), before)
+
+    def winner(self, scores: jax.Array, ids: jax.Array) -> jax.Array:
+        return ids[lax.argmax(scores, 0, jnp.int32)]
+
+    def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
+        otherwise = vary(otherwise, self.axes)
+        result = lax.cond(_any_row(condition), lambda: vary(then(), self.axes), lambda: otherwise)
+        return select(condition, result, otherwise)
+
+    def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
+        return lax.while_loop(condition, lambda s: vary(body(s), self.axes), vary(init, self.axes))
+
+    def _within(self, cut: Cut) -> tuple[jax.Array, jax.Array]:
+        keys = logit_key(summary.grouped(self.logits, self.phase))
+        ids = self.offset // GROUP * GROUP + jnp.arange(keys.size, dtype=jnp.int32)
+        kept = cut.keeps(keys, ids.reshape(keys.shape))
+        return kept, jnp.where(kept, self.weight(keys), 0.0)
+
+    def _own_masses(self) -> jax.Array:
+        return summary.masses(summary.grouped(self.logits), self.maxima, self.scale)
+
+    def _place(self, entries: jax.Array, blank: float) -> jax.Array:
+        """This device's groups among those of the whole vocabulary."""
+        return entries
+
+    def _merge(self, keys: jax.Array, ids: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+        """The best `k` of every device's candidates."""
+        return keys, ids
+
+
+class ShardRow(XlaRow):
+    """One shard of a row. A group that straddles two shards gets a part from each."""
+
+    def __init__(
+        self,
+        logits: jax.Array,
+        maxima: jax.Array,
+        masses: jax.Array,
+        scale: jax.Array,
+        vocabulary: Vocabulary,
+        phase: jax.Array | None,
+    ) -> None:
+        self.masses, self.vocabulary, self.phase = masses, vocabulary, phase
+        super().__init__(logits, maxima, scale)
+
+    def _own_masses(self) -> jax.Array:
+        return self.masses
+
+    def _place(self, entries: jax.Array, blank: float) -> jax.Array:
+        groups = -(-self.size // GROUP)
+        # One spare, since the last shard's last group may lie wholly past the end.
+        whole = jnp.full_like(entries, blank, shape=(groups + 1,))
+        return lax.dynamic_update_slice(whole, entries, (self.offset // GROUP,))[:groups]
+
+    def _merge(self, keys: jax.Array, ids: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+        keys, ids = self.vocabulary.concatenate(keys, ids)
+        found = best(keys, k)
+        return keys[found], ids[found]
+
+
+@jax.custom_batching.custom_vmap
+def _any_row(condition: jax.Array) -> jax.Array:
+    """Under `vmap`, one answer for all rows, so that a `cond` on it stays a branch."""
+    return condition
+
+
+@_any_row.def_vmap
+def _any_row_vmap(size: int, mapped: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+    return _any_row(condition.any(0)), False

@@ -1,0 +1,44 @@
+"""Random numbers addressed by token id, so that any backend or shard can make the same ones."""
+
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Key: TypeAlias = tuple[jax.Array, jax.Array]  # Two uint32 words.
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+_SERIES_BELOW = 2.0**-5  # Where four terms of the series for -log(1 - u) reach float32 precision.
+
+
+def threefry(key: Key, x: jax.Array, y: jax.Array) -> Key:
+    """Threefry-2x32 with 20 rounds, the hash behind `jax.random`, of the counter `(x, y)`."""
+    schedule = (*key, key[0] ^ key[1] ^ jnp.uint32(_PARITY))
+    x, y = x + schedule[0], y + schedule[1]
+    for block in range(1, 6):
+        for bits in _ROTATIONS[(block - 1) % 2]:
+            x = x + y
+            y = ((y << bits) | (y >> (32 - bits))) ^ x
+        x = x + schedule[block % 3]
+        y = y + (schedule[(block + 1) % 3] + block)
+    return x, y
+
+
+def exponential(high: jax.Array, low: jax.Array) -> jax.Array:
+    """A positive, finite Exp(1) variate from 64 random bits.
+
+    An unlikely token wins a race only with a variate near zero. 24 bits there would round every
+    probability under 6e-8, and a large vocabulary has many of those.
+    """
+    u = (high.astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
+    u = jnp.minimum(u, 1 - 2.0**-24)
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))  # Mosaic GPU has no log1p.
+    return jnp.where(u < _SERIES_BELOW, series, -jnp.log(1 - u))
+
+
+def race(key: Key, stream: jax.Array, weights: jax.Array, ids: jax.Array) -> jax.Array:
+    """Scores whose largest falls on each entry with probability proportional to its weight."""
+    counter = lax.bitcast_convert_type(ids, jnp.uint32)
+    return weights / exponential(*threefry(key, counter, (counter & 0) + stream.astype(jnp.uint32)))
