@@ -1,0 +1,122 @@
+"""The one pass over the logits: each group of 128 tokens becomes its maximum and its mass.
+
+Grid: a block for each tile of 64 groups of each row, so that even one row fills many SMs. Four
+threads share a group, and reduce it with two shuffles. A block reads its tile once, and writes
+4 or 8 bytes a group. The summary is `[rows, height, 128]`, with -inf past the last group.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import tiles
+from pallas_kernels.portable.ranking import GROUP, from_key, to_key
+from pallas_kernels.tiles import SLAB, THREADS, Ref
+
+_GROUPS = 64
+_TILE = _GROUPS * GROUP
+_QUADS = plgpu.Layout.WGMMA_UPCAST_4X  # Eight consecutive elements a thread: 16-byte loads.
+
+
+def summarise(
+    x: jax.Array,
+    *settings: jax.Array,
+    scale: Callable[..., Any] | None = None,
+    phase: Callable[..., jax.Array] | None = None,
+) -> tuple[jax.Array, ...]:
+    """The maxima of `x[rows, V >= 128]`, and with `scale` the masses too.
+
+    Args:
+      x: The rows.
+      *settings: Arrays that `scale` and `phase` read, as `scale(row, *refs)`.
+      scale: A mass is the sum of `exp((x - maximum) * scale)`. Without it, a NaN is the maximum
+        of its group; with it, that group's maximum is +inf.
+      phase: How far into a group the row starts, for a shard.
+    """
+    rows, width = x.shape
+    height = pl.cdiv(width + (GROUP - 1 if phase else 0), GROUP * THREADS)
+    aligned = width % GROUP == 0 and not phase
+
+    def summary(row: jax.Array, tile: jax.Array, flat: Ref, tiled: Ref, *refs: Ref) -> None:
+        inputs, outputs, stage = refs[: len(settings)], refs[len(settings) : -1], refs[-1]
+        start = tile * _TILE - (phase(row, *inputs) if phase else 0)
+
+        def inner() -> jax.Array:
+            if aligned:
+                return tiles.load(tiled.at[row, pl.ds(tile * _GROUPS, _GROUPS)], _QUADS)
+            # A tiled load assumes alignment, so go by way of shared memory.
+            layout = plgpu.Layout.WG_STRIDED((_TILE,), vec_size=1)
+            values = plgpu.load(flat.at[row, pl.ds(start, _TILE)], layout=layout)
+            stage[...] = values.reshape(_GROUPS, GROUP)
+            return tiles.load(stage, _QUADS)
+
+        def edge() -> jax.Array:
+            _stage_edge(flat.at[row], start, stage)
+            return tiles.load(stage, _QUADS)
+
+        inside = (start >= 0) & (start + _TILE <= width)
+        values = (lax.cond(inside, inner, edge) if width >= _TILE else edge()).astype(jnp.float32)
+        results = _weigh(values, scale(row, *inputs)) if scale else [_rank(values)]
+        for output, result in zip(outputs, results, strict=True):
+            output[row, tile >> 1, pl.ds((tile & 1) * _GROUPS, _GROUPS)] = result
+
+    return tiles.launch(
+        summary,
+        (jax.ShapeDtypeStruct((rows, height, THREADS), jnp.float32),) * (2 if scale else 1),
+        grid={"row": rows, "tile": 2 * height},
+        scratch=[plgpu.SMEM((_GROUPS, GROUP), x.dtype)],
+        approx_math=True,
+    )(x, x.reshape(rows, -1, GROUP) if aligned else x, *settings)
+
+
+def of_shard(
+    logits: jax.Array, scale: jax.Array, phase: jax.Array, *, shifted: bool
+) -> tuple[jax.Array, ...]:
+    """Maxima and masses as `[rows, groups]`."""
+    rows, width = logits.shape
+    parts = summarise(
+        tiles.at_least_a_block(logits, -jnp.inf),
+        scale,
+        phase,
+        scale=lambda row, scales, _: scales[row],
+        phase=(lambda row, _, phases: phases[row]) if shifted else None,
+    )
+    groups = pl.cdiv(width + (GROUP - 1 if shifted else 0), GROUP)
+    return tuple(part.reshape(rows, -1)[:, :groups] for part in parts)
+
+
+def _stage_edge(row: Ref, start: jax.Array, stage: Ref) -> None:
+    """Copies a tile that hangs over an end of the row, with -inf for what lies outside.
+
+    A group that hangs over is read through a window moved back inside the row. Its tokens land
+    in other columns, which neither a maximum nor a sum minds.
+    """
+    [width] = row.shape
+    stage[...] = jnp.full(stage.shape, -jnp.inf, stage.dtype)
+
+    @pl.loop(0, tiles.steps(lax.clamp(0, width - start, _TILE), SLAB * GROUP))
+    def _(slab: jax.Array) -> None:
+        first = start + slab * (SLAB * GROUP)
+        windows = [lax.clamp(0, first + i * GROUP, width - GROUP) for i in range(SLAB)]
+        values = tiles.stack([tiles.load_lanes(row, window) for window in windows])
+        firsts = first + tiles.iota(values.shape, 0) * GROUP
+        ids = jnp.clip(firsts, 0, width - GROUP) + tiles.iota(values.shape, 1)
+        own = (ids >= firsts) & (ids < firsts + GROUP)
+        stage[pl.ds(slab * SLAB, SLAB)] = jnp.where(own, values, -jnp.inf)
+
+
+def _rank(values: jax.Array) -> jax.Array:
+    return from_key(to_key(values).max(1))
+
+
+def _weigh(values: jax.Array, scale: jax.Array | float) -> list[jax.Array]:
+    best = values.max(1)
+    shift = lax.broadcast_in_dim(jnp.where(best == -jnp.inf, 0.0, best), values.shape, (0,))
+    mass = jnp.exp((values - plgpu.layout_cast(shift, _QUADS)) * scale).sum(1)
+    # The maximum may drop a NaN, but the sum does not.
+    return [jnp.where(mass == mass, best, jnp.inf), mass]

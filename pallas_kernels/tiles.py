@@ -1,0 +1,157 @@
+"""Layouts, loads and the launch that the kernels share. A block is one warpgroup: 128 threads."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+Ref: TypeAlias = Any  # Global or shared memory. Pallas has no public type for it.
+
+THREADS = 128
+# Rows of 128 handled at a time: enough loads in flight, and one bit each in a 32-bit word.
+SLAB = 32
+_WIDEST_LOAD = 16  # Bytes.
+
+# `[n, 128]`, with a column to each thread. Its loads are one element wide, so any offset is
+# aligned. The lanes are split 16 by 2 to keep the compiler from using `ldmatrix`, which is not.
+COLUMNS = plgpu.Layout.TILED(
+    plgpu.Tiling(((1, THREADS), (32,), (2,), (1,))),
+    warp_dims=(-4,),
+    lane_dims=(-3, -2),
+    vector_dim=-1,
+)
+LANES = COLUMNS.reduce(0)  # `[128]`, with an element to each thread.
+COPIES = COLUMNS.reduce(1)  # `[n]`, with all of it in every thread.
+
+
+def launch(
+    body: Callable[..., None],
+    out_type: Any,
+    grid: dict[str, int],
+    scratch: Any = (),
+    **compiler_params: Any,
+) -> Callable[..., Any]:
+    """A kernel whose `body` gets its block's indices, then the inputs, outputs and scratch."""
+    sizes = tuple(grid.values())
+
+    def kernel(*refs: Ref) -> None:
+        # One flat grid, since only its first dimension may exceed 65,535.
+        block, indices = lax.axis_index("block"), []
+        for size in reversed(sizes[1:]):
+            indices.insert(0, lax.rem(block, size))
+            block = lax.div(block, size)
+        body(block, *indices, *refs)
+
+    kernel.__name__ = body.__name__
+    return plgpu.kernel(
+        kernel,
+        out_type=out_type,
+        grid=(math.prod(sizes),),
+        grid_names=("block",),
+        scratch_types=scratch,
+        # Explicit layouts compile five times faster than inferred ones.
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, **compiler_params
+        ),
+    )
+
+
+def load(ref: Ref, layout: Any) -> jax.Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def load_lanes(ref: Ref, start: jax.Array | int) -> jax.Array:
+    return load(ref.at[pl.ds(start, THREADS)], LANES)
+
+
+def load_across(ref: Ref, start: jax.Array | int, rows: int = SLAB) -> jax.Array:
+    """`ref[start + i]` in every column of row `i`."""
+    return across(load(ref.at[pl.ds(start, rows)], COPIES))
+
+
+def load_rows(ref: Ref, rows: int) -> jax.Array:
+    """The start of a flat buffer as `[rows, 128]`. Reshaping the ref would not interpret."""
+    return stack([load_lanes(ref, row * THREADS) for row in range(rows)])
+
+
+def iota(shape: tuple[int, ...], axis: int, layout: Any = COLUMNS) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)
+
+
+def lanes() -> jax.Array:
+    return iota((THREADS,), 0, LANES)
+
+
+def positions(rows: int) -> jax.Array:
+    """0, 1, 2... as `[rows, 128]`."""
+    return iota((rows, THREADS), 0) * THREADS + iota((rows, THREADS), 1)
+
+
+def fill(value: float, dtype: Any = jnp.int32) -> jax.Array:
+    return plgpu.layout_cast(jnp.full((THREADS,), value, dtype), LANES)
+
+
+def down(x: jax.Array, rows: int = SLAB) -> jax.Array:
+    """Repeats `LANES` in each of `rows` rows."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, (rows, THREADS), (1,)), COLUMNS)
+
+
+def across(x: jax.Array) -> jax.Array:
+    """Repeats `COPIES` in each column."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, (x.shape[0], THREADS), (0,)), COLUMNS)
+
+
+def stack(rows: list[jax.Array]) -> jax.Array:
+    return jnp.concatenate([down(row, 1) for row in rows])
+
+
+def steps(count: jax.Array, size: int) -> jax.Array:
+    """How many steps of `size` cover `count`."""
+    return lax.div(count + (size - 1), size)
+
+
+def at_least_a_block(x: jax.Array, value: float) -> jax.Array:
+    """Pads rows too short to give each thread an element."""
+    missing = THREADS - x.shape[-1]
+    if missing <= 0:
+        return x
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)], constant_values=value)
+
+
+def tile_count(width: int, tile: int) -> int:
+    return max(1, width // tile)
+
+
+def for_tile(index: jax.Array, width: int, tile: int, visit: Callable[[Any, int], None]) -> None:
+    """Calls `visit(start, size)` on spans that cover one of a row's `tile_count` tiles.
+
+    Sizes are multiples of 128. The last tile takes the ragged end too, through a span that
+    overlaps the one before it: two blocks never touch the same element.
+    """
+    whole, rest = divmod(width, tile)
+    if whole:
+        visit(index * tile, tile)
+
+    def ragged_end() -> None:
+        if rest >= THREADS:
+            visit(whole * tile, rest // THREADS * THREADS)
+        if rest % THREADS:
+            visit(width - THREADS, THREADS)
+
+    if rest:
+        pl.when(index == tile_count(width, tile) - 1)(ragged_end)
+
+
+def strided(size: int, width: int, dtype: Any) -> Any:
+    """The layout with the widest accesses that suit a span of a row of `width` elements."""
+    vector = math.gcd(_WIDEST_LOAD // jnp.dtype(dtype).itemsize, width, size // THREADS)
+    return plgpu.Layout.WG_STRIDED((size,), vec_size=vector)
+
+
+def splat(value: jax.Array, size: int, layout: Any) -> jax.Array:
+    return plgpu.layout_cast(jnp.broadcast_to(value, (size,)), layout)
