@@ -6,6 +6,8 @@ from jaxdecode.ops.logprobs import TopLogprobs, filter_logits, logprobs, top_log
 from jaxdecode.ops.min_p import min_p_filter
 from jaxdecode.ops.padding import Packed, rebuild_padding, remove_padding, restore_padding
 from jaxdecode.ops.sample import sample
+from jaxdecode.ops.schedule import StepPlan, schedule_step
+from jaxdecode.ops.split_fuse import Chunks, ItemStarts, locate_items, split_fuse
 from jaxdecode.ops.top_k import TopK, top_k
 from jaxdecode.ops.verify_draft import VerifiedDraft, verify_draft
 
@@ -13,19 +15,25 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BeamCandidates",
+    "Chunks",
     "Finish",
+    "ItemStarts",
     "Packed",
+    "StepPlan",
     "TopK",
     "TopLogprobs",
     "VerifiedDraft",
     "beam_top_k",
     "filter_logits",
+    "locate_items",
     "logprobs",
     "min_p_filter",
     "rebuild_padding",
     "remove_padding",
     "restore_padding",
     "sample",
+    "schedule_step",
+    "split_fuse",
     "top_k",
     "top_logprobs",
     "verify_draft",
