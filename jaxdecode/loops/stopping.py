@@ -15,7 +15,6 @@ class Finish(enum.IntEnum):
         STOP: Its last tokens are one of its stop sequences.
         LENGTH: It reached its token limit.
         ERROR: Its logits or its parameters were bad, so no token could be drawn.
-        CANCELLED: The caller withdrew the request from the batching loop.
 
     Example:
         >>> import jaxdecode
@@ -28,7 +27,6 @@ class Finish(enum.IntEnum):
     STOP = 2
     LENGTH = 3
     ERROR = 4
-    CANCELLED = 5
 
 
 def finish_reason(
