@@ -1,0 +1,146 @@
+"""apply_penalties, apply_logit_bias and apply_token_mask."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax.sharding import AxisType, NamedSharding
+
+import jaxdecode
+from tests.oracles import penalties as oracle
+
+ROWS, VOCAB = 4, 70
+
+
+def penalize(logits, prompt, output, repetition, frequency, presence):
+    return jaxdecode.apply_penalties(
+        logits, prompt, output, repetition=repetition, frequency=frequency, presence=presence
+    )
+
+
+def penalty_args(rng):
+    ids = rng.integers(-3, VOCAB + 3, (2, ROWS, 60), np.int32)
+    return *ids, *rng.uniform([[0.5], [-1], [-1]], 2, (3, ROWS)).astype(np.float32)
+
+
+def bias_args(rng):
+    ids = rng.integers(-3, VOCAB + 3, (ROWS, 45), np.int32)
+    bias = rng.standard_normal(ids.shape, np.float32)
+    bias[:, 0] = -np.inf
+    return ids, bias
+
+
+def mask_args(rng):
+    return (rng.integers(-(2**31), 2**31, (ROWS, 3), np.int32),)
+
+
+def arguments(make, seed=0):
+    rng = np.random.default_rng(seed)
+    logits = 3 * rng.standard_normal((ROWS, VOCAB), np.float32)
+    logits[:, 5] = -np.inf
+    return logits, *make(rng)
+
+
+def by_row(reference, args):
+    return np.array([reference(*row) for row in zip(*args, strict=True)])
+
+
+@parameterized.named_parameters(
+    ("penalties", penalize, oracle.apply_penalties, penalty_args),
+    ("bias", jaxdecode.apply_logit_bias, oracle.apply_logit_bias, bias_args),
+    ("mask", jaxdecode.apply_token_mask, oracle.apply_token_mask, mask_args),
+)
+class EachOpTest(parameterized.TestCase):
+    def test_matches_the_oracle(self, op, reference, make):
+        for seed in range(10):
+            logits, *rest = arguments(make, seed)
+            args = (logits.astype(jnp.bfloat16 if seed % 2 else np.float32), *rest)
+            result = np.asarray(op(*args), np.float64)
+            np.testing.assert_allclose(result, by_row(reference, args), atol=1e-5)
+
+    def test_vmap_with_shared_logits(self, op, reference, make):
+        logits, *rest = arguments(make)
+        result = jax.vmap(op, (None, *[0] * len(rest)))(logits[0], *rest)
+        np.testing.assert_allclose(
+            result, by_row(reference, ([logits[0]] * ROWS, *rest)), atol=1e-5
+        )
+
+    def test_sharded_rows_need_no_collective(self, op, reference, make):
+        args = arguments(make)
+        for axis_type in (AxisType.Auto, AxisType.Explicit):
+            rows = NamedSharding(jax.make_mesh((4,), ("x",), (axis_type,)), jax.P("x"))
+            sharded = jax.device_put(args, rows)
+            compiled = jax.jit(op).lower(*sharded).compile()
+            self.assertNotRegex(compiled.as_text(), "all-gather|all-reduce|all-to-all")
+            np.testing.assert_allclose(compiled(*sharded), by_row(reference, args), atol=1e-5)
+
+    def test_gradient(self, op, reference, make):
+        logits, *rest = arguments(make)
+        logits = logits.astype(np.float64)
+        gradient = jax.grad(lambda x: op(x, *rest).sum())(logits.astype(np.float32))
+        before, after = (by_row(reference, (logits + step, *rest)) for step in (0, 1e-6))
+        finite = np.isfinite(before)
+        slope = (after[finite] - before[finite]) / 1e-6
+        np.testing.assert_allclose(gradient[finite], slope, rtol=1e-4)
+        self.assertTrue(np.isfinite(gradient).all())
+
+    def test_x64_and_empty_batches(self, op, reference, make):
+        args = arguments(make)
+        with jax.enable_x64():
+            result = op(*(x.astype(np.int64 if x.dtype == np.int32 else np.float64) for x in args))
+        self.assertEqual(result.dtype, np.float32)
+        np.testing.assert_array_equal(result, op(*args))
+        self.assertEqual(op(*(x[:0] for x in args)).shape, (0, VOCAB))
+
+
+class PenaltiesTest(parameterized.TestCase):
+    def test_sign_and_order(self):
+        logits, output = [2, -2, 1, 1], [0, 0, 1]
+        self.assertEqual(penalize(logits, [], output, 2, 0, 0).tolist(), [1, -4, 1, 1])
+        self.assertEqual(penalize(logits, [], output, 2, 0.5, 0.25).tolist(), [-0.25, -4.75, 1, 1])
+
+    def test_the_prompt_counts_for_repetition_only_and_once(self):
+        self.assertEqual(penalize([4, 4, 4], [0, 0, 1], [1], 2, 1, 0.5).tolist(), [2, 0.5, 4])
+
+    def test_bad_traced_parameters_spoil_their_row_only(self):
+        repetition, frequency = jnp.array([2, 0, -1, np.nan, 2]), jnp.array([0, 0, 0, 0, np.inf])
+        result = penalize(jnp.ones((5, 2)), [], [0], repetition, frequency, 0)
+        np.testing.assert_array_equal(result, [[0.5, 1]] + [[np.nan] * 2] * 4)
+
+    def test_a_scalar_bias_and_no_ids(self):
+        self.assertEqual(jaxdecode.apply_logit_bias([0, 0, 0], [2, 0, 2], 2).tolist(), [2, 0, 4])
+        self.assertEqual(jaxdecode.apply_logit_bias([1, 2], [], []).tolist(), [1, 2])
+
+    @parameterized.parameters(
+        ([2**31 + 1],), (np.uint32([2**31 + 1]),), (np.int32([1 - 2**31]),)
+    )  # fmt: skip
+    def test_the_top_bit_of_a_mask_word(self, bitmask):
+        masked = jaxdecode.apply_token_mask(np.zeros(32, np.float16), bitmask)
+        self.assertEqual(masked.dtype, np.float16)
+        self.assertEqual(np.flatnonzero(np.isfinite(masked)).tolist(), [0, 31])
+
+    def test_memory_is_the_vocabulary_plus_the_history(self):
+        rows, vocab, history = 4, 50_000, 8192
+        logits = jax.ShapeDtypeStruct((rows, vocab), jnp.float32)
+        ids = jax.ShapeDtypeStruct((rows, history), jnp.int32)
+        for op, args in (
+            (penalize, (ids, ids, 1.2, 0.1, 0.1)),
+            (jaxdecode.apply_logit_bias, (ids, 1.0)),
+            (jaxdecode.apply_token_mask, (jax.ShapeDtypeStruct((rows, 1563), jnp.int32),)),
+        ):
+            scratch = (
+                jax.jit(op).lower(logits, *args).compile().memory_analysis().temp_size_in_bytes
+            )
+            self.assertLess(scratch, 4 * rows * (2 * vocab + 10 * history))
+
+    def test_bad_arguments(self):
+        with self.assertRaisesRegex(ValueError, "apply_penalties: repetition must be at least"):
+            jaxdecode.apply_penalties([1.0], [], [], repetition=0)
+        with self.assertRaisesRegex(TypeError, "output_tokens must be of an integer dtype"):
+            jaxdecode.apply_penalties([1.0], [], [0.5])
+        with self.assertRaisesRegex(ValueError, "apply_logit_bias: bias .* M = 2"):
+            jaxdecode.apply_logit_bias([1.0], [0, 0], [1.0])
+        with self.assertRaisesRegex(ValueError, r"apply_token_mask: bitmask .*\(V/32\) = 2"):
+            jaxdecode.apply_token_mask(np.zeros(33), [1])
+        with self.assertRaisesRegex(TypeError, "bitmask must be int32 or uint32"):
+            jaxdecode.apply_token_mask([1.0], [True])
