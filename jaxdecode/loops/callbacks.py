@@ -1,0 +1,90 @@
+"""The caller's functions: their types, and how a loop passes them through `jit`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from jaxdecode.ops.checks import Checks
+
+# (state, tokens[rows]) -> (logits[rows, V], state)
+StepFn: TypeAlias = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
+# (own_state, logits[rows, V], tokens[rows, N], lengths[rows]) -> (logits, own_state)
+Processor: TypeAlias = Callable[[Any, jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
+
+T = TypeVar("T")
+
+
+class _Static:
+    """A leaf that `jit` compiles in: compared by value if it has a hash, else by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            self._key = (hash(value), type(value), value)
+        except TypeError:
+            self._key = (id(value), type(value), None)
+
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self._key == other._key
+
+
+jax.tree_util.register_static(_Static)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Callback:
+    """A callable as an argument of `jit`.
+
+    If the callable is a pytree (a `jax.tree_util.Partial`, or a module), its arrays are traced, so
+    that weights do not become constants of the program.
+    """
+
+    leaves: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, check: Checks, name: str, fn: Callable[..., Any]) -> "Callback":
+        if not callable(fn):
+            raise check.type_error(name, type(fn).__name__, "a function")
+        leaves, structure = jax.tree.flatten(fn)
+        arrays = (jax.Array, np.ndarray)
+        return cls([x if isinstance(x, arrays) else _Static(x) for x in leaves], structure)
+
+    def __call__(self, *args: Any) -> Any:
+        leaves = [x.value if isinstance(x, _Static) else x for x in self.leaves]
+        return jax.tree.unflatten(self.structure, leaves)(*args)
+
+
+def call_for_logits(
+    op: str, name: str, fn: Callback, shape: tuple[int, ...], *args: Any
+) -> tuple[jax.Array, Any]:
+    """Calls a model or a processor, and checks that it returns logits of `shape` and a state."""
+    check = Checks(op)
+    result = fn(*args)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise check.type_error(f"{name}'s result", f"{result!r:.60}", "a pair (logits, state)")
+    logits = check.floats(f"{name}'s logits", result[0], " ".join(map(str, shape)))
+    return logits, result[1]
+
+
+def jit_when_eager(loop: Callable[..., T]) -> Callable[..., T]:
+    """Compiles `loop` once for eager calls, and inlines it into a trace.
+
+    There the callbacks may close over tracers, which `jit`'s cache must not keep alive.
+    """
+    jitted = jax.jit(loop)
+
+    @functools.wraps(loop)
+    def call(*args: Any) -> T:
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
+        return loop(*args) if traced else jitted(*args)
+
+    return call
