@@ -1,10 +1,14 @@
 """The decode step of language models: all between the last layer and the next input."""
 
+from jaxdecode.loops.beam_search import beam_search
+from jaxdecode.loops.beams import BeamResult, BeamState, beam_finalize, beam_init, beam_step
+from jaxdecode.loops.generate import Generation, generate
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
 from jaxdecode.ops.logprobs import TopLogprobs, filter_logits, logprobs, top_logprobs
 from jaxdecode.ops.min_p import min_p_filter
 from jaxdecode.ops.padding import Packed, rebuild_padding, remove_padding, restore_padding
+from jaxdecode.ops.penalties import apply_logit_bias, apply_penalties, apply_token_mask
 from jaxdecode.ops.sample import sample
 from jaxdecode.ops.schedule import StepPlan, schedule_step
 from jaxdecode.ops.split_fuse import Chunks, ItemStarts, locate_items, split_fuse
@@ -15,16 +19,27 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BeamCandidates",
+    "BeamResult",
+    "BeamState",
     "Chunks",
     "Finish",
+    "Generation",
     "ItemStarts",
     "Packed",
     "StepPlan",
     "TopK",
     "TopLogprobs",
     "VerifiedDraft",
+    "apply_logit_bias",
+    "apply_penalties",
+    "apply_token_mask",
+    "beam_finalize",
+    "beam_init",
+    "beam_search",
+    "beam_step",
     "beam_top_k",
     "filter_logits",
+    "generate",
     "locate_items",
     "logprobs",
     "min_p_filter",
