@@ -1,8 +1,11 @@
 """The decode step of language models: all between the last layer and the next input."""
 
+from jaxdecode.loops.batching import Batcher, StepReport
 from jaxdecode.loops.beam_search import beam_search
 from jaxdecode.loops.beams import BeamResult, BeamState, beam_finalize, beam_init, beam_step
 from jaxdecode.loops.generate import Generation, generate
+from jaxdecode.loops.request import ItemEncoder, Request
+from jaxdecode.loops.slots import PackedBatch
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
 from jaxdecode.ops.logprobs import TopLogprobs, filter_logits, logprobs, top_logprobs
@@ -18,15 +21,20 @@ from jaxdecode.ops.verify_draft import VerifiedDraft, verify_draft
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batcher",
     "BeamCandidates",
     "BeamResult",
     "BeamState",
     "Chunks",
     "Finish",
     "Generation",
+    "ItemEncoder",
     "ItemStarts",
     "Packed",
+    "PackedBatch",
+    "Request",
     "StepPlan",
+    "StepReport",
     "TopK",
     "TopLogprobs",
     "VerifiedDraft",
