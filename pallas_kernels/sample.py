@@ -43,7 +43,7 @@ def sample(
     logits: jax.Array, keys: jax.Array, *parameters: jax.Array, min_p_first: bool
 ) -> jax.Array:
     def draw(row: Row, filters: Filters, *words: jax.Array) -> jax.Array:
-        first, second = (lax.bitcast_convert_type(word, jnp.uint32) for word in words)
+        first, second = (word.astype(jnp.uint32) for word in words)
         return sampler.sample(row, filters, (first, second), min_p_first=min_p_first)
 
     return _map_rows(draw, jnp.int32, logits, parameters, keys[:, 0], keys[:, 1])

@@ -4,7 +4,6 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 Key: TypeAlias = tuple[jax.Array, jax.Array]  # Two uint32 words.
 
@@ -40,5 +39,5 @@ def exponential(high: jax.Array, low: jax.Array) -> jax.Array:
 
 def race(key: Key, stream: jax.Array, weights: jax.Array, ids: jax.Array) -> jax.Array:
     """Scores whose largest falls on each entry with probability proportional to its weight."""
-    counter = lax.bitcast_convert_type(ids, jnp.uint32)
+    counter = ids.astype(jnp.uint32)  # A bitcast would stay signed in Mosaic GPU.
     return weights / exponential(*threefry(key, counter, (counter & 0) + stream.astype(jnp.uint32)))

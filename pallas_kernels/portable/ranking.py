@@ -24,7 +24,8 @@ def to_key(values: jax.Array) -> jax.Array:
     """int32s that order as the floats do, with -0 equal to +0 and every NaN first."""
     bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
     magnitude = bits & INT_MAX
-    return jnp.where(magnitude > INF_KEY, NAN_KEY, jnp.where(bits < 0, -magnitude, magnitude))
+    # The constant goes last. Mosaic GPU makes `where(vector, scalar, ...)` unsigned, silently.
+    return jnp.where(magnitude <= INF_KEY, jnp.where(bits < 0, -magnitude, magnitude), NAN_KEY)
 
 
 def from_key(keys: jax.Array) -> jax.Array:

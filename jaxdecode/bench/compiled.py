@@ -1,0 +1,186 @@
+"""Compiles for an NVIDIA GPU that need not be present, and reads the result.
+
+This needs JAX's CUDA plugin and `ptxas`, but no driver.
+"""
+
+import contextlib
+import dataclasses
+import math
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_kib: int  # The most that one block may use.
+
+
+H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 227)
+OTHER_GPUS = (
+    Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 163),
+    Gpu("NVIDIA L4", (8, 9), 58, 99),
+    Gpu("NVIDIA B200", (10, 0), 148, 227),
+)
+
+# The rates and sizes are the H100's. They steer only XLA's choice of fusions.
+_TARGET = """
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {shared_per_core} core_count: {gpu.multiprocessors}
+  fpus_per_core: 128 clock_rate_ghz: 1.98
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84978434048
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  cuda_compute_capability {{ major: {gpu.capability[0]} minor: {gpu.capability[1]} }}
+}}
+platform_name: "CUDA"
+dnn_version_info {{ major: 9 minor: 10 }}
+device_description_str: "{gpu.name}"
+"""
+
+_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (.*?) ([a-z][a-z\-]*)\(", re.MULTILINE)
+_COLLECTIVE = re.compile(r"(all-\w+|all-to-all|reduce-scatter|collective-\w+)(-start)?")
+_LAUNCHES = ("fusion", "custom-call", "copy", "sort")
+# Loads from global memory, which the PTX may address through a generic pointer.
+_LOAD = re.compile(r"\bld(?:\.global)?(?:\.nc)?(?:\.v(\d))?\.[bfsu](\d+)\s")
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What the compiler made of a function.
+
+    Attributes:
+      launches: Kernels, fusions and copies in the program. One inside a loop counts once.
+      loops: XLA loops and branches, which may run their launches many times or never.
+      scratch: Bytes of temporary device memory.
+      registers: The most that a thread of any Pallas kernel uses, or None if there is none.
+      spills: Bytes that Pallas kernels spill, likewise.
+      widest_load: Bytes in their widest load from global memory, likewise.
+      collectives: Bytes in the result of each collective, on one device.
+      hlo: The optimised program.
+      ptx: The Pallas kernels.
+    """
+
+    launches: int
+    loops: int
+    scratch: int
+    registers: int | None
+    spills: int | None
+    widest_load: int | None
+    collectives: tuple[int, ...]
+    hlo: str = dataclasses.field(repr=False)
+    ptx: str = dataclasses.field(repr=False)
+
+
+def unavailable() -> str | None:
+    """Why nothing can be compiled for a GPU here, or None."""
+    try:
+        gpu_mesh()
+    except (RuntimeError, NotImplementedError):
+        return (
+            "compiling for a GPU needs JAX's CUDA plugin: "
+            f"pip install jax-cuda12-plugin=={jax.__version__} nvidia-cuda-nvcc-cu12"
+        )
+    return None
+
+
+def gpu_mesh(gpu: Gpu = H100, *, explicit: bool = False, **axes: int) -> Mesh:
+    """A mesh of absent GPUs, with the named axes, or of one."""
+    axes = axes or {"x": 1}
+    shared = gpu.shared_kib * 1024
+    devices = topologies.get_topology_desc(
+        gpu.name,
+        "cuda",
+        target_config=_TARGET.format(gpu=gpu, shared=shared, shared_per_core=shared + 1024),
+        topology=f"1x1x{math.prod(axes.values())}",
+    ).devices
+    types = (AxisType.Explicit if explicit else AxisType.Auto,) * len(axes)
+    return jax.make_mesh(tuple(axes.values()), tuple(axes), types, devices=devices)
+
+
+def describe(fn: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Program:
+    """Compiles `fn` for `mesh`, one H100 by default, on arguments of which only the types count.
+
+    An argument keeps its sharding if that is on `mesh`, and is replicated otherwise.
+    """
+    mesh = gpu_mesh() if mesh is None else mesh
+
+    def abstract(x: Any) -> jax.ShapeDtypeStruct:
+        sharding = getattr(x, "sharding", None)
+        if not (isinstance(sharding, NamedSharding) and sharding.mesh == mesh):
+            sharding = NamedSharding(mesh, PartitionSpec())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    args = jax.tree.map(abstract, args)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(fn).lower(*args)
+        with _kernel_dumps() as dumps:
+            compiled = lowered.compile()
+    return _read(compiled, dumps[0])
+
+
+@contextlib.contextmanager
+def _kernel_dumps() -> Iterator[list[str]]:
+    """Catches the PTX and the report of `ptxas`, which native code prints to standard output."""
+    flags = "MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS"
+    added = [flag for flag in flags if flag not in os.environ]
+    os.environ.update(dict.fromkeys(added, "1"))
+    sys.stdout.flush()
+    saved = os.dup(1)
+    dumps: list[str] = []
+    with tempfile.TemporaryFile("w+") as file:
+        os.dup2(file.fileno(), 1)
+        try:
+            yield dumps
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)
+            for flag in added:
+                del os.environ[flag]
+        file.seek(0)
+        dumps.append(file.read())
+
+
+def _read(compiled: Any, dump: str) -> Program:
+    hlo = compiled.as_text()
+    # The bodies of fusions, reductions and comparators launch nothing of their own.
+    inner = set(re.findall(r"(?:calls|to_apply)=(%[\w.\-]+)", hlo))
+    computations = re.findall(r"^(?:ENTRY )?(%[\w.\-]+) .*\{\n((?:.*\n)*?)\}", hlo, re.MULTILINE)
+    launched = _INSTRUCTION.findall("".join(b for name, b in computations if name not in inner))
+    spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", dump)
+    return Program(
+        launches=sum(op in _LAUNCHES for _, op in launched),
+        loops=sum(op in ("while", "conditional") for _, op in launched),
+        scratch=compiled.memory_analysis().temp_size_in_bytes,
+        registers=max(map(int, re.findall(r"Used (\d+) registers", dump)), default=None),
+        spills=sum(map(int, spills)) if spills else None,
+        widest_load=max((int(n or 1) * int(b) // 8 for n, b in _LOAD.findall(dump)), default=None),
+        collectives=tuple(
+            _result_bytes(shape, op)
+            for shape, op in _INSTRUCTION.findall(hlo)
+            if _COLLECTIVE.fullmatch(op)
+        ),
+        hlo=hlo,
+        ptx=dump,
+    )
+
+
+def _result_bytes(shape: str, op: str) -> int:
+    sizes = [
+        math.prod(map(int, re.findall(r"\d+", dims))) * int(bits or 8) // 8
+        for bits, dims in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shape)
+    ]
+    # An asynchronous gather's shape lists its operands, then its results.
+    return sum(sizes[len(sizes) // 2 :] if op == "all-gather-start" else sizes)
