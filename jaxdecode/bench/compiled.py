@@ -5,6 +5,7 @@ This needs JAX's CUDA plugin and `ptxas`, but no driver.
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import re
@@ -50,11 +51,24 @@ dnn_version_info {{ major: 9 minor: 10 }}
 device_description_str: "{gpu.name}"
 """
 
-_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (.*?) ([a-z][a-z\-]*)\(", re.MULTILINE)
-_COLLECTIVE = re.compile(r"(all-\w+|all-to-all|reduce-scatter|collective-\w+)(-start)?")
-_LAUNCHES = ("fusion", "custom-call", "copy", "sort")
+_COMPUTATION = re.compile(r"^(?:ENTRY )?(%[\w.\-]+) .*\{\n((?:.*\n)*?)\}", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (.*?) ([a-z][a-z\-]*)\((.*)", re.MULTILINE)
+_COLLECTIVE = re.compile(
+    r"(all-gather|all-reduce|all-to-all|ragged-all-to-all|reduce-scatter"
+    r"|collective-broadcast|collective-permute)(-start)?"
+)
+_CONTROL_FLOW = ("while", "conditional")
+# Everything else is a launch, so that an instruction unknown here is never missed.
+_FREE = re.compile(
+    r"parameter|constant|bitcast|tuple|get-tuple-element|after-all|add-dependency|opt-barrier"
+    r"|call|while|conditional|async-\w+|[\w\-]+-done"
+)
 # Loads from global memory, which the PTX may address through a generic pointer.
-_LOAD = re.compile(r"\bld(?:\.global)?(?:\.nc)?(?:\.v(\d))?\.[bfsu](\d+)\s")
+_LOAD = re.compile(r"\bld(?!\.(?:shared|param|local|const))\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+_DUMP_FLAGS = "MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_HOST_LLVM"
+
+# What the compiler printed, by kernel hash. From JAX 0.12 a process compiles each kernel only once.
+_REPORTS: dict[str, list[str]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,15 +76,16 @@ class Program:
     """What the compiler made of a function.
 
     Attributes:
-      launches: Kernels, fusions and copies in the program. One inside a loop counts once.
+      launches: Kernels, fusions, copies and collectives. One inside a loop counts once.
       loops: XLA loops and branches, which may run their launches many times or never.
       scratch: Bytes of temporary device memory.
-      registers: The most that a thread of any Pallas kernel uses, or None if there is none.
+      registers: The most that a thread of any Pallas kernel uses. None if `kernels` is empty.
       spills: Bytes that Pallas kernels spill, likewise.
       widest_load: Bytes in their widest load from global memory, likewise.
       collectives: Bytes in the result of each collective, on one device.
       hlo: The optimised program.
-      ptx: The Pallas kernels.
+      kernels: For each distinct Pallas kernel, its PTX, the report of `ptxas` and its launch code.
+        Empty if one of them was first compiled outside `describe`, and so printed nothing.
     """
 
     launches: int
@@ -81,7 +96,7 @@ class Program:
     widest_load: int | None
     collectives: tuple[int, ...]
     hlo: str = dataclasses.field(repr=False)
-    ptx: str = dataclasses.field(repr=False)
+    kernels: tuple[str, ...] = dataclasses.field(repr=False)
 
 
 def unavailable() -> str | None:
@@ -133,9 +148,8 @@ def describe(fn: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Pr
 
 @contextlib.contextmanager
 def _kernel_dumps() -> Iterator[list[str]]:
-    """Catches the PTX and the report of `ptxas`, which native code prints to standard output."""
-    flags = "MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS"
-    added = [flag for flag in flags if flag not in os.environ]
+    """Catches the reports on kernels, which native code prints to standard output."""
+    added = [flag for flag in _DUMP_FLAGS if flag not in os.environ]
     os.environ.update(dict.fromkeys(added, "1"))
     sys.stdout.flush()
     saved = os.dup(1)
@@ -156,31 +170,55 @@ def _kernel_dumps() -> Iterator[list[str]]:
 def _read(compiled: Any, dump: str) -> Program:
     hlo = compiled.as_text()
     # The bodies of fusions, reductions and comparators launch nothing of their own.
-    inner = set(re.findall(r"(?:calls|to_apply)=(%[\w.\-]+)", hlo))
-    computations = re.findall(r"^(?:ENTRY )?(%[\w.\-]+) .*\{\n((?:.*\n)*?)\}", hlo, re.MULTILINE)
-    launched = _INSTRUCTION.findall("".join(b for name, b in computations if name not in inner))
-    spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", dump)
+    inner = {
+        name
+        for _, op, rest in _INSTRUCTION.findall(hlo)
+        if op != "call" and not op.startswith("async-")
+        for name in re.findall(r"(?:calls=|to_apply=|called_computations=\{)(%[\w.\-]+)", rest)
+    }
+    outer = "".join(body for name, body in _COMPUTATION.findall(hlo) if name not in inner)
+    ops = [op for _, op, _ in _INSTRUCTION.findall(outer)]
+    kernels = _reports(hlo, dump)
+    text = "".join(kernels)
+    spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", text)
     return Program(
-        launches=sum(op in _LAUNCHES for _, op in launched),
-        loops=sum(op in ("while", "conditional") for _, op in launched),
+        launches=sum(not _FREE.fullmatch(op) for op in ops),
+        loops=sum(op in _CONTROL_FLOW for op in ops),
         scratch=compiled.memory_analysis().temp_size_in_bytes,
-        registers=max(map(int, re.findall(r"Used (\d+) registers", dump)), default=None),
+        registers=max(map(int, re.findall(r"Used (\d+) registers", text)), default=None),
         spills=sum(map(int, spills)) if spills else None,
-        widest_load=max((int(n or 1) * int(b) // 8 for n, b in _LOAD.findall(dump)), default=None),
+        widest_load=max((int(n or 1) * int(b) // 8 for n, b in _LOAD.findall(text)), default=None),
         collectives=tuple(
             _result_bytes(shape, op)
-            for shape, op in _INSTRUCTION.findall(hlo)
+            for shape, op, _ in _INSTRUCTION.findall(hlo)
             if _COLLECTIVE.fullmatch(op)
         ),
         hlo=hlo,
-        ptx=dump,
+        kernels=kernels,
     )
+
+
+def _reports(hlo: str, dump: str) -> tuple[str, ...]:
+    """The reports on the kernels of `hlo`, from `dump` or from an earlier one."""
+    printed = re.split(r"(?=// Generated by LLVM NVPTX)", dump)[1:]
+    names = [re.findall(r"\.entry (\w+)_kernel\(", report)[0] for report in printed]
+    found = []
+    for digest, module in re.findall(r'kernel_hash = "(.*?)", module = (.*)', hlo):
+        # A report names its kernel but not the hash, so kernels of one name are kept together.
+        reports = _REPORTS.get(digest) or [
+            report for name, report in zip(names, printed, strict=True) if name in module
+        ]
+        _REPORTS[digest] = reports
+        found.append(reports)
+    return tuple(dict.fromkeys(itertools.chain(*found))) if all(found) else ()
 
 
 def _result_bytes(shape: str, op: str) -> int:
     sizes = [
         math.prod(map(int, re.findall(r"\d+", dims))) * int(bits or 8) // 8
-        for bits, dims in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shape)
+        for bits, dims in re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", shape)
     ]
-    # An asynchronous gather's shape lists its operands, then its results.
-    return sum(sizes[len(sizes) // 2 :] if op == "all-gather-start" else sizes)
+    # The shapes of these two list their operands, then their results.
+    if op in ("all-gather-start", "collective-permute-start"):
+        sizes = sizes[len(sizes) // 2 :]
+    return sum(sizes)
