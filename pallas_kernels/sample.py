@@ -34,27 +34,22 @@ from pallas_kernels.selector import Scratch, Selector, token_capacity
 from pallas_kernels.summary import summarise
 from pallas_kernels.tiles import SLAB, THREADS, Ref
 
-_FILTER_DTYPES = Filters(jnp.float32, jnp.int32, jnp.float32, jnp.float32)  # type: ignore[arg-type]
+_FILTER_DTYPES = jnp.float32, jnp.int32, jnp.float32, jnp.float32, jnp.int32
 # Lets half a slab's sums cross between warps behind one pair of barriers.
 _REDUCTION_BYTES = SLAB // 2 * THREADS * 4
 
 
-def sample(
-    logits: jax.Array, keys: jax.Array, *parameters: jax.Array, min_p_first: bool
-) -> jax.Array:
+def sample(logits: jax.Array, keys: jax.Array, *parameters: jax.Array) -> jax.Array:
     def draw(row: Row, filters: Filters, *words: jax.Array) -> jax.Array:
         first, second = (word.astype(jnp.uint32) for word in words)
-        return sampler.sample(row, filters, (first, second), min_p_first=min_p_first)
+        return sampler.sample(row, filters, (first, second))
 
     return _map_rows(draw, jnp.int32, logits, parameters, keys[:, 0], keys[:, 1])
 
 
-def cutoff(logits: jax.Array, *parameters: jax.Array, min_p_first: bool) -> sampler.Cutoff:
-    def find(row: Row, filters: Filters) -> sampler.Cutoff:
-        return sampler.cutoff(row, filters, min_p_first=min_p_first)
-
+def cutoff(logits: jax.Array, *parameters: jax.Array) -> sampler.Cutoff:
     dtypes: Any = jnp.float32, Cut(jnp.int32, jnp.int32), jnp.float32  # type: ignore[arg-type]
-    return _map_rows(find, sampler.Cutoff(*dtypes), logits, parameters)
+    return _map_rows(sampler.cutoff, sampler.Cutoff(*dtypes), logits, parameters)
 
 
 def _map_rows(

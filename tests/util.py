@@ -1,12 +1,18 @@
 """What every test file shares."""
 
 import json
+import os
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from absl.testing import parameterized
 
 DATA = Path(__file__).parent / "data"
+FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
+WIDTHS = (1, 129, 1000, 50257, 151936, 262144)
+DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 IMPLEMENTATIONS = ("xla", "pallas" if jax.default_backend() == "gpu" else "interpret")
 
 # Runs `test(self, implementation)` once on XLA and once on the kernels.
@@ -15,3 +21,35 @@ each_implementation = parameterized.named_parameters([(name, name) for name in I
 
 def load_json(name):
     return json.loads((DATA / name).read_text())
+
+
+def grid(interpreted=WIDTHS):
+    """Runs `test(self, implementation, width, dtype)` over the widths that kernels must take.
+
+    Each width gets one dtype, in turn, and the interpreter gets the widths in `interpreted`.
+    A full run takes every combination.
+    """
+    return parameterized.named_parameters(
+        [
+            (f"{width}_{jnp.dtype(dtype).name}_{name}", name, width, dtype)
+            for i, width in enumerate(WIDTHS)
+            for dtype in (DTYPES if FULL else [DTYPES[i % len(DTYPES)]])
+            for name in IMPLEMENTATIONS
+            if FULL or name != "interpret" or width in interpreted
+        ]
+    )
+
+
+def awkward_logits(seed, rows, width, dtype=jnp.float32):
+    """Rows that take turns: peaked at the end, negative and full of ties, and mostly banned."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, width)) * 3
+    x[0::3, -1] += 14
+    x[1::3] = np.round(x[1::3]) - 30
+    x[2::3, 1:][rng.random(x[2::3, 1:].shape) < 0.9] = -np.inf
+    return x.astype(dtype)
+
+
+def wide(x):
+    """As float64, which NumPy's assertions handle better than bfloat16."""
+    return np.asarray(x).astype(np.float64)

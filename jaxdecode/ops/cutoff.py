@@ -1,6 +1,5 @@
 """The cut that `sample` draws from, for the ops that report on its distribution."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxdecode.ops.limits import too_wide
 from jaxdecode.ops.rowwise import Op
+from jaxdecode.ops.sampling_params import PARAMETER_RANKS
 from jaxdecode.ops.vocabulary import Vocabulary
 from jaxdecode.ops.xla_row import map_rows
 from pallas_kernels.portable import sampler
@@ -29,11 +29,8 @@ def scaled_logits(
     return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
 
 
-def _cutoff_xla(
-    logits: jax.Array, *parameters: jax.Array, min_p_first: bool, **shard: Any
-) -> Cutoff:
-    find = functools.partial(sampler.cutoff, min_p_first=min_p_first)
-    return map_rows(find, logits, parameters, **shard)
+def _cutoff_xla(logits: jax.Array, *parameters: jax.Array, **shard: Any) -> Cutoff:
+    return map_rows(sampler.cutoff, logits, parameters, **shard)
 
 
 def _differentiable(
@@ -42,7 +39,6 @@ def _differentiable(
     temperature: jax.Array,
     *_: jax.Array,
     vocabulary: Vocabulary,
-    min_p_first: bool,
 ) -> Cutoff:
     """The maximum and the mass as functions of the logits, with the survivors held fixed."""
     ids = vocabulary.ids(logits.shape[-1])
@@ -58,7 +54,7 @@ def _differentiable(
 
 find_cutoff = Op(
     "cutoff",
-    ranks=(1, 0, 0, 0, 0),
+    ranks=(1, *PARAMETER_RANKS),
     xla=_cutoff_xla,
     kernel="pallas_kernels.sample:cutoff",
     limit=too_wide,

@@ -10,7 +10,7 @@ from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
 from jaxdecode.ops.implementation import Implementation, choose
 from jaxdecode.ops.limits import too_wide
 from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.sampling_params import Sampling, check_sampling
+from jaxdecode.ops.sampling_params import PARAMETER_RANKS, Sampling, check_sampling
 from jaxdecode.ops.top_k import top_k
 from jaxdecode.ops.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
 
@@ -48,7 +48,7 @@ def filter_logits(
     """
     check = Checks("filter_logits")
     logits = check.logits("logits", logits)
-    return _call(_filter_logits, check, [logits], sampling, axis_name, implementation)
+    return _call(filter_rows, check, [logits], sampling, axis_name, implementation)
 
 
 def logprobs(
@@ -128,8 +128,7 @@ def _call(
     params = check_sampling(check, **sampling)
     return op(
         *operands,
-        *params.arrays(),
-        min_p_first=params.min_p_first,
+        *params.operands(),
         axis_name=axis_name,
         implementation=choose(op.name, implementation, operands[0], too_wide(*operands, **static)),
         **static,
@@ -181,8 +180,12 @@ def _top_rows(
     return TopLogprobs(result, jnp.where(result > -jnp.inf, ids, -1))
 
 
-_filter_logits = Op(
-    "filter_logits", (1, 0, 0, 0, 0), _filter_rows, sharded=_filter_rows, keeps_vocabulary=True
+filter_rows = Op(
+    "filter_logits",
+    (1, *PARAMETER_RANKS),
+    _filter_rows,
+    sharded=_filter_rows,
+    keeps_vocabulary=True,
 )
-_logprobs = Op("logprobs", (1, 0, 0, 0, 0, 0), _logprob_rows, sharded=_logprob_rows)
-_top_logprobs = Op("top_logprobs", (1, 0, 0, 0, 0), _top_rows, sharded=_top_rows)
+_logprobs = Op("logprobs", (1, 0, *PARAMETER_RANKS), _logprob_rows, sharded=_logprob_rows)
+_top_logprobs = Op("top_logprobs", (1, *PARAMETER_RANKS), _top_rows, sharded=_top_rows)

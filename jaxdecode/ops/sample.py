@@ -11,7 +11,7 @@ from jaxdecode.ops.checks import ArrayLike, Checks
 from jaxdecode.ops.implementation import Implementation
 from jaxdecode.ops.limits import too_wide
 from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.sampling_params import check_sampling
+from jaxdecode.ops.sampling_params import PARAMETER_RANKS, check_sampling
 from jaxdecode.ops.vocabulary import AxisName
 from jaxdecode.ops.xla_row import map_rows
 from pallas_kernels.portable import noise, sampler
@@ -72,8 +72,7 @@ def sample(
     return sample_rows(
         logits,
         row_keys(check.keys("key", key), check.batch),
-        *params.arrays(),
-        min_p_first=params.min_p_first,
+        *params.operands(),
         axis_name=axis_name,
         implementation=implementation,
     )
@@ -93,17 +92,17 @@ def row_keys(key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
 
 
 def _sample_xla(
-    logits: jax.Array, keys: jax.Array, *parameters: jax.Array, min_p_first: bool, **shard: Any
+    logits: jax.Array, keys: jax.Array, *parameters: jax.Array, **shard: Any
 ) -> jax.Array:
     def draw(row: Row, filters: Filters, key: jax.Array) -> jax.Array:
-        return sampler.sample(row, filters, (key[0], key[1]), min_p_first=min_p_first)
+        return sampler.sample(row, filters, (key[0], key[1]))
 
     return map_rows(draw, logits, parameters, keys, **shard)
 
 
 sample_rows = Op(
     "sample",
-    ranks=(1, 1, 0, 0, 0, 0),
+    ranks=(1, 1, *PARAMETER_RANKS),
     xla=_sample_xla,
     kernel="pallas_kernels.sample:sample",
     limit=too_wide,

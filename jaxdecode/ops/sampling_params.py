@@ -5,8 +5,11 @@ import difflib
 from typing import Any, TypedDict
 
 import jax
+import numpy as np
 
 from jaxdecode.ops.checks import ArrayLike, Checks
+
+PARAMETER_RANKS = (0, 0, 0, 0, 0)  # Of `SamplingParams.operands`.
 
 
 class Sampling(TypedDict, total=False):
@@ -30,8 +33,10 @@ class SamplingParams:
     min_p: jax.Array
     min_p_first: bool = dataclasses.field(metadata={"static": True})
 
-    def arrays(self) -> tuple[jax.Array, ...]:
-        return self.temperature, self.top_k, self.top_p, self.min_p
+    def operands(self) -> tuple[jax.Array, ...]:
+        """The arguments of `Filters.of`. The order of min-p is data, so one kernel serves."""
+        first = jax.device_put(np.int32(self.min_p_first))
+        return self.temperature, self.top_k, self.top_p, self.min_p, first
 
     def kwargs(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxdecode.ops.checks import ArrayLike, Checks
 from jaxdecode.ops.implementation import Implementation, choose
 from jaxdecode.ops.limits import too_wide
-from jaxdecode.ops.logprobs import filter_logits
+from jaxdecode.ops.logprobs import filter_rows
 from jaxdecode.ops.rowwise import Op
 from jaxdecode.ops.sample import row_keys, sample_rows
-from jaxdecode.ops.sampling_params import Sampling, SamplingParams, check_sampling
+from jaxdecode.ops.sampling_params import PARAMETER_RANKS, Sampling, check_sampling
 from jaxdecode.ops.vocabulary import WHOLE
 from pallas_kernels.portable import noise
 
@@ -69,14 +69,12 @@ def verify_draft(
     check.sizes["n"] = logits.shape[-2] - 1
     draft = check.ints("draft_tokens", draft_tokens, "... n")
     params = check_sampling(check, **sampling)
-    operands = (logits, row_keys(check.keys("key", key), check.batch), draft, *params.arrays())
-    static = {
-        "min_p_first": params.min_p_first,
-        "implementation": choose(check.op, implementation, logits, too_wide(logits)),
-    }
+    operands = (logits, row_keys(check.keys("key", key), check.batch), draft, *params.operands())
+    implementation = choose(check.op, implementation, logits, too_wide(logits))
     if draft_probs is None:
-        return _verify_fixed(*operands, **static)
-    return _verify_drawn(*operands, check.floats("draft_probs", draft_probs, "... n V"), **static)
+        return _verify_fixed(*operands, implementation=implementation)
+    probs = check.floats("draft_probs", draft_probs, "... n V")
+    return _verify_drawn(*operands, probs, implementation=implementation)
 
 
 def _fixed_rows(
@@ -95,13 +93,11 @@ def _drawn_rows(
     keys: jax.Array,
     draft: jax.Array,
     *others: jax.Array,
-    min_p_first: bool,
-    implementation: Implementation,
+    **static: Any,
 ) -> VerifiedDraft:
     *parameters, draft_probs = others
     positions, size = logits.shape[1:]
-    params = SamplingParams(*(x[:, None] for x in parameters), min_p_first=min_p_first)
-    p = jax.nn.softmax(filter_logits(logits, implementation=implementation, **params.kwargs()))
+    p = jax.nn.softmax(filter_rows(logits, *(x[:, None] for x in parameters), **static))
     # The bonus position is one more at which nothing was drafted.
     tokens = jnp.pad(draft, ((0, 0), (0, 1)), constant_values=-1)
     q = jnp.pad(draft_probs.astype(jnp.float32), ((0, 0), (0, 1), (0, 0)))
@@ -118,13 +114,8 @@ def _drawn_rows(
     residual = jnp.maximum(p - q, 0)
     corrects = _at(drafted, accepted) & (residual > 0).any(-1)
     weights = jnp.where(corrects[:, None], residual, p)
-    token = sample_rows(
-        jnp.log(weights),
-        keys,
-        *check_sampling(Checks("verify_draft")).arrays(),
-        min_p_first=False,
-        implementation=implementation,
-    )
+    unfiltered = check_sampling(Checks("verify_draft")).operands()
+    token = sample_rows(jnp.log(weights), keys, *unfiltered, **static)
     return _chain(draft, accepted, jnp.where(_at(spoilt, accepted), -1, token))
 
 
@@ -152,5 +143,5 @@ def _chain(draft: jax.Array, accepted: jax.Array, token: jax.Array) -> VerifiedD
     return VerifiedDraft(jnp.where(position < count[:, None], tokens, -1), count)
 
 
-_verify_fixed = Op("verify_draft", (2, 1, 1, 0, 0, 0, 0), _fixed_rows)
-_verify_drawn = Op("verify_draft", (2, 1, 1, 0, 0, 0, 0, 2), _drawn_rows)
+_verify_fixed = Op("verify_draft", (2, 1, 1, *PARAMETER_RANKS), _fixed_rows)
+_verify_drawn = Op("verify_draft", (2, 1, 1, *PARAMETER_RANKS, 2), _drawn_rows)

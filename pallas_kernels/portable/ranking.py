@@ -18,6 +18,7 @@ ABSENT = -INT_MAX  # The key of a lane that holds no token: below -inf.
 
 # Probes that a search places by value, before it falls back on halving the range of keys.
 _PROBES_BY_VALUE = 20
+_BFLOAT16_SHIFT = 16
 
 
 def to_key(values: jax.Array) -> jax.Array:
@@ -91,7 +92,7 @@ def search(
 ) -> tuple[Cut, Tally]:
     """Bisects for the shortest prefix that is enough: first on keys, then on ids among the ties.
 
-    It takes at most `_PROBES_BY_VALUE + 33 + log2(size)` probes, whatever the data.
+    Whatever the data, it takes under `_PROBES_BY_VALUE + 40 + log2(size)` probes.
 
     Args:
       measure: Tallies a cut.
@@ -106,6 +107,7 @@ def search(
       while_loop: Stands in for `lax.while_loop`.
     """
     shift = jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant
+    grain = 1 << (_BFLOAT16_SHIFT - shift)
     best = from_key(top)
 
     def next_key(s: _Bracket) -> jax.Array:
@@ -115,7 +117,12 @@ def search(
         by_value = to_key(jnp.maximum(0.5 * low + 0.5 * high, high - (best - high) - 1.0)) >> shift
         by_key = (s.low >> 1) + (s.high >> 1) + (s.low & s.high & 1)
         usable = (s.probes < _PROBES_BY_VALUE) & (s.low < by_value) & (by_value < s.high)
-        return jnp.where(usable, by_value, by_key)
+        key = jnp.where(s.probes == 1, s.high - 1, jnp.where(usable, by_value, by_key))
+        # float32 logits are often widened bfloat16, with long ties. So try those values first,
+        # and once two neighbours bracket the cut, see whether it falls on the lower.
+        coarse = key & -grain
+        on_grain = ((s.low & (grain - 1)) == 0) & (s.high - s.low <= grain)
+        return jnp.where(coarse > s.low, coarse, jnp.where(on_grain, s.low + 1, key))
 
     def probe(s: _Bracket) -> _Bracket:
         first = s.probes == 0

@@ -21,16 +21,23 @@ class Filters(NamedTuple):
     k: jax.Array  # INT_MAX when top-k is off, 1 when greedy, and 0 if any parameter is invalid.
     p: jax.Array
     gap: jax.Array  # The min-p threshold, less the best logit.
+    min_p_first: jax.Array  # 0 or 1.
 
     @classmethod
     def of(
-        cls, size: int, temperature: jax.Array, k: jax.Array, p: jax.Array, min_p: jax.Array
+        cls,
+        size: int,
+        temperature: jax.Array,
+        k: jax.Array,
+        p: jax.Array,
+        min_p: jax.Array,
+        min_p_first: jax.Array,
     ) -> "Filters":
         valid = (temperature >= 0) & (temperature < jnp.inf)
         valid &= (p >= 0) & (p <= 1) & (min_p >= 0) & (min_p <= 1)
         k = jnp.where(temperature < _TINY, 1, jnp.where((k <= 0) | (k >= size), INT_MAX, k))
         gap = jnp.where(temperature < _TINY, 0.0, temperature * jnp.log(min_p) * _LOG_SLACK)
-        return cls(inverse_temperature(temperature), jnp.where(valid, k, 0), p, gap)
+        return cls(inverse_temperature(temperature), jnp.where(valid, k, 0), p, gap, min_p_first)
 
 
 def inverse_temperature(temperature: jax.Array) -> jax.Array:

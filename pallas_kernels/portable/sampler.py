@@ -53,9 +53,9 @@ class Cutoff(NamedTuple):
     mass: jax.Array  # The survivors' total weight.
 
 
-def sample(row: Row, filters: Filters, key: noise.Key, *, min_p_first: bool) -> jax.Array:
+def sample(row: Row, filters: Filters, key: noise.Key) -> jax.Array:
     """One token from the filtered distribution, or -1 for a bad row."""
-    rule = _Rule(row, filters, min_p_first)
+    rule = _Rule(row, filters)
 
     def from_shortlist(tokens: Shortlist, survive: jax.Array) -> jax.Array:
         weights = jnp.where(survive, row.weight(tokens.keys), 0.0)
@@ -64,9 +64,9 @@ def sample(row: Row, filters: Filters, key: noise.Key, *, min_p_first: bool) -> 
     return rule.dispatch(from_shortlist, lambda active: _reject(rule, key, active), jnp.int32(-1))
 
 
-def cutoff(row: Row, filters: Filters, *, min_p_first: bool) -> Cutoff:
+def cutoff(row: Row, filters: Filters) -> Cutoff:
     """The exact cut that `sample` draws from."""
-    rule = _Rule(row, filters, min_p_first)
+    rule = _Rule(row, filters)
     top = from_key(row.top)
 
     def from_shortlist(tokens: Shortlist, survive: jax.Array) -> Cutoff:
@@ -91,14 +91,14 @@ def cutoff(row: Row, filters: Filters, *, min_p_first: bool) -> Cutoff:
 class _Rule:
     """Which tokens of one row survive its filters."""
 
-    def __init__(self, row: Row, filters: Filters, min_p_first: bool) -> None:
+    def __init__(self, row: Row, filters: Filters) -> None:
         self.row, self.filters = row, filters
         top = from_key(row.top)
         threshold = top + filters.gap
         rounded_down = (threshold - top < filters.gap).astype(jnp.int32)
         # The lowest key that min-p allows, and the lowest that top-p renormalises over.
         self.floor = jnp.maximum(to_key(threshold) + rounded_down, MIN_FINITE_KEY)
-        self.base = self.floor if min_p_first else jnp.int32(MIN_FINITE_KEY)
+        self.base = jnp.where(filters.min_p_first > 0, self.floor, MIN_FINITE_KEY)
 
     def dispatch(
         self,
@@ -122,7 +122,7 @@ class _Rule:
         return row.when(unlisted, lambda: from_row(unlisted), result)
 
     def survivors(self, tokens: Shortlist) -> jax.Array:
-        _, k, p, _ = self.filters
+        k, p = self.filters.k, self.filters.p
         counted = (tokens.rank < k) & (tokens.keys >= self.base)
         mass = total(jnp.where(counted, self.row.weight(tokens.keys), 0.0))
         in_nucleus = (tokens.rank == 0) | (tokens.before < jnp.where(p < 1, p * mass, jnp.inf))
@@ -130,7 +130,7 @@ class _Rule:
 
     def budget(self, whole: jax.Array, active: jax.Array) -> jax.Array:
         """A token passes top-p if less than this mass ranks ahead of it."""
-        _, k, p, _ = self.filters
+        k, p = self.filters.k, self.filters.p
         partial = active & (p < 1) & ((k < INT_MAX) | (self.base > MIN_FINITE_KEY))
         mass = self.row.when(
             partial,

@@ -1,0 +1,98 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxdecode
+from tests.oracles import sampling as oracle
+from tests.util import FULL, IMPLEMENTATIONS
+
+KEY = jax.random.key(0)
+DRAWS, DRAFTS, WIDTH = 12000, 2, 5
+RNG = np.random.default_rng(0)
+# Markov models: the row for each previous token. Every chain starts after token 0.
+TARGET = RNG.normal(size=(WIDTH, WIDTH)).astype(np.float32)
+DRAFTERS = {
+    "good": jax.nn.softmax(TARGET + 0.3 * RNG.normal(size=TARGET.shape)),
+    "bad": jax.nn.softmax(-2 * TARGET),
+    "deterministic": np.eye(WIDTH)[TARGET.argmax(-1)],
+}
+
+
+def certain(*tokens):
+    return np.where(np.eye(WIDTH)[list(tokens)] > 0, 0, -np.inf)
+
+
+class VerifyDraftTest(parameterized.TestCase):
+    @parameterized.product(
+        drafter=list(DRAFTERS), sampling=[{}, {"temperature": 1.5, "top_k": 4, "top_p": 0.8}]
+    )
+    def test_keeps_the_joint_distribution(self, drafter, sampling):
+        rng = np.random.default_rng(1)
+        q = np.asarray(DRAFTERS[drafter], np.float64)
+        p = np.stack([oracle.probabilities(row, **sampling) for row in TARGET])
+
+        def step(table, previous):
+            return (rng.random((DRAWS, 1)) > table[previous].cumsum(-1)[:, :-1]).sum(-1)
+
+        context = np.zeros((DRAWS, DRAFTS + 1), int)
+        for i in range(DRAFTS):
+            context[:, i + 1] = step(q, context[:, i])
+        probs = None if drafter == "deterministic" else q[context[:, :-1]]
+        got = jaxdecode.verify_draft(KEY, TARGET[context], context[:, 1:], probs, **sampling)
+        tokens = np.array(got.tokens)
+        np.testing.assert_array_equal(got.count, (tokens >= 0).sum(-1))
+        # Let the target finish each chain. All three tokens must then look like its own.
+        for i in range(1, DRAFTS + 1):
+            tokens[:, i] = np.where(tokens[:, i] < 0, step(p, tokens[:, i - 1]), tokens[:, i])
+        joint = np.einsum("a,ab,bc->abc", p[0], p, p).ravel()
+        self.assertLess(oracle.chi_square_z(tokens @ [WIDTH**2, WIDTH, 1], joint), 4.0)
+        accepted = np.minimum(p[0], q[0]).sum()
+        self.assertAlmostEqual(np.mean(got.count > 1), accepted, delta=0.02)
+
+    @parameterized.named_parameters(
+        (f"{'drawn' if drawn else 'fixed'}_{name}", name, drawn)
+        for name in IMPLEMENTATIONS
+        for drawn in (False, True)
+        if FULL or name != "interpret"
+    )
+    def test_cases(self, implementation, drawn):
+        cases = [
+            ([1, 2], [1, 2, 3]),
+            ([1, 0], [1, 2, -1]),
+            ([0, 2], [1, -1, -1]),  # The target gives the draft no probability.
+            ([1, -1], [1, 2, -1]),
+            ([-1, 2], [1, -1, -1]),
+            ([1 + WIDTH, 2], [1, -1, -1]),
+            ([1 - WIDTH, 2], [1, -1, -1]),
+            ([1, 2], [-1, -1, -1]),  # It reaches a NaN.
+            ([0, 2], [1, -1, -1]),  # It stops before one.
+            ([1, 0], [1, 2, -1]),  # Greedy.
+        ]
+        drafts, expected = map(np.array, zip(*cases, strict=True))
+        logits = np.tile(certain(1, 2, 3), (len(cases), 1, 1))
+        logits[7:9, 1, 4] = np.nan
+        logits[9] = np.exp(logits[9]) * 0.01
+        got = jaxdecode.verify_draft(
+            KEY,
+            logits,
+            drafts,
+            np.full((len(cases), 2, WIDTH), 1 / WIDTH) if drawn else None,
+            temperature=[1] * 9 + [0],
+            implementation=implementation,
+        )
+        np.testing.assert_array_equal(got.tokens, expected)
+        np.testing.assert_array_equal(got.count, (expected >= 0).sum(-1))
+
+    def test_bad_draft_probabilities_spoil_their_row(self):
+        probs = jnp.full((2, 1, WIDTH), 1 / WIDTH).at[0, 0, 3].set(jnp.nan)
+        got = jaxdecode.verify_draft(KEY, np.stack([certain(1, 2)] * 2), [[1], [1]], probs)
+        self.assertEqual(got.tokens.tolist(), [[-1, -1], [1, 2]])
+
+    def test_no_drafts(self):
+        got = jaxdecode.verify_draft(KEY, certain(4), [])
+        self.assertEqual((got.tokens.tolist(), int(got.count)), ([4], 1))
+
+
+if __name__ == "__main__":
+    absltest.main()
