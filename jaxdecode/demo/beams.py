@@ -1,0 +1,178 @@
+"""Serves beam requests: a packed prefill in `split_fuse` chunks, then one `beam_search`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdecode
+from jaxdecode.demo import attention
+from jaxdecode.demo.errors import InputError
+from jaxdecode.demo.layers import Params
+from jaxdecode.demo.llama import Cache, Llama
+from jaxdecode.demo.model import Job, Model, cache_length
+from jaxdecode.demo.result import Beam, Result
+
+
+def beam_batches(jobs: Sequence[Job], max_slots: int) -> Iterator[list[Job]]:
+    """Groups of up to `max_slots` jobs that can share one compiled search."""
+    groups: dict[Any, list[Job]] = {}
+    for job in jobs:
+        assert job.request.beams
+        beams = job.request.beams
+        static = (beams.num_beams, beams.early_stopping, job.request.max_new_tokens)
+        groups.setdefault(static, []).append(job)
+    for group in groups.values():
+        for start in range(0, len(group), max_slots):
+            yield group[start : start + max_slots]
+
+
+def search(
+    model: Model, params: Params, jobs: Sequence[Job], implementation: str
+) -> dict[int, Result]:
+    """The results of one group from `beam_batches`, by position in the config."""
+    hidden, cache = _prefill(model, params, jobs, implementation)
+    requests = [job.request for job in jobs]
+    settings = [request.beams for request in requests if request.beams]
+    prompts = np.full((len(jobs), cache_length(jobs)), -1, np.int32)
+    for row, job in zip(prompts, jobs, strict=True):
+        row[: len(job.ids)] = job.ids
+    penalties = {
+        "repetition": np.array([r.repetition_penalty for r in requests], np.float32),
+        "frequency": np.array([r.frequency_penalty for r in requests], np.float32),
+        "presence": np.array([r.presence_penalty for r in requests], np.float32),
+    }
+    penalized = any(
+        (r.repetition_penalty, r.frequency_penalty, r.presence_penalty) != (1, 0, 0)
+        for r in requests
+    )
+    found = _search(
+        model.llama,
+        params,
+        cache,
+        hidden,
+        prompts,
+        penalties if penalized else None,
+        eos_ids=np.array(model.eos_ids, np.int32),
+        length_penalty=np.array([s.length_penalty for s in settings], np.float32),
+        num_beams=settings[0].num_beams,
+        early_stopping=settings[0].early_stopping,
+        max_new_tokens=requests[0].max_new_tokens,
+        implementation=implementation,
+    )
+    rows = jax.device_get((found.tokens, found.lengths, found.scores, found.ok))
+    return {job.index: _result(model, *row) for job, *row in zip(jobs, *rows, strict=True)}
+
+
+def _prefill(
+    model: Model, params: Params, jobs: Sequence[Job], implementation: str
+) -> tuple[jax.Array, Cache]:
+    """Each prompt's last hidden row, and a cache with a slot per prompt."""
+    llama = model.llama
+    tokens = np.concatenate([job.ids for job in jobs]).astype(np.int32)
+    slots = np.repeat(np.arange(len(jobs), dtype=np.int32), [len(job.ids) for job in jobs])
+    positions = np.concatenate([np.arange(len(job.ids), dtype=np.int32) for job in jobs])
+    tiles = [tile for job in jobs for tile in job.tiles]
+    budget = min(model.config.token_budget, len(tokens))
+
+    item_lens = np.full(len(tiles), model.tokens_per_tile, np.int32)
+    item_starts, located = item_lens, True
+    if tiles:
+        item_starts, located = jaxdecode.locate_items(
+            tokens, item_lens, placeholder_id=model.placeholder_id
+        )
+    max_chunks = -(-len(tokens) // budget) + len(tiles)  # A tile cuts at most one chunk short.
+    plan = jaxdecode.split_fuse(
+        len(tokens), item_starts, item_lens, budget=budget, max_chunks=max_chunks
+    )
+    if not (located and plan.ok):
+        raise InputError("a beam request's image placeholders are not in runs of whole tiles.")
+
+    cache = llama.new_cache(len(jobs), cache_length(jobs), model.config.dtype)
+    hidden = jnp.zeros((len(jobs), llama.hidden_size), jnp.float32)
+    start, waiting_tiles = 0, iter(tiles)
+    lens, items, count, _ = jax.device_get(plan)
+    for length, num_tiles in zip(lens[:count], items[:count], strict=True):
+        rows, padding = slice(start, start + length), (0, budget - length)
+        x = llama.embed(params, np.pad(tokens[rows], padding))
+        if num_tiles:
+            encoded = [model.encode_tile(t) for t in itertools.islice(waiting_tiles, num_tiles)]
+            x = x.at[np.flatnonzero(tokens[rows] == model.placeholder_id)].set(jnp.vstack(encoded))
+        hidden, cache = _prefill_chunk(
+            llama,
+            params,
+            cache,
+            hidden,
+            x,
+            np.pad(slots[rows], padding, constant_values=-1),
+            np.pad(positions[rows], padding),
+            implementation=implementation,
+        )
+        start += length
+    return hidden, cache
+
+
+@jax.jit(static_argnames=("llama", "implementation"), donate_argnames="cache")
+def _prefill_chunk(
+    llama: Llama,
+    params: Params,
+    cache: Cache,
+    last_hidden: jax.Array,
+    x: jax.Array,
+    slots: jax.Array,
+    positions: jax.Array,
+    *,
+    implementation: str,
+) -> tuple[jax.Array, Cache]:
+    seq_lens = jnp.sum(slots == jnp.arange(len(last_hidden))[:, None], axis=1, dtype=jnp.int32)
+    x, cache = llama.forward(params, cache, x, attention.packed_layout(slots, positions, seq_lens))
+    last_rows = jaxdecode.rebuild_padding(x, seq_lens, implementation=implementation)
+    return jnp.where(seq_lens[:, None] > 0, last_rows, last_hidden), cache
+
+
+@jax.jit(
+    static_argnames=("llama", "num_beams", "early_stopping", "max_new_tokens", "implementation")
+)
+def _search(
+    llama: Llama,
+    params: Params,
+    cache: Cache,
+    hidden: jax.Array,
+    prompts: jax.Array,
+    penalties: dict[str, jax.Array] | None,
+    **options: Any,
+) -> jaxdecode.BeamResult:
+    def step_fn(state: tuple[Cache, jax.Array], tokens: jax.Array) -> tuple[jax.Array, Any]:
+        cache, positions = state
+        layout = attention.Layout(jnp.arange(len(tokens)), positions, None)
+        x, cache = llama.forward(params, cache, llama.embed(params, tokens), layout)
+        return llama.logits(params, x), (cache, positions + 1)
+
+    def penalize(
+        state: None, logprobs: jax.Array, tokens: jax.Array, lengths: jax.Array
+    ) -> tuple[jax.Array, None]:
+        history, amounts = jax.tree.map(
+            lambda x: jnp.repeat(x, options["num_beams"], axis=0), (prompts, penalties)
+        )
+        return jaxdecode.apply_penalties(logprobs, history, tokens, **amounts), state
+
+    state = (cache, jnp.sum(prompts >= 0, axis=1, dtype=jnp.int32))
+    logits = llama.logits(params, hidden)
+    processor = penalize if penalties else None
+    return jaxdecode.beam_search(step_fn, state, logits, processor=processor, **options)
+
+
+def _result(
+    model: Model, tokens: np.ndarray, lengths: np.ndarray, scores: np.ndarray, ok: bool
+) -> Result:
+    filled = [(row[:n].tolist(), s) for row, n, s in zip(tokens, lengths, scores, strict=True) if n]
+    if not (ok and filled):
+        result = Result(beams=[])
+        result.fail()
+        return result
+    beams = [Beam(ids, model.decode(ids), float(score)) for ids, score in filled]
+    finish = "eos" if beams[0].tokens[-1] in model.eos_ids else "length"
+    return Result(beams[0].tokens, beams[0].text, finish, beams=beams)

@@ -1,0 +1,208 @@
+"""Finds and reads a config. Every mistake in it is reported here, before any download."""
+
+import dataclasses
+import importlib.util
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Literal
+
+from jaxdecode.demo.errors import InputError, suggest
+from jaxdecode.demo.llama import Llama
+from jaxdecode.demo.table import Table
+
+DTYPES = ("float32", "bfloat16", "float16")
+TOP_KEYS = ("model", "dtype", "token_budget", "max_slots", "split_images", "request")
+MODEL_KEYS = tuple(field.name for field in dataclasses.fields(Llama))
+_PROMPT_KEYS = ("prompt", "prompt_ids", "prompt_length")
+_SAMPLING_KEYS = ("top_k", "top_p", "min_p", "seed", "stop")
+_BEAM_KEYS = ("length_penalty", "early_stopping")
+REQUEST_KEYS = (
+    *_PROMPT_KEYS,
+    *("chat", "images", "max_new_tokens", "temperature"),
+    *_SAMPLING_KEYS,
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "num_beams"),
+    *_BEAM_KEYS,
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_MAX_BEAMS = 1024  # Each beam holds a copy of the KV cache.
+_MAX_LENGTH_PENALTY = 8  # A length to a higher power can overflow float32.
+_MAX_SEED = 2**32 - 1  # Larger seeds would give the keys of smaller ones.
+
+
+@dataclasses.dataclass(frozen=True)
+class BeamSettings:
+    num_beams: int
+    length_penalty: float
+    early_stopping: bool | Literal["never"]
+
+
+@dataclasses.dataclass(frozen=True)
+class RequestConfig:
+    """One `[[request]]`. `prompt` is a text, token ids, or how many random ids to draw."""
+
+    prompt: str | tuple[int, ...] | int
+    chat: bool
+    images: tuple[Path, ...]
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    stop: tuple[str, ...]
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    beams: BeamSettings | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """`model` is a hub name, a folder, or the sizes of a model with random weights."""
+
+    model: str | Path | Llama
+    dtype: str
+    token_budget: int
+    max_slots: int
+    split_images: bool | None
+    requests: tuple[RequestConfig, ...]
+
+
+def shipped_folder() -> Path:
+    spec = importlib.util.find_spec("jaxdecode.configs")
+    # A checkout that was never installed has the configs beside the package, not in it.
+    return (
+        Path(spec.origin).parent if spec and spec.origin else Path(__file__).parents[2] / "configs"
+    )
+
+
+def shipped_configs() -> dict[str, Path]:
+    """The configs that come with the package, by name."""
+    return {path.stem: path for path in sorted(shipped_folder().glob("*.toml"))}
+
+
+def summary(path: Path) -> str:
+    """A shipped config's opening comment."""
+    return path.read_text("utf-8").partition("\n")[0].lstrip("# ")
+
+
+def find_config(name: str) -> Path:
+    """The file at this path, else the shipped config of this name."""
+    path, shipped = Path(os.path.expanduser(name)), shipped_configs()
+    if os.path.exists(path) and not os.path.isdir(path):
+        return path
+    # `configs/greedy.toml`, as it is called in a checkout, works from any folder.
+    if (stem := name.removeprefix("configs/").removesuffix(".toml")) in shipped:
+        return shipped[stem]
+    problem = "is a folder, not a config" if os.path.isdir(path) else "is no file or shipped config"
+    raise InputError(f"{name!r} {problem}. {suggest(path.stem, shipped, 'shipped configs')}")
+
+
+def read_toml(path: Path) -> Table:
+    try:
+        return Table(tomllib.loads(path.read_text("utf-8-sig")), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def parse_config(table: Table, folder: Path) -> Config:
+    """A model config. Its paths are relative to `folder`."""
+    table.allow_only(TOP_KEYS)
+    model: str | Path | Llama
+    if isinstance(table.get("model"), dict):
+        table.table("model").forbid(TOP_KEYS, "must come before the [model] table")
+        table.table("model").allow_only(MODEL_KEYS)
+        model = Llama.from_table(table.table("model"))
+    else:
+        model = find_model(table.string("model"), folder)
+    requests = table.tables("request")
+    if isinstance(model, Llama):
+        for request in requests:
+            request.forbid(("prompt", "stop"), "needs a tokenizer, and a [model] table has none")
+            request.forbid(("images",), "needs a vision tower, and a [model] table has none")
+    return Config(
+        model=model,
+        dtype=table.choice("dtype", DTYPES, "float32"),
+        token_budget=table.integer("token_budget", 64),
+        max_slots=table.integer("max_slots", 4),
+        split_images=table.flag("split_images") if "split_images" in table else None,
+        requests=tuple(_parse_request(r, i, folder) for i, r in enumerate(requests)),
+    )
+
+
+def find_model(name: str, folder: Path) -> str | Path:
+    """The folder of this name, else the name itself, for the hub."""
+    path = folder / os.path.expanduser(name)
+    if name and os.path.isdir(path):
+        return path
+    if not _HUB_NAME.fullmatch(name) or os.path.exists(path):
+        raise InputError(
+            f"the model {name!r} is neither a folder nor a hub name like 'owner/name'."
+        )
+    return name
+
+
+def _parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
+    table.forbid(TOP_KEYS, "must come before the first [[request]]")
+    table.allow_only(REQUEST_KEYS)
+    images = tuple(folder / os.path.expanduser(name) for name in table.strings("images"))
+    for path in images:
+        if not os.path.isfile(path):
+            raise table.error(f"there is no image file {path}.")
+    repetition_penalty = table.number("repetition_penalty", 1.0)
+    if repetition_penalty <= 0:
+        raise table.wrong("repetition_penalty", "above 0 (1 changes nothing)")
+    return RequestConfig(
+        prompt=_parse_prompt(table),
+        chat=table.flag("chat", False),
+        images=images,
+        max_new_tokens=table.integer("max_new_tokens", 32),
+        temperature=table.number("temperature", 1.0, low=0),
+        top_k=table.integer("top_k", 0, low=-1),
+        top_p=table.number("top_p", 1.0, low=0, high=1),
+        min_p=table.number("min_p", 0.0, low=0, high=1),
+        seed=table.integer("seed", position, low=0, high=_MAX_SEED),
+        stop=table.strings("stop"),
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=table.number("frequency_penalty", 0.0),
+        presence_penalty=table.number("presence_penalty", 0.0),
+        beams=_parse_beams(table),
+    )
+
+
+def _parse_prompt(table: Table) -> str | tuple[int, ...] | int:
+    given = [key for key in _PROMPT_KEYS if key in table]
+    if len(given) > 1:
+        raise table.error(f"give {given[0]} or {given[1]}, not both.")
+    if given in ([], ["prompt"]):
+        return table.string("prompt")
+    if table.flag("chat", False):
+        raise table.error(f"chat applies to prompt, not to {given[0]}.")
+    return (
+        table.token_ids("prompt_ids") if "prompt_ids" in table else table.integer("prompt_length")
+    )
+
+
+def _parse_beams(table: Table) -> BeamSettings | None:
+    if "num_beams" not in table:
+        table.forbid(_BEAM_KEYS, "applies only with num_beams")
+        return None
+    table.forbid(_SAMPLING_KEYS, "does not apply to a beam search; remove it, or num_beams")
+    if table.number("temperature", 0.0) not in (0, 1):
+        raise table.error("temperature does not apply to a beam search; remove it, or num_beams.")
+    early_stopping = table.get("early_stopping", False)
+    if not isinstance(early_stopping, bool) and early_stopping != "never":
+        raise table.wrong("early_stopping", 'true, false or "never"')
+    return BeamSettings(
+        num_beams=table.integer("num_beams", high=_MAX_BEAMS),
+        length_penalty=table.number(
+            "length_penalty", 1.0, low=-_MAX_LENGTH_PENALTY, high=_MAX_LENGTH_PENALTY
+        ),
+        early_stopping=early_stopping,
+    )

@@ -1,0 +1,129 @@
+"""Serves greedy and sampled requests through the batching loop."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxdecode
+from jaxdecode.demo import attention
+from jaxdecode.demo.layers import Params
+from jaxdecode.demo.llama import Cache, Llama
+from jaxdecode.demo.model import Job, Model, cache_length
+from jaxdecode.demo.result import Result
+
+# Up to about this many rows, a step takes the time to read the weights, so a narrower step for
+# decoding would not repay its compilation.
+_FREE_ROWS = 16
+
+
+@functools.cache  # A batcher reuses the compiled steps of the same functions.
+def _model_functions(llama: Llama) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def model_fn(
+        params: Params, cache: Cache, batch: jaxdecode.PackedBatch
+    ) -> tuple[jax.Array, Cache]:
+        x = llama.embed(params, batch.tokens)
+        if batch.item_rows is not None:
+            x = jnp.where(batch.is_item[:, None], batch.item_rows, x)
+        if batch.decode_only:
+            layout = attention.Layout(batch.slots, batch.positions, None)
+        else:
+            layout = attention.packed_layout(batch.slots, batch.positions, batch.seq_lens)
+        return llama.forward(params, cache, x, layout)
+
+    return model_fn, llama.logits
+
+
+def new_batcher(
+    model: Model,
+    params: Params,
+    jobs: Sequence[Job],
+    *,
+    max_slots: int | None = None,
+    token_budget: int | None = None,
+    implementation: Any = "auto",
+) -> jaxdecode.Batcher:
+    """A batcher with no more slots, cache or budget than `jobs` can use, or the config allows."""
+    config, llama = model.config, model.llama
+    slots, max_len = min(max_slots or config.max_slots, len(jobs)), cache_length(jobs)
+    budget = min(token_budget or config.token_budget, sum(len(job.ids) for job in jobs))
+    encoder = None
+    if max_tiles := max(len(job.tiles) for job in jobs):
+        encoder = jaxdecode.ItemEncoder(
+            lambda _, tile: model.encode_tile(tile),
+            placeholder_id=model.placeholder_id,
+            width=llama.hidden_size,
+            max_items=max_tiles,
+        )
+    return jaxdecode.Batcher(
+        *_model_functions(llama),
+        params,
+        llama.new_cache(slots, max_len, config.dtype),
+        max_slots=slots,
+        max_len=max_len,
+        token_budget=budget,
+        vocab_size=llama.vocab_size,
+        encoder=encoder,
+        max_stops=max(len(model.eos_ids), 1),
+        decode_shape=budget > max(slots, _FREE_ROWS),
+        implementation=implementation,
+    )
+
+
+class SampledRequests:
+    """Runs jobs to their end. `results`, by position in the config, fills as `steps` runs."""
+
+    def __init__(
+        self, model: Model, params: Params, jobs: Sequence[Job], implementation: str
+    ) -> None:
+        self.results = {job.index: Result() for job in jobs}
+        self._model = model
+        self._batcher = new_batcher(model, params, jobs, implementation=implementation)
+        self._jobs: dict[int, Job] = {}
+        for job in jobs:
+            try:
+                self._jobs[self._batcher.submit(self._request(job))] = job
+            except ValueError as error:
+                self.results[job.index] = Result(finish="refused", error=str(error))
+
+    def steps(self) -> Iterator[jaxdecode.StepReport]:
+        while self._batcher.pending:
+            report = self._batcher.step()
+            for request_id, token, finish in report.events:
+                self._record(request_id, token, finish)
+            yield report
+
+    def _request(self, job: Job) -> jaxdecode.Request:
+        request = job.request
+        return jaxdecode.Request(
+            job.ids,
+            max_new_tokens=request.max_new_tokens,
+            items=[(self._model.tokens_per_tile, tile) for tile in job.tiles],
+            temperature=request.temperature,
+            top_k=request.top_k,
+            top_p=request.top_p,
+            min_p=request.min_p,
+            repetition=request.repetition_penalty,
+            frequency=request.frequency_penalty,
+            presence=request.presence_penalty,
+            seed=request.seed,
+            eos_ids=self._model.eos_ids,
+        )
+
+    def _record(self, request_id: int, token: int, finish: jaxdecode.Finish | None) -> None:
+        job = self._jobs[request_id]
+        result = self.results[job.index]
+        if finish == jaxdecode.Finish.ERROR:
+            result.fail()
+        else:
+            result.tokens.append(token)
+            result.finish = "" if finish is None else finish.name.lower()
+        if finish is None and not job.request.stop:
+            return
+        # A stop may start or end inside a token, so it is sought in the text and not in the ids.
+        result.text = self._model.decode(result.tokens)
+        if starts := [result.text.index(stop) for stop in job.request.stop if stop in result.text]:
+            result.text, result.finish = result.text[: min(starts)], "stop"
+            self._batcher.cancel(request_id)
