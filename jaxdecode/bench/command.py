@@ -1,0 +1,169 @@
+"""The arguments of `jaxdecode bench`, and the run itself."""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxdecode
+from jaxdecode.bench import (
+    compile_only,
+    compiled,
+    growth_suite,
+    packing_suites,
+    report,
+    sampling_suites,
+    selection_suites,
+    timing,
+)
+from jaxdecode.bench.case import TARGET_VOCAB, Case, Setup
+from jaxdecode.bench.measure import Result, measure
+
+SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
+    "sample": sampling_suites.sample,
+    "logprobs": sampling_suites.logprobs,
+    "penalties": sampling_suites.penalties,
+    "generate": sampling_suites.generate,
+    "verify_draft": sampling_suites.draft,
+    "top_k": selection_suites.top_k,
+    "beam_top_k": selection_suites.beam_top_k,
+    "beam_step": selection_suites.beam_step,
+    "min_p_filter": selection_suites.min_p_filter,
+    "rebuild_padding": packing_suites.rebuild_padding,
+    "split_fuse": packing_suites.split_fuse,
+    "schedule_step": packing_suites.schedule_step,
+    "growth": growth_suite.growth,
+}
+# The batch sizes that the targets are set for.
+_CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 64, 256), (32,)
+_DTYPES = ("float32", "bfloat16", "float16")
+_QUICK = timing.Effort(rounds=1, turn_seconds=0.01, cache_bytes=1 << 16)
+_USAGE_ERROR = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)} (default: all)")
+    add("--batch", type=_positive, nargs="+", help="default: 1 32, and 64 256 too on a GPU")
+    add("--vocab", type=_positive, default=TARGET_VOCAB, help="targets apply at the default only")
+    add("--dtype", choices=_DTYPES, nargs="+", default=_DTYPES[:2], help="default: the first two")
+    add("--implementation", choices=("auto", "xla", "pallas"), default="auto")
+    add("--peers", action="store_true", help="also time torch.topk, and FlashInfer on a GPU")
+    add("--quick", action="store_true", help="one short round on cached inputs, with no targets")
+    add("--json", action="store_true", help="print one JSON object in place of the tables")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--plot", type=Path, metavar="FILE", help="draw time against batch size (matplotlib)")
+    mode("--compile-only", action="store_true", help="describe the H100 programs; needs no GPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Runs the suites. A missed target is reported, and is not an error."""
+    if problem := _problem(args):
+        print(f"jaxdecode bench: {problem}", file=sys.stderr)
+        return _USAGE_ERROR
+    backend = "gpu" if args.compile_only else jax.default_backend()
+    batches = _CPU_BATCHES if backend == "cpu" else _ACCELERATOR_BATCHES
+    setup = Setup(
+        backend,
+        args.vocab,
+        tuple(args.batch or (_COMPILED_BATCHES if args.compile_only else batches)),
+        tuple(args.dtype),
+        args.implementation,
+        has_targets=args.vocab == TARGET_VOCAB and not args.quick,
+    )
+    names = list(dict.fromkeys(args.suites or SUITES))
+    if args.compile_only:
+        # Growth compares times, and its programs are those of the other suites.
+        return _compile([n for n in names if n != "growth" or args.suites], setup, args)
+    return _time(names, setup, args)
+
+
+def _compile(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
+    rows: list[compile_only.Row] = []
+    for name in names:
+        print(f"Compiling {name}", file=sys.stderr)
+        rows += compile_only.describe(SUITES[name](setup))
+    if args.json:
+        about = _about(setup) | {"device": compiled.H100.name}
+        print(json.dumps(about | {"programs": [dataclasses.asdict(row) for row in rows]}))
+    else:
+        print(compile_only.text(rows, setup.vocab))
+    return 0
+
+
+def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
+    effort = _QUICK if args.quick else timing.Effort()
+    bandwidth = timing.copy_bandwidth(effort)
+    about = _about(setup) | {"copy_bytes_per_second": bandwidth}
+    show = _ignore if args.json else _show
+    show(report.heading(about))
+    results: list[Result] = []
+    for name in names:
+        print(f"Timing {name}", file=sys.stderr)
+        measured = [measure(case, effort, bandwidth, args.peers) for case in SUITES[name](setup)]
+        show(report.results_table(measured))
+        results += measured
+    show(report.summary(results))
+    if args.json:
+        print(json.dumps(about | {"results": [dataclasses.asdict(r) for r in results]}))
+    if args.plot:
+        from jaxdecode.bench import plot
+
+        if not plot.draw(results, f"{about['device']}, V = {setup.vocab}", args.plot):
+            print("jaxdecode bench: no plot, as nothing ran at two batch sizes", file=sys.stderr)
+            return _USAGE_ERROR
+    return 0
+
+
+def _problem(args: argparse.Namespace) -> str | None:
+    """What would spoil the run, found before its minutes are spent."""
+    for name in args.suites:
+        if name not in SUITES:
+            return f"there is no suite {name!r}. Choose from: {', '.join(SUITES)}"
+    if args.compile_only:
+        return compiled.unavailable()
+    if args.implementation == "pallas":
+        try:
+            jaxdecode.min_p_filter([1.0], 0.5, implementation="pallas")
+        except ValueError as error:
+            return str(error)
+    if args.plot:
+        try:
+            from jaxdecode.bench import plot
+        except ImportError:
+            return "--plot needs matplotlib: pip install matplotlib"
+        if args.plot.suffix[1:].lower() not in plot.FORMATS:
+            return f"--plot needs a name that ends in one of: {', '.join(plot.FORMATS)}"
+        if not os.access(args.plot.parent, os.W_OK) or args.plot.is_dir():
+            return f"--plot cannot write {args.plot}"
+    return None
+
+
+def _about(setup: Setup) -> dict[str, Any]:
+    device = jax.devices()[0].device_kind
+    if setup.platform == "cpu":
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        device = f"{platform.machine()} CPU, {cores} cores"
+    versions = {"jaxdecode": jaxdecode.__version__, "jax": jax.__version__}
+    return versions | {"device": device, **dataclasses.asdict(setup)}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _show(text: str) -> None:
+    print(text, end="\n\n", flush=True)
+
+
+def _ignore(text: str) -> None:
+    pass

@@ -1,0 +1,132 @@
+"""Runs a case, and judges what it measured against the targets."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxdecode.bench import peers, timing
+from jaxdecode.bench.case import Case, Inputs, Rival
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A bound on a measured ratio. `measured` comes from the worst of the case's inputs."""
+
+    quantity: str  # "speedup", "cost", "bandwidth" or "memory"
+    bound: float
+    measured: float
+    met: bool
+
+    @classmethod
+    def at_least(cls, quantity: str, bound: float, measured: float) -> "Target":
+        return cls(quantity, bound, measured, measured >= bound)
+
+    @classmethod
+    def at_most(cls, quantity: str, bound: float, measured: float) -> "Target":
+        return cls(quantity, bound, measured, measured <= bound)
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """A rival's seconds per call, and the library's speedup over it, by kind of input."""
+
+    rival: str
+    seconds: dict[str, float]
+    speedup: dict[str, float]
+    target: Target | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One case. `seconds` is per call, by kind of input, the typical kind first."""
+
+    op: str
+    setting: str
+    batch: int
+    dtype: str
+    clock: str
+    seconds: dict[str, float]
+    bandwidth_share: float | None
+    comparisons: list[Comparison]
+    targets: list[Target]  # those on bandwidth and memory
+    not_run: dict[str, str]  # peers, each with the reason
+
+
+def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: bool) -> Result:
+    """Times the library and its rivals in turns, on each of the case's inputs."""
+    rivals = [rival for rival in case.rivals if with_peers or not rival.peer]
+    ours: dict[str, float] = {}
+    theirs: dict[str, dict[str, float]] = {}
+    not_run = {}
+    clocks = set()
+    for kind, make in case.inputs.items():
+        copies = timing.copies_of(make(), effort)
+        # One rotation for all, so that no call reads what the one before left in the cache.
+        rotation = itertools.cycle(copies)
+        calls = {}
+        for rival in rivals:
+            if rival.peer:
+                try:
+                    calls[rival.name] = _started(peers.call(rival.fn, copies))
+                except Exception as error:  # Not installed, or it cannot build its kernels.
+                    not_run[rival.name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            elif rival.inputs is None:
+                calls[rival.name] = timing.jax_call(rival.fn, rotation)
+            else:
+                own = itertools.cycle(timing.copies_of(rival.inputs(), effort))
+                calls[rival.name] = timing.jax_call(rival.fn, own)
+        timings = timing.interleaved([timing.jax_call(case.fn, rotation), *calls.values()], effort)
+        clocks.add(timings.clock)
+        ours[kind] = timings.seconds[0]
+        for name, seconds in zip(calls, timings.seconds[1:], strict=True):
+            theirs.setdefault(name, {})[kind] = seconds
+
+    share = case.bytes_moved / max(ours.values()) / bandwidth if case.bytes_moved else None
+    return Result(
+        case.op,
+        case.setting,
+        case.batch,
+        case.dtype,
+        "host" if "host" in clocks else "device",
+        ours,
+        share,
+        [compare(rival, ours, theirs[rival.name]) for rival in rivals if rival.name in theirs],
+        _other_targets(case, share),
+        not_run,
+    )
+
+
+def compare(rival: Rival, ours: dict[str, float], theirs: dict[str, float]) -> Comparison:
+    speedup = {kind: seconds / ours[kind] for kind, seconds in theirs.items()}
+    worst = min(speedup.values())
+    target = None
+    if rival.speedup is not None:
+        target = Target.at_least("speedup", rival.speedup, worst)
+    elif rival.cost is not None:
+        target = Target.at_most("cost", rival.cost, 1 / worst)
+    return Comparison(rival.name, theirs, speedup, target)
+
+
+def _started(call: Callable[[], None]) -> Callable[[], None]:
+    call()
+    return call
+
+
+def _other_targets(case: Case, share: float | None) -> list[Target]:
+    targets = []
+    if case.bandwidth is not None and share is not None:
+        targets.append(Target.at_least("bandwidth", case.bandwidth, share))
+    if case.memory is not None:
+        make, rival = next(iter(case.inputs.values())), case.rivals[0]
+        ratio = _memory(case.fn, make) / _memory(rival.fn, rival.inputs or make)
+        targets.append(Target.at_most("memory", case.memory, ratio))
+    return targets
+
+
+def _memory(fn: Callable[..., Any], make: Inputs) -> int:
+    """The bytes of the compiled program's arguments, results and scratch."""
+    sizes: Any = jax.jit(fn).lower(*make()).compile().memory_analysis()
+    return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes

@@ -1,0 +1,67 @@
+"""Rivals outside JAX: `torch.topk` and FlashInfer. Both are optional, and imported on first use.
+
+They read the very buffers that JAX does, through DLPack. Every case has temperature 1, so they are
+spared the division. The calls follow FlashInfer 0.6.13.
+"""
+
+import importlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+Tensor: TypeAlias = Any
+
+
+def call(fn: Callable[..., Any], copies: Sequence[tuple[Any, ...]]) -> Callable[[], None]:
+    """A function that runs `fn` on the next of `copies`, as tensors, and waits for it."""
+    torch = importlib.import_module("torch")
+    on_gpu = jax.default_backend() == "gpu"
+
+    def to_tensor(x: jax.Array) -> Tensor:
+        # The peers draw from PyTorch's own generator.
+        return None if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else torch.from_dlpack(x)
+
+    rotation = itertools.cycle(jax.tree.map(to_tensor, list(copies)))
+
+    def run() -> None:
+        fn(*next(rotation))
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    return run
+
+
+def torch_top_k(x: Tensor, k: int) -> Any:
+    return x.topk(k)
+
+
+def flashinfer_top_k(x: Tensor, k: int) -> Any:
+    return importlib.import_module("flashinfer").top_k(x, k, sorted=True)
+
+
+def beam_top_k(logits: Tensor, beam_scores: Tensor, k: int, select: Callable[..., Any]) -> Any:
+    logprobs = logits.log_softmax(-1, dtype=beam_scores.dtype)
+    return select(logprobs.add_(beam_scores[..., None]).flatten(1), k)
+
+
+def flashinfer_top_k_top_p(key: None, logits: Tensor, params: dict[str, Tensor]) -> Tensor:
+    return _sampling().top_k_top_p_sampling_from_logits(logits, params["top_k"], params["top_p"])
+
+
+def flashinfer_top_p(key: None, logits: Tensor, params: dict[str, Tensor]) -> Tensor:
+    return _sampling().top_p_sampling_from_probs(_sampling().softmax(logits), params["top_p"])
+
+
+def flashinfer_min_p(key: None, logits: Tensor, params: dict[str, Tensor]) -> Tensor:
+    return _sampling().min_p_sampling_from_probs(_sampling().softmax(logits), params["min_p"])
+
+
+def flashinfer_unfiltered(key: None, logits: Tensor, params: dict[str, Tensor]) -> Tensor:
+    return _sampling().sampling_from_logits(logits)
+
+
+def _sampling() -> Any:
+    return importlib.import_module("flashinfer.sampling")

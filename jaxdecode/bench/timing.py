@@ -1,0 +1,151 @@
+"""Times several functions in turns, on inputs that are not in the cache."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+# A function that has used this many times its share of a round sits the later rounds out.
+_SLOW = 20
+_MIN_ROUNDS = 2
+# Bounds on the dispatches that tiny inputs and fast functions would otherwise ask for.
+_MAX_COPIES = 512
+_MAX_CALLS = 100
+# Idle time around each turn, in case the GPU's clock and the host's differ slightly.
+_GUARD_SECONDS = 1e-3
+_TURN = "jaxdecode_bench_turn"
+
+
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    """How long to measure. The default `cache_bytes` is five times an H100's L2 cache."""
+
+    rounds: int = 5
+    turn_seconds: float = 0.05
+    cache_bytes: int = 256 << 20
+
+
+class Timings(NamedTuple):
+    seconds: list[float]  # per call, the median of each function's turns
+    clock: str  # "device" or "host"
+
+
+class _Turn(NamedTuple):
+    function: int
+    calls: int
+    seconds: float
+
+
+def copies_of(args: tuple[Any, ...], effort: Effort) -> list[tuple[Any, ...]]:
+    """Enough copies of `args` on the device to overflow the cache, each with other random keys."""
+    args = jax.device_put(args)
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(args))
+    count = min(math.ceil(effort.cache_bytes / size), _MAX_COPIES)
+    return [args, *jax.block_until_ready([_copy(args, index) for index in range(1, count)])]
+
+
+def jax_call(fn: Callable[..., Any], rotation: Iterator[tuple[Any, ...]]) -> Callable[[], Any]:
+    """A function that runs `fn`, compiled, on the next inputs and waits for it."""
+    jitted = jax.jit(fn)
+    return lambda: jax.block_until_ready(jitted(*next(rotation)))
+
+
+def interleaved(functions: Sequence[Callable[[], Any]], effort: Effort) -> Timings:
+    """Times the functions round by round, so that a drift in speed affects them all alike.
+
+    On a GPU the time is that of the kernels and copies, from the profiler: most ops take less
+    than Python needs to dispatch them. Elsewhere, or with no profiler, it is the wall time.
+    """
+    for function in functions:
+        function()  # The first call compiles.
+    busy: list[float] = []
+    if jax.default_backend() == "gpu":
+        turns, profile = _profiled(lambda: _take_turns(functions, effort))
+        busy = device_seconds(profile)
+    else:
+        turns = _take_turns(functions, effort)
+    on_device = len(busy) == len(turns) and all(busy)
+    per_call: list[list[float]] = [[] for _ in functions]
+    for index, turn in enumerate(turns):
+        per_call[turn.function].append((busy[index] if on_device else turn.seconds) / turn.calls)
+    return Timings([statistics.median(s) for s in per_call], "device" if on_device else "host")
+
+
+def device_seconds(profile: Any) -> list[float]:
+    """How long the GPU worked during each turn that a `jax.profiler.ProfileData` recorded."""
+    turns, work = [], []
+    for plane in profile.planes:
+        for line in plane.lines:
+            # A GPU's other lines repeat the same work, grouped by op or by module.
+            if plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
+                work += [(event.start_ns, event.duration_ns) for event in line.events]
+            elif plane.name.startswith("/host:"):
+                turns += [(e.start_ns, e.end_ns) for e in line.events if e.name == _TURN]
+    return [
+        sum(duration for at, duration in work if start <= at < end) * 1e-9
+        for start, end in sorted(turns)
+    ]
+
+
+def copy_bandwidth(effort: Effort) -> float:
+    """The bytes read plus the bytes written, per second, by a copy that overflows the cache."""
+    source = jnp.ones(effort.cache_bytes // 4, jnp.float32)
+    target = jnp.zeros_like(source)
+    # Reusing the target keeps the cost of allocating it out of the measurement.
+    copy = jax.jit(lambda old, new: jnp.copy(new), donate_argnums=0, keep_unused=True)
+
+    def run() -> None:
+        nonlocal target
+        target = copy(target, source).block_until_ready()
+
+    return 2 * source.nbytes / interleaved([run], effort).seconds[0]
+
+
+@jax.jit
+def _copy(args: Any, index: int) -> Any:
+    def copy(leaf: jax.Array) -> jax.Array:
+        is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return jax.random.fold_in(leaf, index) if is_key else jnp.copy(leaf)
+
+    return jax.tree.map(copy, args)
+
+
+def _repeat(function: Callable[[], Any], seconds: float) -> tuple[int, float]:
+    """Calls `function` for about that long. Returns the number of calls, and their wall time."""
+    start = time.perf_counter()
+    calls, elapsed = 0, 0.0
+    while elapsed < seconds and calls < _MAX_CALLS:
+        function()
+        calls, elapsed = calls + 1, time.perf_counter() - start
+    return calls, elapsed
+
+
+def _take_turns(functions: Sequence[Callable[[], Any]], effort: Effort) -> list[_Turn]:
+    turns: list[_Turn] = []
+    for round_, index in itertools.product(range(effort.rounds), range(len(functions))):
+        spent = sum(turn.seconds for turn in turns if turn.function == index)
+        if round_ >= _MIN_ROUNDS and spent > _SLOW * effort.turn_seconds:
+            continue
+        with jax.profiler.TraceAnnotation(_TURN):
+            time.sleep(_GUARD_SECONDS)
+            turns.append(_Turn(index, *_repeat(functions[index], effort.turn_seconds)))
+            time.sleep(_GUARD_SECONDS)
+    return turns
+
+
+def _profiled(run: Callable[[], list[_Turn]]) -> tuple[list[_Turn], Any]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            turns = run()
+        (path,) = Path(folder).rglob("*.xplane.pb")
+        return turns, jax.profiler.ProfileData.from_serialized_xspace(path.read_bytes())
