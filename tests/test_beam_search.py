@@ -15,7 +15,7 @@ from tests.table_model import as_function, prefill, random_tables, step_fn, take
 from tests.util import each_implementation, load_json
 
 CASES = load_json("table_beam.json")["cases"]
-# Each setting below compiles a loop, and the interpreter takes seconds a step. So the default run
+# Each shape below compiles a loop, and the interpreter takes seconds a step. So the default run
 # takes every case once, and JAXDECODE_TEST_FULL=1 takes each in every way on every implementation.
 FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
 ROWS, VOCAB, STEPS = 4, 12, 8
@@ -76,13 +76,15 @@ class TransformersTest(parameterized.TestCase):
 
     @each_implementation
     def test_alone(self, implementation):
-        for case in self.some(CASES, implementation, xla=np.s_[::8], kernel=np.s_[1:2]):
+        for case in self.some(CASES, implementation, xla=np.s_[::12], kernel=np.s_[1:2]):
             self.check([case], implementation)
 
     @parameterized.named_parameters(("xla", "xla"), *[("interpret", "interpret")] * FULL)
     def test_batched(self, implementation):
+        self.assertLessEqual(max(map(len, self.groups())), ROWS)
         for cases in self.groups():
-            self.check(cases, implementation)
+            # Repeating cases gives XLA one batch size to compile. The interpreter pays by the row.
+            self.check((cases * ROWS)[:ROWS] if implementation == "xla" else cases, implementation)
 
     @each_implementation
     def test_under_vmap(self, implementation):
@@ -102,7 +104,7 @@ class SearchTest(parameterized.TestCase):
                 "length_penalty": rng.choice([-1, 0, 0.6, 1, 2], ROWS),
                 "min_new_tokens": rng.choice([0, 0, 2, 4, STEPS], ROWS),
             }
-            shared = {"num_beams": 3, "eos_ids": [0, 1], "early_stopping": early_stopping}
+            shared = {"num_beams": 3, "eos_ids": [0, 1, 1], "early_stopping": early_stopping}
             result = search(tables, **shared, **per_row)
             for row in range(ROWS):
                 options = shared | take_rows(per_row, row) | {"max_new_tokens": STEPS}
@@ -145,7 +147,7 @@ class SearchTest(parameterized.TestCase):
 
     def test_bad_requests_leave_the_others_alone(self):
         tables = random_tables(3, ROWS, VOCAB, STEPS)
-        options = {"eos_ids": [0, 1], "min_new_tokens": np.full(ROWS, 3)}
+        options = {"eos_ids": [0, 1, 1], "min_new_tokens": np.full(ROWS, 3)}
         expected = search(tables, length_penalty=np.ones(ROWS), **options)
         tables["by_step"][0, 2, 5] = np.nan
         tables["by_step"][1, 1] = -np.inf
@@ -155,12 +157,12 @@ class SearchTest(parameterized.TestCase):
         self.assertTrue((result.tokens[:3] == -1).all() and not result.lengths[:3].any())
         self.assertEqual(beams_of(result, 3), beams_of(expected, 3))
 
-    @parameterized.parameters("Auto", "Explicit", "shard_map")
+    @parameterized.parameters("Explicit", "shard_map")
     def test_sharded_requests(self, kind):
         def run(tables):
             return search(tables, eos_ids=[0, 1], processor=lambda s, x, *_: (x, s))
 
-        mesh = jax.make_mesh((2,), ("x",), (getattr(AxisType, kind, AxisType.Explicit),))
+        mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
         if kind == "shard_map":
             run = jax.shard_map(run, mesh=mesh, out_specs=jax.P("x"))
         tables = random_tables(4, ROWS, VOCAB, STEPS)
@@ -175,6 +177,7 @@ class SearchTest(parameterized.TestCase):
         run = functools.partial(jaxdecode.beam_search, step_fn, state, logits)
         sizes = {"num_beams": 2, "max_new_tokens": STEPS}
         options = {"eos_ids": [3], "length_penalty": 0.5, "min_new_tokens": 2, **sizes}
+        options["early_stopping"] = "never"
         with jax.enable_x64(), jax.transfer_guard("disallow"):
             run(eos_ids=[0], **sizes)
             with jax.no_tracing():

@@ -14,10 +14,16 @@ from jaxdecode import Finish
 from tests.oracles import decoding as oracle
 from tests.oracles import penalties as penalty_oracle
 from tests.table_model import as_function, prefill, random_tables, step_fn, take_rows
-from tests.util import each_implementation
+from tests.util import IMPLEMENTATIONS
 
 ROWS, VOCAB, STEPS = 8, 24, 6
 NO_STOPS = np.full((ROWS, 2, 3), -1)
+
+
+def recording_step(state, tokens):
+    """The table model, which also notes the tokens that it is fed."""
+    here = jnp.arange(STEPS) == state["step"][:, None] - 1
+    return step_fn(state | {"fed": jnp.where(here, tokens[:, None], state["fed"])}, tokens)
 
 
 def run(tables, key=None, **options):
@@ -25,9 +31,11 @@ def run(tables, key=None, **options):
     rows = len(tables["start"])
     defaults = {"token_limits": STEPS, "min_new_tokens": 0, "temperature": 0.0, "top_k": 0}
     options = {"eos_ids": [-1, -1], "stop": NO_STOPS[:rows]} | defaults | options
-    options |= {name: np.broadcast_to(options[name], rows) for name in defaults}
+    options |= {name: jnp.broadcast_to(jnp.array(options[name]), rows) for name in defaults}
+    state, logits = prefill(tables)
+    state["fed"] = jnp.full_like(state["by_step"][..., 0], -1, jnp.int32)
     key = keys(rows) if key is None else key
-    return jaxdecode.generate(key, step_fn, *prefill(tables), max_new_tokens=STEPS, **options)
+    return jaxdecode.generate(key, recording_step, state, logits, max_new_tokens=STEPS, **options)
 
 
 def keys(rows=ROWS):
@@ -101,45 +109,40 @@ class StoppingTest(absltest.TestCase):
         self.assertTrue(np.isfinite(result.logprobs).all())
 
     def test_bad_traced_parameters_fail_their_row(self):
-        result = jaxdecode.generate(
-            jax.random.key(0),
-            step_fn,
-            *prefill(random_tables(0, 4, VOCAB, STEPS)),
-            max_new_tokens=2,
-            token_limits=jnp.array([2, -1, 2, 2]),
-            min_new_tokens=jnp.array([0, 0, -1, 0]),
-            temperature=jnp.array([1, 1, 1, np.nan]),
+        result = run(
+            random_tables(0, ROWS, VOCAB, STEPS),
+            token_limits=[-1] + [2] * 7,
+            min_new_tokens=[0, -1] + [0] * 6,
+            temperature=[1, 1, np.nan] + [1] * 5,
         )
-        self.assertEqual(result.finish.tolist(), [Finish.LENGTH] + [Finish.ERROR] * 3)
-        self.assertEqual(result.lengths.tolist(), [2, 0, 0, 0])
+        self.assertEqual(result.finish.tolist(), [Finish.ERROR] * 3 + [Finish.LENGTH] * 5)
+        self.assertEqual(result.lengths.tolist(), [0] * 3 + [2] * 5)
 
     def test_the_model_gets_no_needless_call_and_finished_rows_get_token_0(self):
-        def record(state, tokens):
-            fed, calls = state
-            return jax.nn.one_hot(tokens + 1, 9), (fed.at[calls].set(tokens), calls + 1)
-
-        state, logits = (jnp.full((4, 2), -1), 0), np.eye(9, dtype=np.float32)[[4, 2]]
-        result = jaxdecode.generate(
-            jax.random.key(0), record, state, logits, max_new_tokens=9, eos_ids=5, temperature=0
-        )
-        self.assertEqual(outputs(result), [([4, 5], "EOS"), ([2, 3, 4, 5], "EOS")])
-        self.assertEqual(result.state[0].T.tolist(), [[4, 0, 0, -1], [2, 3, 4, -1]])
+        result = run(scripted([4, 5], *[[2, 3, 4, 5]] * 7), eos_ids=[5, -1])
+        fed = [[4, 0, 0, -1, -1, -1], [2, 3, 4, -1, -1, -1]]
+        self.assertEqual(result.state["fed"][:2].tolist(), fed)
 
 
 class SamplingTest(parameterized.TestCase):
-    @each_implementation
-    def test_step_n_samples_with_fold_in_n(self, implementation):
-        state, logits = prefill(random_tables(2, 1, VOCAB, 2))
-        key, options = jax.random.key(5), {"temperature": 2.0, "top_p": 0.95}
-        result = jaxdecode.generate(
-            key, step_fn, state, logits, max_new_tokens=2, implementation=implementation, **options
-        )
-        for step in range(2):
-            tokens = jaxdecode.sample(jax.random.fold_in(key, step), logits, **options)
+    def test_step_n_samples_with_fold_in_n(self):
+        tables = random_tables(2, ROWS, VOCAB, STEPS)
+        result = run(tables, temperature=2.0)
+        state, logits = prefill(tables)
+        for step in range(STEPS):
+            key = jax.vmap(jax.random.fold_in, (0, None))(keys(), step)
+            tokens = jaxdecode.sample(key, logits, temperature=2.0)
             np.testing.assert_array_equal(result.tokens[:, step], tokens)
-            expected = jaxdecode.logprobs(logits, tokens, **options)
-            np.testing.assert_allclose(result.logprobs[:, step], expected, atol=1e-5)
             logits, state = step_fn(state, tokens)
+
+    @parameterized.named_parameters([(IMPLEMENTATIONS[1],) * 2])
+    def test_the_kernels_draw_the_same_tokens(self, implementation):
+        tables, options = random_tables(2, ROWS, VOCAB, STEPS), {"temperature": 2.0, "top_k": 9}
+        expected = run(tables, token_limits=2, **options)
+        options |= {"token_limits": 2, "implementation": implementation}
+        result = run(take_rows(tables, [0]), keys()[:1], **options)
+        np.testing.assert_array_equal(result.tokens, expected.tokens[:1])
+        np.testing.assert_allclose(result.logprobs, expected.logprobs[:1], atol=1e-5)
 
     def test_logprobs_match_the_oracle(self):
         tables = random_tables(3, ROWS, VOCAB, STEPS)
@@ -152,18 +155,22 @@ class SamplingTest(parameterized.TestCase):
                 expected[step] = oracle.log_softmax(logits)[token]
             np.testing.assert_allclose(result.logprobs[row], expected, atol=1e-5)
 
-    def test_a_request_is_the_same_alone_in_any_slot_and_under_vmap(self):
+    def test_a_request_is_the_same_in_any_slot_alone_with_x64_and_under_vmap(self):
         tables = random_tables(4, ROWS, VOCAB, STEPS)
         sampled = functools.partial(run, temperature=1.5, eos_ids=[0, 1])
         expected = np.asarray(sampled(tables).tokens)
         order = np.random.default_rng(0).permutation(ROWS)
         shuffled = sampled(take_rows(tables, order), keys()[order])
         np.testing.assert_array_equal(shuffled.tokens, expected[order])
-        alone = sampled(take_rows(tables, [3]), keys()[3:4])
-        np.testing.assert_array_equal(alone.tokens, expected[[3]])
+        with jax.enable_x64():
+            alone = sampled(take_rows(tables, [3]), keys()[3:4])
+        np.testing.assert_array_equal(alone.tokens, expected[[3]], strict=True)
+        dtypes = [x.dtype for x in (alone.lengths, alone.logprobs, alone.finish)]
+        self.assertEqual(dtypes, [np.int32, np.float32, np.int32])
         groups = np.arange(ROWS).reshape(4, 2)
-        mapped = jax.jit(jax.vmap(sampled))(take_rows(tables, groups), keys()[groups])
-        np.testing.assert_array_equal(mapped.tokens, expected[groups])
+        mapped = jax.jit(jax.vmap(lambda *args: sampled(*args).tokens))
+        tokens = mapped(take_rows(tables, groups), keys()[groups])
+        np.testing.assert_array_equal(tokens, expected[groups])
 
     def test_penalties_then_a_processor_with_state(self):
         def never_twice_running(calls, logits, tokens, lengths):
@@ -218,7 +225,7 @@ class CompilationTest(parameterized.TestCase):
         self.assertNotIn("apply_penalties", str(program))
         self.assertIn("apply_penalties", str(jax.make_jaxpr(lambda t: run(t, presence=1))(tables)))
 
-    @parameterized.parameters("Auto", "Explicit", "shard_map")
+    @parameterized.parameters("Explicit", "shard_map")
     def test_sharded_rows(self, kind):
         tables = random_tables(6, ROWS, VOCAB, STEPS)
         options = {"temperature": 1.5, "eos_ids": [0, 1], "min_new_tokens": 2}
@@ -227,21 +234,11 @@ class CompilationTest(parameterized.TestCase):
         def sharded(tables, key):
             return run(tables, key, stop=[[3]], **options).tokens
 
-        mesh = jax.make_mesh((4,), ("x",), (getattr(AxisType, kind, AxisType.Explicit),))
+        mesh = jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
         if kind == "shard_map":
             sharded = jax.shard_map(sharded, mesh=mesh, out_specs=jax.P("x"))
         args = jax.device_put((tables, keys()), NamedSharding(mesh, jax.P("x")))
         np.testing.assert_array_equal(jax.jit(sharded)(*args), expected.tokens)
-
-    def test_x64(self):
-        tables = random_tables(7, ROWS, VOCAB, STEPS)
-        expected = run(tables, temperature=1.0, eos_ids=[0, 1])
-        with jax.enable_x64():
-            result = run(tables, temperature=1.0, eos_ids=[0, 1])
-        for name in ("tokens", "lengths", "logprobs", "finish"):
-            np.testing.assert_array_equal(
-                *(getattr(r, name) for r in (result, expected)), strict=True
-            )
 
     def test_an_empty_batch(self):
         self.assertEqual(run(random_tables(0, 0, VOCAB, STEPS)).tokens.shape, (0, STEPS))

@@ -13,6 +13,8 @@ from jaxdecode.ops.checks import ArrayLike, Checks
 from jaxdecode.ops.implementation import IMPLEMENTATIONS, Implementation
 
 EarlyStopping: TypeAlias = bool | Literal["never"]
+# Held as numbers, so that all three modes share a compiled loop.
+_AT_ONCE, _NEVER = 1, 2
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +53,7 @@ class BeamState:
         eos_ids: int32[B, E], as given to `beam_init`.
         length_penalty: float32[B], likewise.
         min_new_tokens: int32[B], likewise.
-        early_stopping: Likewise, and static.
+        early_stopping: int32[B], 0 for False, 1 for True and 2 for `"never"`.
     """
 
     parents: jax.Array
@@ -64,7 +66,7 @@ class BeamState:
     eos_ids: jax.Array
     length_penalty: jax.Array
     min_new_tokens: jax.Array
-    early_stopping: EarlyStopping = dataclasses.field(metadata={"static": True})
+    early_stopping: jax.Array
 
 
 def beam_init(
@@ -186,8 +188,8 @@ def start_beams(
         check_eos_ids(check, eos_ids),
         check.reals("length_penalty", length_penalty),
         check.ints("min_new_tokens", min_new_tokens, low=0),
+        check.ints("early_stopping", _NEVER if early_stopping == "never" else int(early_stopping)),
         shape,
-        early_stopping,
     )
 
 
@@ -196,13 +198,13 @@ def _check_state(check: Checks, beams: Any) -> None:
         raise check.type_error("beams", type(beams).__name__, "a BeamState, from beam_init")
 
 
-@jax.jit(static_argnums=(3, 4))
+@jax.jit(static_argnums=4)
 def _start_beams(
     eos_ids: jax.Array,
     length_penalty: jax.Array,
     min_new_tokens: jax.Array,
+    early_stopping: jax.Array,
     shape: tuple[int, int, int],
-    early_stopping: EarlyStopping,
 ) -> BeamState:
     batch, num_beams, _ = shape
     ok = jnp.broadcast_to(jnp.isfinite(length_penalty) & (min_new_tokens >= 0), (batch,))
@@ -220,7 +222,7 @@ def _start_beams(
         eos_ids=jnp.broadcast_to(eos_ids, (batch, eos_ids.shape[-1])),
         length_penalty=jnp.broadcast_to(length_penalty, (batch,)),
         min_new_tokens=jnp.broadcast_to(min_new_tokens, (batch,)),
-        early_stopping=early_stopping,
+        early_stopping=jnp.broadcast_to(early_stopping, (batch,)),
     )
 
 
@@ -259,11 +261,10 @@ def _advance_beams(beams: BeamState, candidates: BeamCandidates) -> BeamState:
 def _can_improve(
     beams: BeamState, best_live: jax.Array, length: jax.Array, worst_finished: jax.Array
 ) -> jax.Array:
-    if beams.early_stopping is True:
-        return (best_live > -jnp.inf) & (worst_finished == -jnp.inf)
-    if beams.early_stopping == "never":
-        length = jnp.where(beams.length_penalty > 0, beams.tokens.shape[-1], length)
-    return _score(best_live, length, beams.length_penalty) > worst_finished
+    hopeful = (beams.early_stopping == _NEVER) & (beams.length_penalty > 0)
+    horizon = jnp.where(hopeful, beams.tokens.shape[-1], length)
+    satisfied = (beams.early_stopping == _AT_ONCE) & (worst_finished > -jnp.inf)
+    return ~satisfied & (_score(best_live, horizon, beams.length_penalty) > worst_finished)
 
 
 def _score(total: jax.Array, length: jax.Array, length_penalty: jax.Array) -> jax.Array:

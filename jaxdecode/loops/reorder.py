@@ -42,7 +42,7 @@ class ByAxes:
     def _map(self, move: Callable[[jax.Array, int], jax.Array], state: Any) -> Any:
         leaves, structure = jax.tree.flatten(state)
         pairs = zip(leaves, self.axes, strict=True)
-        return structure.unflatten(x if axis is None else move(x, axis) for x, axis in pairs)
+        return jax.tree.unflatten(structure, [x if a is None else move(x, a) for x, a in pairs])
 
 
 @jax.tree_util.register_dataclass
@@ -63,14 +63,16 @@ class ByFunction:
 
 def check_axes(check: Checks, name: str, state: Any, axes: Any, batch: int) -> ByAxes:
     """Finds each leaf's batch axis from `axes`, a prefix of `state` like `vmap`'s `in_axes`."""
-    prefix, structure = jax.tree.flatten(axes, is_leaf=lambda axis: axis is None)
+    per_leaf: list[Any] = []
+
+    def spread(axis: Any, subtree: Any) -> None:
+        per_leaf.extend(axis for _ in jax.tree.leaves(subtree))
+
     try:
-        subtrees = structure.flatten_up_to(state)
+        jax.tree.map(spread, axes, state, is_leaf=lambda axis: axis is None)
     except (TypeError, ValueError):
         need = f"an int, None, or a prefix of {name}, which is {jax.tree.structure(state)}"
         raise check.error(f"{name}_axes", repr(axes), need) from None
-    pairs = zip(prefix, subtrees, strict=True)
-    per_leaf = [axis for axis, subtree in pairs for _ in jax.tree.leaves(subtree)]
 
     def batch_axis(path: Any, shape: tuple[int, ...], axis: Any) -> int | None:
         if axis is None or not shape:
