@@ -87,7 +87,7 @@ def random_requests(count):
         stop = [rng.integers(0, VOCAB, 2), rng.integers(0, VOCAB, 1)]
         limit = rng.integers(1, 11)
         requests.append(
-            Request(prompt, limit, items=items, seed=seed, eos_ids=[3], stop=stop, **settings)
+            Request(prompt, limit, items=items, seed=seed, eos_ids=3, stop=stop, **settings)
         )
     return requests
 

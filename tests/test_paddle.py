@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from tests.oracles import paddle as oracle
 from tests.util import each_implementation, load_json
 
 IMAGE = 100295
+# The interpreter takes about a second a prefix, so it gets all of Paddle's outputs only on request.
+FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
 
 
 def assert_equal(actual, expected):
@@ -116,6 +119,8 @@ class BeamSearchTest(parameterized.TestCase):
         groups = collections.defaultdict(list)
         for case in load_json("paddle_beam.json")["cases"]:
             groups[case["beam_size"], case["end_id"], case["is_accumulated"]].append(case)
+        if implementation == "interpret" and not FULL:
+            groups = {(2, 0, False): groups[2, 0, False][:1]}
         for options, cases in groups.items():
             case = join_cases(cases)
             arrays = [case[name] for name in ("pre_ids", "pre_scores", "ids", "scores", "lod")]

@@ -17,7 +17,7 @@ from jaxdecode.ops.implementation import IMPLEMENTATIONS, Implementation
 
 
 class TokenEvent(NamedTuple):
-    """A request's next token. `finish` is None until its last, and `Finish.ERROR` has token -1."""
+    """An entry of `StepReport.events`."""
 
     request_id: int
     token: int
@@ -25,7 +25,7 @@ class TokenEvent(NamedTuple):
 
 
 class SlotWork(NamedTuple):
-    """The tokens that a request ran in one step. All are 0 if it had to wait."""
+    """An entry of `StepReport.work`."""
 
     request_id: int
     slot: int

@@ -30,7 +30,7 @@ class Request:
         repetition: As for `apply_penalties`, like `frequency` and `presence`.
         seed: A PRNG key, or an int that stands for `jax.random.key(seed)`. The default is the
             request's id. Token `n` is drawn with `fold_in(key, n)`, as in `generate`.
-        eos_ids: Ids that end the request.
+        eos_ids: An id, or several, that end the request.
         stop: Sequences of ids that end the request.
 
     Example:
@@ -136,7 +136,8 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
     if prompt.size + limit > limits.max_len:
         got, need = f"{prompt.size} + {limit} tokens", f"at most max_len = {limits.max_len}"
         raise check.error("the prompt plus max_new_tokens", got, need)
-    eos_ids = _ids(check, "eos_ids", request.eos_ids, limits)
+    eos_ids = [request.eos_ids] if jnp.isscalar(request.eos_ids) else request.eos_ids
+    eos_ids = _ids(check, "eos_ids", eos_ids, limits)
     _check_room(check, "eos_ids", eos_ids.size, "max_stops", limits.max_stops)
     item_starts, item_lens = _items(check, request.items, prompt, limits, idle)
     return idle._replace(
