@@ -10,7 +10,7 @@ from typing import Literal
 
 from jaxdecode.demo.errors import InputError, suggest
 from jaxdecode.demo.llama import Llama
-from jaxdecode.demo.table import Table
+from jaxdecode.demo.table import SHOWN_CHARS, Table
 
 DTYPES = ("float32", "bfloat16", "float16")
 TOP_KEYS = ("model", "dtype", "token_budget", "max_slots", "split_images", "request")
@@ -102,13 +102,17 @@ def find_config(name: str) -> Path:
 
 def read_toml(path: Path) -> Table:
     try:
-        return Table(tomllib.loads(path.read_text("utf-8-sig")), str(path))
+        text = path.read_text("utf-8-sig")
+        return Table(tomllib.loads(text), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+        # The line's repr shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = " in " + repr(text.split("\n")[int(place[1]) - 1][:SHOWN_CHARS]) if place else ""
+        raise InputError(f"{path} is not valid TOML: {error}{line}.") from None
 
 
 def parse_config(table: Table, folder: Path) -> Config:

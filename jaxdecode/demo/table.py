@@ -9,7 +9,7 @@ from jaxdecode.demo.errors import InputError, suggest
 
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38
-_SHOWN_CHARS = 60  # Of a wrong value, so that its error stays on one line.
+SHOWN_CHARS = 60  # Of a wrong value, so that its error stays on one line.
 
 
 class Table:
@@ -27,7 +27,7 @@ class Table:
 
     def wrong(self, key: str, need: str) -> InputError:
         got = json.dumps(self.entries[key], default=str, ensure_ascii=False)
-        got = got if len(got) <= _SHOWN_CHARS else got[:_SHOWN_CHARS] + "..."
+        got = got if len(got) <= SHOWN_CHARS else got[:SHOWN_CHARS] + "..."
         return self.error(f"{key} must be {need}; got {got}.")
 
     def allow_only(self, keys: Collection[str]) -> None:
