@@ -40,7 +40,7 @@ def choose(op: str, implementation: str, operand: jax.Array, limit: str | None) 
 
     obstacle = _jax_obstacle(_OLDEST_JAX, "the kernels need") or limit
     if implementation != "interpret":
-        obstacle = obstacle or _device_obstacle(_target(operand))
+        obstacle = obstacle or _device_obstacle(target(operand))
     if implementation == "auto":
         return "xla" if obstacle else "auto"
     if obstacle:
@@ -51,7 +51,7 @@ def choose(op: str, implementation: str, operand: jax.Array, limit: str | None) 
     return "pallas" if implementation == "pallas" else "interpret"
 
 
-def _target(operand: jax.Array) -> str:
+def target(operand: jax.Array) -> str:
     """The kind of device being compiled for, which need not be present."""
     for mesh in (jax.sharding.get_abstract_mesh(), jax.typeof(operand).sharding.mesh):
         if mesh.abstract_device is not None:

@@ -3,13 +3,17 @@
 Groups are cut by global token id. On a shard, `phase` is how far into a group its first token is.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdecode.ops.limits import too_wide
 from jaxdecode.ops.rowwise import Op
-from pallas_kernels.portable.ranking import GROUP
+from pallas_kernels.portable.ranking import GROUP, INF_KEY, INT_MAX, NAN_KEY, Tally, from_key
 
 
 def grouped(x: jax.Array, phase: jax.Array | None = None) -> jax.Array:
@@ -26,15 +30,39 @@ def grouped(x: jax.Array, phase: jax.Array | None = None) -> jax.Array:
     return x.reshape(*batch, groups, GROUP)
 
 
+# On the CPU, XLA stores the operand of a plain reduction in memory first, but fuses that of a
+# reduction with two results. So these have two, which makes them two to five times faster.
+
+
+def heads(groups: jax.Array) -> jax.Array:
+    """The key of each group's best entry."""
+    bits = lax.bitcast_convert_type(groups, jnp.int32)
+    magnitude = bits & INT_MAX
+    signed = jnp.where(bits < 0, -magnitude, magnitude)
+    best, greatest = _reduce(lax.max, (signed, magnitude), (np.int32(-INT_MAX), np.int32(0)))
+    return jnp.where(greatest > INF_KEY, NAN_KEY, best)
+
+
+def tally(kept: jax.Array, weights: jax.Array) -> Tally:
+    """The number and the weight of each group's kept entries."""
+    terms = jnp.where(kept, weights, 0.0), kept.astype(jnp.int32)
+    mass, tokens = _reduce(lax.add, terms, (np.float32(0), np.int32(0)))
+    return Tally(tokens, mass)
+
+
+def _reduce(op: Callable[..., jax.Array], arrays: Any, identities: Any) -> Any:
+    return lax.reduce(arrays, identities, lambda a, b: tuple(map(op, a, b)), (arrays[0].ndim - 1,))
+
+
 def maxima(groups: jax.Array) -> jax.Array:
-    """Each group's best logit, or +inf if it holds a NaN, which `max` alone may drop."""
-    return jnp.where(jnp.isnan(groups), jnp.inf, groups).max(-1)
+    """Each group's best logit, or +inf if it holds a NaN, which a float maximum may drop."""
+    return from_key(jnp.minimum(heads(groups), INF_KEY))
 
 
 def masses(groups: jax.Array, best: jax.Array, scale: jax.Array | float) -> jax.Array:
     """Each group's sum of `exp((logit - best) * scale)`."""
-    shift = jnp.where(best == -jnp.inf, 0.0, best)
-    return jnp.exp((groups - shift[..., None]) * scale).sum(-1)
+    tokens, mass = tally(groups > -jnp.inf, jnp.exp((groups - best[..., None]) * scale))
+    return jnp.where(tokens > 0, mass, 0.0)
 
 
 def of_part(logits: jax.Array, implementation: str) -> tuple[jax.Array, jax.Array]:

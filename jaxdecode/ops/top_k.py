@@ -57,7 +57,7 @@ def _top_k_xla(x: jax.Array, *, k: int) -> tuple[jax.Array, jax.Array]:
         _, _, ids = best_tokens(row[None], heads[None], k, lambda values, _: to_key(values))
         return row[ids], ids
 
-    return jax.vmap(one)(x, to_key(summary.grouped(x)).max(-1))
+    return jax.vmap(one)(x, summary.heads(summary.grouped(x)))
 
 
 def _top_k_sharded(

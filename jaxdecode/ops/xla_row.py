@@ -1,6 +1,5 @@
 """The sampler's view of a row in XLA, whole or as one shard of a vocabulary."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.ops import summary
+from jaxdecode.ops.implementation import target
 from jaxdecode.ops.selection import best, best_tokens
 from jaxdecode.ops.vocabulary import WHOLE, Vocabulary, vary
 from pallas_kernels.portable.ranking import (
@@ -17,6 +17,7 @@ from pallas_kernels.portable.ranking import (
     MAX_K,
     Cut,
     Tally,
+    from_key,
     logit_key,
     select,
     total,
@@ -36,17 +37,16 @@ def map_rows(
     if vocabulary is not None:
         return _map_shards(function, logits, parameters, others, vocabulary, implementation)
 
-    def one(operands: Any) -> Any:
-        x, maxima, filters, others = operands
+    def one(x: Callable[[], jax.Array], maxima: jax.Array, filters: Filters, *others: Any) -> Any:
         return function(XlaRow(x, maxima, filters.scale), filters, *others)
 
     filters = Filters.of(logits.shape[-1], *parameters)
-    # On the CPU each row takes only its own branches. An accelerator needs the rows together.
-    return lax.platform_dependent(
-        (logits, summary.maxima(summary.grouped(logits)), filters, others),
-        cpu=functools.partial(lax.map, one),
-        default=jax.vmap(one),
-    )
+    rest = summary.maxima(summary.grouped(logits)), filters, *others
+    if target(logits) != "cpu" or not len(logits):  # An accelerator needs the rows together.
+        return jax.vmap(lambda x, rest: one(lambda: x, *rest))(logits, rest)
+    # On the CPU each row takes only its own branches.
+    rows = jnp.arange(len(logits), dtype=jnp.int32)
+    return lax.map(lambda row: one(lambda: logits[row[0]], *row[1]), (rows, rest))
 
 
 def _map_shards(
@@ -73,19 +73,25 @@ def _map_shards(
 
 
 class XlaRow(Row):
-    """A whole row. It weighs its groups only if the sampler asks."""
+    """A whole row. It weighs its groups only if the sampler asks.
+
+    `logits` is a function, so that a branch slices only what it reads out of the batch.
+    """
 
     # Shapes are static, so the common small k gets a cheaper list of its own.
     shortlist_sizes = (64, MAX_K)
     vocabulary = WHOLE
     phase: jax.Array | None = None
 
-    def __init__(self, logits: jax.Array, maxima: jax.Array, scale: jax.Array) -> None:
+    def __init__(
+        self, logits: Callable[[], jax.Array], maxima: jax.Array, scale: jax.Array
+    ) -> None:
         self.logits, self.maxima, self.scale = logits, maxima, scale
-        self.dtype = logits.dtype
-        self.size = logits.shape[0] * self.vocabulary.shards
-        self.offset = self.vocabulary.offset(logits.shape[0])
-        self.axes = self.vocabulary.row_axes(logits)
+        row = logits()
+        self.dtype = row.dtype
+        self.size = len(row) * self.vocabulary.shards
+        self.offset = self.vocabulary.offset(len(row))
+        self.axes = self.vocabulary.row_axes(row)
         self.heads = self.vocabulary.max(self._place(logit_key(maxima), ABSENT))
         self.firsts = GROUP * jnp.arange(self.heads.shape[0], dtype=jnp.int32)
         self.top = self.heads.max()
@@ -95,22 +101,22 @@ class XlaRow(Row):
         return Groups(self.heads, self.firsts, self.vocabulary.sum(self._place(masses, 0.0)))
 
     def masses_within(self, cut: Cut) -> tuple[jax.Array, jax.Array]:
-        _, weights = self._within(cut)
-        return self.vocabulary.sum(self._place(weights.sum(1), 0.0)), self.firsts
+        tokens, masses = self._within(cut)
+        masses = jnp.where(tokens > 0, masses, 0.0)
+        return self.vocabulary.sum(self._place(masses, 0.0)), self.firsts
 
     def measure(self, cut: Cut) -> Tally:
-        kept, weights = self._within(cut)
-        return self.vocabulary.sum(Tally(total(kept.ravel()), weights.sum(1).sum()))
+        return self.vocabulary.sum(Tally(*map(total, self._within(cut))))
 
     def load(self, first: jax.Array) -> tuple[jax.Array, jax.Array]:
         ids = first + jnp.arange(GROUP, dtype=jnp.int32)
-        keys = logit_key(self.vocabulary.take(self.logits, ids))
+        keys = logit_key(self.vocabulary.take(self.logits(), ids))
         return jnp.where(ids < self.size, keys, ABSENT), ids
 
     def shortlist(self, k: jax.Array, capacity: int) -> Shortlist:
         del k
         keys, _, ids = best_tokens(
-            self.logits[None], self.heads[None], capacity, lambda x, _: logit_key(x), self.offset
+            self.logits()[None], self.heads[None], capacity, lambda x, _: logit_key(x), self.offset
         )
         keys, ids = self._merge(keys, ids, capacity)
         weights = jnp.where(keys > ABSENT, self.weight(keys), 0.0)
@@ -128,14 +134,15 @@ class XlaRow(Row):
     def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
         return lax.while_loop(condition, lambda s: vary(body(s), self.axes), vary(init, self.axes))
 
-    def _within(self, cut: Cut) -> tuple[jax.Array, jax.Array]:
-        keys = logit_key(summary.grouped(self.logits, self.phase))
-        ids = self.offset // GROUP * GROUP + jnp.arange(keys.size, dtype=jnp.int32)
-        kept = cut.keeps(keys, ids.reshape(keys.shape))
-        return kept, jnp.where(kept, self.weight(keys), 0.0)
+    def _within(self, cut: Cut) -> Tally:
+        """What `cut` keeps of each of this device's groups."""
+        values = summary.grouped(self.logits(), self.phase)
+        group, lane = (lax.broadcasted_iota(jnp.int32, values.shape, axis) for axis in (0, 1))
+        kept = cut.keeps(logit_key(values), (self.offset // GROUP + group) * GROUP + lane)
+        return summary.tally(kept, jnp.exp((values - from_key(self.top)) * self.scale))
 
     def _own_masses(self) -> jax.Array:
-        return summary.masses(summary.grouped(self.logits), self.maxima, self.scale)
+        return summary.masses(summary.grouped(self.logits()), self.maxima, self.scale)
 
     def _place(self, entries: jax.Array, blank: float) -> jax.Array:
         """This device's groups among those of the whole vocabulary."""
@@ -159,7 +166,7 @@ class ShardRow(XlaRow):
         phase: jax.Array | None,
     ) -> None:
         self.masses, self.vocabulary, self.phase = masses, vocabulary, phase
-        super().__init__(logits, maxima, scale)
+        super().__init__(lambda: logits, maxima, scale)
 
     def _own_masses(self) -> jax.Array:
         return self.masses

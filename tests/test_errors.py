@@ -1,0 +1,55 @@
+"""Bad arguments get an error that names the op, the argument and what it needs."""
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxdecode as jd
+
+KEY = jax.random.key(0)
+X = np.zeros((2, 5), np.float32)
+
+BAD_VALUES = [
+    (lambda: jd.top_k(X, 6), "top_k: k must be from 0 to 5; got 6"),
+    (lambda: jd.top_k(1.0, 1), r"top_k: x must be of shape \[..., V\]; got shape \(\)"),
+    (lambda: jd.top_k(X, 1, implementation="cuda"), "implementation must be one of 'auto'"),
+    (lambda: jd.min_p_filter(X[:, :0], 0.1), "min_p_filter: probs must be from 1 to"),
+    (lambda: jd.min_p_filter(X, [0.1, 1.5]), "min_p must be from 0 to 1; got 1.5"),
+    (lambda: jd.min_p_filter(X, np.zeros((2, 1))), r"min_p .* broadcasts to \(2,\); got shape"),
+    (lambda: jd.beam_top_k(X, [0.0], 1), r"beam_scores .* K = 2; got shape \(1,\)"),
+    (lambda: jd.beam_top_k(X[:0], [], 1), "at least one beam"),
+    (lambda: jd.sample(KEY, X, temperature=-1), "sample: temperature must be at least 0"),
+    (lambda: jd.sample(KEY, X, top_p=np.nan), "top_p must be from 0 to 1; got nan"),
+    (lambda: jd.sample(jax.random.split(KEY, 1), X), r"key must be one key, or .* shape \(2,\)"),
+    (lambda: jd.top_logprobs(X, 9), "top_logprobs: n must be from 0 to 5"),
+    (lambda: jd.verify_draft(KEY, X, [1, 2]), "draft_tokens .* n = 1"),
+    (lambda: jd.rebuild_padding(X, [1, -1]), "rebuild_padding: seq_lens must be at least 0"),
+    (lambda: jd.rebuild_padding(X, [1, 2]), "at most the 2 rows of packed; got a total of 3"),
+    (lambda: jd.remove_padding(X, [1, 6]), "seq_lens must be from 0 to 5; got 6"),
+    (lambda: jd.restore_padding(X, [0, 0], max_len=2**30), r"max_len must be .* under 2\*\*30"),
+]
+BAD_TYPES = [
+    (lambda: jd.top_k(X.astype(np.int32), 1), "x must be float32, bfloat16 or float16; got dtype"),
+    (lambda: jd.top_k([[1.0], [1.0, 2.0]], 1), "x must be an array; got a ragged"),
+    (lambda: jd.top_k(X, 2.0), "k must be an int; got 2.0"),
+    (lambda: jax.jit(jd.top_k)(X, 2), "k must be a Python int.*static_argnames"),
+    (lambda: jd.sample(0, X), "key must be a PRNG key"),
+    (lambda: jd.sample(KEY, X, top_k=0.9), "top_k must be of an integer dtype"),
+    (lambda: jd.sample(KEY, X, top_p=None), "top_p must be an array of numbers; got None"),
+    (lambda: jd.sample(KEY, X, min_p_first=1), "min_p_first must be True or False"),
+    (lambda: jd.filter_logits(X, temprature=1), "'temprature'. Did you mean 'temperature'"),
+]
+
+
+class ErrorsTest(parameterized.TestCase):
+    @parameterized.parameters(BAD_VALUES)
+    def test_bad_values(self, call, message):
+        self.assertRaisesRegex(ValueError, message, call)
+
+    @parameterized.parameters(BAD_TYPES)
+    def test_bad_types(self, call, message):
+        self.assertRaisesRegex(TypeError, message, call)
+
+
+if __name__ == "__main__":
+    absltest.main()
