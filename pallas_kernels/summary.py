@@ -59,11 +59,18 @@ def summarise(
             _stage_edge(flat.at[row], start, stage)
             return tiles.load(stage, _QUADS)
 
-        inside = (start >= 0) & (start + _TILE <= width)
-        values = (lax.cond(inside, inner, edge) if width >= _TILE else edge()).astype(jnp.float32)
-        results = _weigh(values, scale(row, *inputs)) if scale else [_rank(values)]
-        for output, result in zip(outputs, results, strict=True):
-            output[row, tile >> 1, pl.ds((tile & 1) * _GROUPS, _GROUPS)] = result
+        def reduce(read: Callable[[], jax.Array]) -> None:
+            values = read().astype(jnp.float32)
+            results = _weigh(values, scale(row, *inputs)) if scale else [_rank(values)]
+            for output, result in zip(outputs, results, strict=True):
+                output[row, tile >> 1, pl.ds((tile & 1) * _GROUPS, _GROUPS)] = result
+
+        if width < _TILE:
+            reduce(edge)
+        else:
+            # The branches return nothing: under `shard_map` their tiles would differ in type.
+            inside = (start >= 0) & (start + _TILE <= width)
+            lax.cond(inside, lambda: reduce(inner), lambda: reduce(edge))
 
     return tiles.launch(
         summary,

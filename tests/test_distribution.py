@@ -115,7 +115,7 @@ class BoundedWorkTest(parameterized.TestCase):
 
     def test_rejection_takes_few_rounds(self):
         with mock.patch.object(sampler, "_propose", wraps=sampler._propose) as propose:
-            row = XlaRow(lambda: jnp.zeros(2**15), jnp.zeros(2**8), jnp.float32(1))
+            row = XlaRow(jnp.zeros((1, 2**15)), 0, jnp.zeros(2**8), jnp.float32(1))
             filters = Filters.of(2**15, *map(jnp.asarray, (1.0, 0, 1e-6, 0.0, 0)))
             with jax.disable_jit():
                 token = sampler.sample(row, filters, (jnp.uint32(1), jnp.uint32(2)))

@@ -100,7 +100,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
         assert_same(compiled(x), on_one_device(function))
         self.assertNotRegex(compiled.as_text(), rf"\[[\d,]*\b{WIDTH}\]")
 
-    @parameterized.parameters(8, *([1024] if FULL else []))
+    @parameterized.parameters([8, 1024] if FULL else [8])
     def test_shards_of_one_token_or_of_whole_groups(self, width):
         def function(x, **kw):
             tokens = jaxdecode.sample(KEY, x, top_k=np.arange(12) % 4, top_p=0.9, **kw)

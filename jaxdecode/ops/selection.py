@@ -25,6 +25,7 @@ def best_tokens(
     k: int,
     to_keys: Callable[[jax.Array, jax.Array], jax.Array],
     offset: jax.Array | int = 0,
+    first_row: jax.Array | int = 0,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The `k` best entries of several rows together, by key, then row, then id.
 
@@ -34,6 +35,7 @@ def best_tokens(
       k: How many to return, if there are that many groups' worth.
       to_keys: Maps the values `[n, GROUP]` of groups, and the row `[n, 1]` of each, to keys.
       offset: The id of the first entry of `x`.
+      first_row: Where the `K` rows begin, if `x` has others too.
 
     Returns:
       Their keys, rows and ids. Where `x` holds too few, the rest have the key `ABSENT`.
@@ -46,7 +48,8 @@ def best_tokens(
 
     # A group at the end of `x` is read through a window that overlaps its neighbour.
     starts = jnp.clip(groups * GROUP - offset, 0, width - window)
-    values = jax.vmap(lambda r, s: lax.dynamic_slice(x, (r, s), (1, window))[0])(rows, starts)
+    read = jax.vmap(lambda row, start: lax.dynamic_slice(x, (row, start), (1, window))[0])
+    values = read(first_row + rows, starts)
     ids = (starts + offset)[:, None] + jnp.arange(window, dtype=jnp.int32)
     keys = jnp.where(ids // GROUP == groups[:, None], to_keys(values, rows[:, None]), ABSENT)
     found = best(keys.ravel(), k)

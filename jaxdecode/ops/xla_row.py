@@ -37,16 +37,17 @@ def map_rows(
     if vocabulary is not None:
         return _map_shards(function, logits, parameters, others, vocabulary, implementation)
 
-    def one(x: Callable[[], jax.Array], maxima: jax.Array, filters: Filters, *others: Any) -> Any:
-        return function(XlaRow(x, maxima, filters.scale), filters, *others)
+    def one(batch: jax.Array, index: jax.Array | int, rest: Any) -> Any:
+        maxima, filters, *others = rest
+        return function(XlaRow(batch, index, maxima, filters.scale), filters, *others)
 
     filters = Filters.of(logits.shape[-1], *parameters)
     rest = summary.maxima(summary.grouped(logits)), filters, *others
     if target(logits) != "cpu" or not len(logits):  # An accelerator needs the rows together.
-        return jax.vmap(lambda x, rest: one(lambda: x, *rest))(logits, rest)
+        return jax.vmap(lambda x, rest: one(x[None], 0, rest))(logits, rest)
     # On the CPU each row takes only its own branches.
     rows = jnp.arange(len(logits), dtype=jnp.int32)
-    return lax.map(lambda row: one(lambda: logits[row[0]], *row[1]), (rows, rest))
+    return lax.map(lambda row: one(logits, *row), (rows, rest))
 
 
 def _map_shards(
@@ -73,10 +74,7 @@ def _map_shards(
 
 
 class XlaRow(Row):
-    """A whole row. It weighs its groups only if the sampler asks.
-
-    `logits` is a function, so that a branch slices only what it reads out of the batch.
-    """
+    """Row `index` of a batch. It is neither copied out nor weighed until the sampler asks."""
 
     # Shapes are static, so the common small k gets a cheaper list of its own.
     shortlist_sizes = (64, MAX_K)
@@ -84,14 +82,13 @@ class XlaRow(Row):
     phase: jax.Array | None = None
 
     def __init__(
-        self, logits: Callable[[], jax.Array], maxima: jax.Array, scale: jax.Array
+        self, batch: jax.Array, index: jax.Array | int, maxima: jax.Array, scale: jax.Array
     ) -> None:
-        self.logits, self.maxima, self.scale = logits, maxima, scale
-        row = logits()
-        self.dtype = row.dtype
-        self.size = len(row) * self.vocabulary.shards
-        self.offset = self.vocabulary.offset(len(row))
-        self.axes = self.vocabulary.row_axes(row)
+        self.batch, self.index, self.maxima, self.scale = batch, index, maxima, scale
+        self.dtype = batch.dtype
+        self.size = batch.shape[1] * self.vocabulary.shards
+        self.offset = self.vocabulary.offset(batch.shape[1])
+        self.axes = self.vocabulary.row_axes(batch)
         self.heads = self.vocabulary.max(self._place(logit_key(maxima), ABSENT))
         self.firsts = GROUP * jnp.arange(self.heads.shape[0], dtype=jnp.int32)
         self.top = self.heads.max()
@@ -110,13 +107,18 @@ class XlaRow(Row):
 
     def load(self, first: jax.Array) -> tuple[jax.Array, jax.Array]:
         ids = first + jnp.arange(GROUP, dtype=jnp.int32)
-        keys = logit_key(self.vocabulary.take(self.logits(), ids))
+        keys = logit_key(self.vocabulary.take(self.batch[self.index], ids))
         return jnp.where(ids < self.size, keys, ABSENT), ids
 
     def shortlist(self, k: jax.Array, capacity: int) -> Shortlist:
         del k
         keys, _, ids = best_tokens(
-            self.logits()[None], self.heads[None], capacity, lambda x, _: logit_key(x), self.offset
+            self.batch,
+            self.heads[None],
+            capacity,
+            lambda x, _: logit_key(x),
+            self.offset,
+            self.index,
         )
         keys, ids = self._merge(keys, ids, capacity)
         weights = jnp.where(keys > ABSENT, self.weight(keys), 0.0)
@@ -136,13 +138,13 @@ class XlaRow(Row):
 
     def _within(self, cut: Cut) -> Tally:
         """What `cut` keeps of each of this device's groups."""
-        values = summary.grouped(self.logits(), self.phase)
+        values = summary.grouped(self.batch[self.index], self.phase)
         group, lane = (lax.broadcasted_iota(jnp.int32, values.shape, axis) for axis in (0, 1))
         kept = cut.keeps(logit_key(values), (self.offset // GROUP + group) * GROUP + lane)
         return summary.tally(kept, jnp.exp((values - from_key(self.top)) * self.scale))
 
     def _own_masses(self) -> jax.Array:
-        return summary.masses(summary.grouped(self.logits()), self.maxima, self.scale)
+        return summary.masses(summary.grouped(self.batch[self.index]), self.maxima, self.scale)
 
     def _place(self, entries: jax.Array, blank: float) -> jax.Array:
         """This device's groups among those of the whole vocabulary."""
@@ -166,7 +168,7 @@ class ShardRow(XlaRow):
         phase: jax.Array | None,
     ) -> None:
         self.masses, self.vocabulary, self.phase = masses, vocabulary, phase
-        super().__init__(lambda: logits, maxima, scale)
+        super().__init__(logits[None], 0, maxima, scale)
 
     def _own_masses(self) -> jax.Array:
         return self.masses

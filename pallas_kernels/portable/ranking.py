@@ -87,7 +87,7 @@ def search(
     size: int,
     dtype: Any,
     settle_for: jax.Array | int = 0,
-    active: jax.Array | bool = True,
+    skip: jax.Array | bool = False,
     while_loop: Callable[..., Any] = lax.while_loop,
 ) -> tuple[Cut, Tally]:
     """Bisects for the shortest prefix that is enough: first on keys, then on ids among the ties.
@@ -103,7 +103,7 @@ def search(
       dtype: What the values were rounded to. Keys between two of its values are not probed.
       settle_for: Stop at the first sufficient cut of at most this many tokens. If some such cut
         exists, the result is the last one measured.
-      active: False skips the search, for a row that only keeps others company under `vmap`.
+      skip: True for a row that only keeps others company under `vmap`.
       while_loop: Stands in for `lax.while_loop`.
     """
     shift = jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant
@@ -153,7 +153,7 @@ def search(
         tally=Tally(zero, jnp.float32(0)),
         too_few=zero,
         probes=zero,
-        done=~jnp.asarray(active),
+        done=jnp.asarray(skip),
     )
     end = while_loop(lambda s: ~s.done, probe, start)
     return Cut(end.low << shift, end.last), end.tally

@@ -156,7 +156,7 @@ class _Rule:
             top=row.top,
             size=row.size,
             dtype=row.dtype,
-            active=active,
+            skip=~active,
             while_loop=row.while_loop,
         )
 

@@ -1,0 +1,144 @@
+"""`jaxdecode check`: every kernel against its XLA twin, on the GPU or in the interpreter."""
+
+import argparse
+import dataclasses
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdecode
+
+_WIDTHS = (1, 129, 1000, 50257, 151936, 262144)
+_DTYPES = ("float32", "bfloat16", "float16")
+# Compiling is most of the time, so by default the slow kernels get one width of each kind:
+# short, ragged and aligned. The interpreter is slower still.
+_SAMPLER_WIDTHS = (129, 50257, 151936)
+_INTERPRETED_WIDTHS = (129, 50257)
+_ROWS = {"pallas": 32, "interpret": 4}
+# Temperature, top-k, top-p and min-p. Rows take them in turn, and so take every path.
+_SETTINGS = (
+    (0.8, 50, 0.9, 0.0),
+    (1.0, 0, 0.5, 0.0),
+    (1.0, 0, 1.0, 0.05),
+    (0.0, 0, 1.0, 0.0),
+    (2.0, 256, 1.0, 0.001),
+    (3.0, 1000, 0.8, 0.0),
+    (1.0, 0, 1.0, 0.0),
+)
+_MASS_TOLERANCE = 2e-5  # Each side may be 1e-5 from the true boundary of top-p.
+
+
+def _identical(got: Any, expected: Any) -> bool:
+    return _close(got, expected, tolerance=0)
+
+
+def _close(got: Any, expected: Any, tolerance: float = 2e-5) -> bool:
+    return all(
+        np.allclose(a.astype(float), b.astype(float), rtol=0, atol=tolerance, equal_nan=True)
+        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True)
+    )
+
+
+def _same_survivors(got: np.ndarray, expected: np.ndarray) -> bool:
+    a, b = np.exp(got.astype(float)), np.exp(expected.astype(float))
+    disputed = np.nansum(np.abs(a - b), axis=-1)
+    within = disputed <= _MASS_TOLERANCE * np.nansum(b, axis=-1)
+    return bool(within.all() and (np.isnan(a) == np.isnan(b)).all())
+
+
+def _sampling(x: jax.Array) -> dict[str, Any]:
+    rows = [_SETTINGS[row % len(_SETTINGS)] for row in range(len(x))]
+    names = "temperature", "top_k", "top_p", "min_p"
+    return dict(zip(names, zip(*rows, strict=True), strict=True))
+
+
+def _beams(x: jax.Array, **how: Any) -> Any:
+    return jaxdecode.beam_top_k(x.reshape(-1, 2, x.shape[1]), [-1.5, 0.0], 8, **how)
+
+
+def _round_trip(x: jax.Array, **how: Any) -> Any:
+    lengths = np.arange(len(x) // 2)[::-1] % 3
+    packed = jaxdecode.remove_padding(x.reshape(-1, 2, x.shape[1]), lengths, **how)
+    return packed, jaxdecode.restore_padding(packed.values, lengths, max_len=2, **how)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    call: Callable[..., Any]  # Of logits, and `implementation`.
+    agree: Callable[[Any, Any], bool] = _identical
+    widths: tuple[int, ...] = _WIDTHS
+
+
+_CHECKS = {
+    "rebuild_padding": _Check(
+        lambda x, **how: jaxdecode.rebuild_padding(x, np.arange(len(x) - 1) % 3, **how)
+    ),
+    "remove_padding": _Check(_round_trip),
+    "min_p_filter": _Check(lambda x, **how: jaxdecode.min_p_filter(jax.nn.relu(x), 0.6, **how)),
+    "top_k": _Check(lambda x, **how: jaxdecode.top_k(x, min(50, x.shape[1]), **how)),
+    "beam_top_k": _Check(_beams, _close),
+    "sample": _Check(
+        lambda x, **how: jaxdecode.sample(jax.random.key(0), x, **_sampling(x), **how),
+        widths=_SAMPLER_WIDTHS,
+    ),
+    "filter_logits": _Check(
+        lambda x, **how: jaxdecode.filter_logits(x, **_sampling(x), **how),
+        _same_survivors,
+        _SAMPLER_WIDTHS,
+    ),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--op", choices=_CHECKS, action="append", help="check only this op")
+    parser.add_argument(
+        "--width", choices=_WIDTHS, type=int, action="append", help="check only this width"
+    )
+    parser.add_argument(
+        "--full", action="store_true", help="check every op at every width in every dtype"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Prints a line for each check. Returns 1 on a mismatch, and 2 if no kernel can run."""
+    device = jax.devices()[0]
+    kernel = "pallas" if device.platform == "gpu" else "interpret"
+    where = f"on {device.device_kind}" if kernel == "pallas" else "in the interpreter (no GPU)"
+    print(f"jaxdecode {jaxdecode.__version__}, JAX {jax.__version__}, ", end="")
+    print(f"NumPy {np.__version__}, Python {platform.python_version()}")
+    try:
+        jax.eval_shape(lambda: jaxdecode.min_p_filter([1.0], 0.5, implementation=kernel))  # type: ignore[arg-type]
+    except ValueError as error:
+        print(f"Nothing was checked. {error}")
+        return 2
+
+    print(f"Kernels {where}, against XLA.\n\n{'op':<17}{'shape':<15}{'dtype':<10}seconds  result")
+    results = []
+    for name in args.op or _CHECKS:
+        check = _CHECKS[name]
+        usual = check.widths if kernel == "pallas" else _INTERPRETED_WIDTHS
+        for i, width in enumerate(args.width or (_WIDTHS if args.full else usual)):
+            for dtype in _DTYPES if args.full else [_DTYPES[i % len(_DTYPES)]]:
+                x, start = _logits(_ROWS[kernel], width, dtype), time.perf_counter()
+                got, expected = (check.call(x, implementation=how) for how in (kernel, "xla"))
+                results.append(check.agree(*jax.device_get((got, expected))))
+                seconds, verdict = time.perf_counter() - start, "ok" if results[-1] else "MISMATCH"
+                print(f"{name:<17}{x.shape!s:<15}{dtype:<10}{seconds:7.1f}  {verdict}", flush=True)
+    print(f"\n{sum(results)} of {len(results)} agree.")
+    return 0 if all(results) else 1
+
+
+def _logits(rows: int, width: int, dtype: str) -> jax.Array:
+    """Rows that peak at the ragged end, tie, or are mostly banned. The last one is bad."""
+    rng = np.random.default_rng(width)
+    x = rng.normal(scale=3, size=(rows, width))
+    x[0::4, -1] += 14
+    x[1::4] = x[1::4].round() - 30
+    x[2::4, 1:][rng.random(x[2::4, 1:].shape) < 0.9] = -np.inf
+    x[-1, width // 2] = np.nan
+    return jnp.asarray(x.astype(jnp.dtype(dtype)))
