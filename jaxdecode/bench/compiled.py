@@ -140,7 +140,7 @@ def describe(fn: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Pr
 
     args = jax.tree.map(abstract, args)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(fn).lower(*args)
+        lowered = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
         with _kernel_dumps() as dumps:
             compiled = lowered.compile()
     return _read(compiled, dumps[0])

@@ -1,0 +1,58 @@
+"""Makes `implementation="interpret"` compile each kernel for the H100 and emulate its PTX."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import jax
+import numpy as np
+
+from jaxdecode.bench import compiled
+from jaxdecode.ops import launch
+from tests.ptx.machine import Kernel
+
+
+def compile_kernel(function, *operands):
+    """The one kernel that `function` launches."""
+    [report] = compiled.describe(function, *operands).kernels
+    return Kernel(report)
+
+
+@contextlib.contextmanager
+def emulated():
+    """Yields a log of each launch: the kernel's name, and each block's instructions per warp."""
+    from pallas_kernels import tiles
+
+    real_launch, log = tiles.launch, []
+
+    def emulated_launch(*args, **kwargs):
+        function = real_launch(*args, **kwargs)
+
+        def call(*operands):
+            types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+            kernel = compile_kernel(function, *types)
+            out_types, tree = jax.tree.flatten(jax.eval_shape(function, *types))
+
+            def run(*inputs):
+                outputs, counts = worker.submit(
+                    kernel, list(map(np.array, inputs)), out_types
+                ).result()
+                log.append((kernel.name, counts))
+                return outputs
+
+            return tree.unflatten(jax.pure_callback(run, out_types, *operands))
+
+        return call
+
+    with (
+        ThreadPoolExecutor(1) as worker,
+        mock.patch.object(tiles, "launch", emulated_launch),
+        mock.patch.object(launch.Kernel, "interpreted", launch.Kernel.__call__),
+    ):
+        # Start the worker from here: XLA's threads flush subnormals, and so would their children.
+        worker.submit(int).result()
+        jax.clear_caches()  # Neither side may reuse the other's traces.
+        try:
+            yield log
+        finally:
+            jax.clear_caches()

@@ -1,0 +1,270 @@
+"""Parses a compiled kernel, and runs it a block at a time, with the 128 threads as one vector."""
+
+import collections
+import functools
+import re
+
+import numpy as np
+
+from tests.ptx.arithmetic import TYPES, operation
+from tests.ptx.memory import GARBAGE, THREADS, WARP, Fault, GlobalMemory, SharedMemory
+
+_MAX_STEPS = 20_000_000  # Far more than any bounded search takes.
+_IDS = np.arange(THREADS)
+_ALL = np.ones(THREADS, bool)
+_REGISTERS = {"%p": TYPES["pred"], "%rs": TYPES["b16"], "%r": TYPES["b32"], "%rd": TYPES["b64"]}
+_JUMPS = ("bra", "bra.uni", "ret")
+_WARP_WIDE = ("shfl.", "redux.", "elect.", "bar.warp.")
+_ACCESS = re.compile(r"(ld|st)(?:\.(global|shared))?(?:\.nc)?(?:\.v(\d))?\.(\w+)")
+
+Instruction = collections.namedtuple("Instruction", "opcode operands guard used text")
+
+
+class Kernel:
+    """One of `Program.kernels`: its PTX, and the host code that launches it."""
+
+    def __init__(self, report):
+        self.name, body = re.search(r"(?s)\.entry (\w+?)_mosaic.*?\n\{(.*?)\n\}", report).groups()
+        self.code, self.labels = _parse(body)
+        self.arguments, self.blocks, self.shared_bytes = _read_launch(report)
+        self._steps = {}
+
+    def __call__(self, inputs, out_types):
+        """Returns the outputs, and how many instructions each block's busiest warp ran."""
+        outputs = [np.zeros(t.shape, t.dtype) for t in out_types]
+        memory = GlobalMemory([np.ascontiguousarray(x) for x in inputs], outputs)
+        counts = [self.run_block(memory, block) for block in range(self.blocks)]
+        memory.check_written()
+        return outputs, counts
+
+    def run_block(self, memory, index):
+        with np.errstate(all="ignore"):
+            return _Block(self, memory, index).run()
+
+    def step(self, pc):
+        """The instruction at `pc` as a function of a block. It is decoded on first use."""
+        if pc not in self._steps:
+            self._steps[pc] = _decode(self.code[pc])
+        return self._steps[pc]
+
+
+def _parse(body):
+    code, labels, used = [], {}, None
+    for line in body.splitlines():
+        line = " ".join(line.partition("//")[0].split())
+        if match := re.match(r'\.pragma "used_bytes_mask (\w+)"', line):
+            used = int(match[1], 0).bit_length()  # The next load is wider than what it needs.
+        elif line.endswith(":"):
+            labels[line[:-1]] = len(code)
+        elif line and not line.startswith((".loc", ".reg", ".shared", '.pragma "nounroll"')):
+            guard, opcode, rest = re.match(r"(?:@(\S+) )?([^ ;]+)(.*)", line).groups()
+            operands = re.findall(r"\{.*?\}|[^ ,;]+", rest)
+            code.append(Instruction(opcode, operands, guard, used, line))
+            used = None
+    return code, labels
+
+
+def _read_launch(report):
+    """Which buffer each parameter is, the number of blocks, and the bytes of shared memory."""
+    offsets = dict(re.findall(r"(%\d+) = getelementptr ptr, ptr %\d+, i32 (\d+)", report))
+    buffers = {
+        pointer: int(offsets.get(slot, 0))
+        for pointer, slot in re.findall(r"(%\d+) = load ptr, ptr (%\d+)", report)
+    }
+    arguments = [buffers[p] for p in re.findall(r"store ptr (%\d+)", report) if p in buffers]
+    [call] = re.findall(r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)(.*)", report)
+    blocks, *shape, shared_bytes = [int(n) for n in re.findall(r"i32 (\d+)", call)][:10]
+    if shape != [1, 1, 0, 0, 0, THREADS, 1, 1]:
+        raise Fault(f"only a flat grid of single warpgroups is emulated: {call}")
+    return arguments, blocks, shared_bytes
+
+
+class _Block:
+    """Threads at the same instruction run together, the earliest first, so that they meet again."""
+
+    def __init__(self, kernel, memory, index):
+        self.kernel, self.memory = kernel, memory
+        self.shared = SharedMemory(kernel.shared_bytes)
+        self.registers = {
+            "%tid.x": _IDS.astype(np.uint32),
+            "%ctaid.x": np.full(THREADS, index, np.uint32),
+        }
+        self.active = _ALL
+
+    def run(self):
+        waiting, counts = {0: _ALL}, np.zeros(THREADS // WARP, int)
+        while waiting:
+            start, threads = self._take(waiting)
+            pc = self._run_straight(start, threads)
+            counts += (pc - start) * threads.reshape(-1, WARP).any(1)
+            if counts.max() > _MAX_STEPS:
+                raise Fault(f"{self.kernel.name} does not end")
+            opcode, operands, guard, *_ = self.kernel.code[pc - 1]
+            paths = [(pc, threads)]
+            if opcode in _JUMPS:
+                taken = threads & (_source(guard, "pred")(self) if guard else True)
+                paths = [
+                    (pc, threads & ~taken),
+                    *((self.kernel.labels[to], taken) for to in operands),
+                ]
+            for to, those in paths:
+                if those.any():
+                    those = those | waiting.get(to, False)
+                    waiting[to] = _ALL if those.all() else those
+        return int(counts.max())
+
+    def _run_straight(self, pc, threads):
+        """Runs up to and including a jump, or one instruction if others may be waiting."""
+        self.active, kernel = threads, self.kernel
+        try:
+            while kernel.code[pc].opcode not in _JUMPS:
+                kernel.step(pc)(self)
+                if threads is not _ALL:
+                    break
+                pc += 1
+        except Fault as fault:
+            raise Fault(f"{kernel.name}: {fault}, at `{kernel.code[pc].text}`") from None
+        return pc + 1
+
+    def _take(self, waiting):
+        """Removes the earliest threads that need not wait for others."""
+        for pc in sorted(waiting):
+            threads, opcode = waiting[pc], self.kernel.code[pc].opcode
+            if threads is not _ALL and opcode == "bar.sync":
+                continue
+            if threads is not _ALL and opcode.startswith(_WARP_WIDE):
+                whole = threads.reshape(-1, WARP).all(1).repeat(WARP)
+                if not whole.any():
+                    continue
+                if (threads & ~whole).any():
+                    waiting[pc] = threads & ~whole
+                    return pc, whole
+            return pc, waiting.pop(pc)
+        raise Fault(
+            f"{self.kernel.name}: deadlock at {[self.kernel.code[i].text for i in waiting]}"
+        )
+
+    def read(self, register):
+        value = self.registers.get(register)
+        if value is None:  # LLVM leaves a register undefined where its value cannot matter.
+            dtype = _register_type(register)
+            value = np.full(THREADS * dtype.itemsize, GARBAGE, np.uint8).view(dtype)
+        return value
+
+    def write(self, register, value):
+        dtype = _register_type(register)
+        # A narrow integer is extended by its own signedness.
+        value = (
+            value.view(dtype) if value.nbytes == THREADS * dtype.itemsize else value.astype(dtype)
+        )
+        if self.active is not _ALL:
+            value = np.where(self.active, value, self.read(register))
+        self.registers[register] = value
+
+
+@functools.cache
+def _register_type(register):
+    special = register in ("%tid.x", "%ctaid.x")
+    return _REGISTERS["%r" if special else register.rstrip("0123456789")]
+
+
+@functools.lru_cache(maxsize=4096)
+def _source(operand, kind):
+    """A function from a block to the operand's value."""
+    dtype = TYPES[kind]
+    bits = dtype if kind == "pred" else np.dtype(f"u{4 if kind.endswith('x2') else dtype.itemsize}")
+    if operand[0] == "!":
+        return lambda block: ~block.read(operand[1:])
+    if operand[0] == "%" and _register_type(operand) == bits:
+        return lambda block: block.read(operand).view(dtype)
+    if operand[0] == "%":
+        return lambda block: block.read(operand).astype(bits).view(dtype)
+    number = 0 if operand.startswith("__dynamic_shmem") else int(re.sub("^0f", "0x", operand), 0)
+    constant = np.full(THREADS, number % 2**64, np.uint64).astype(bits).view(dtype)
+    return lambda block: constant
+
+
+def _parts(operand):
+    return re.findall(r"[^{}, ]+", operand)
+
+
+def _decode(instruction):
+    opcode, operands = instruction.opcode, instruction.operands
+    if instruction.guard:
+        return _decode_guarded(instruction.guard, _decode(instruction._replace(guard=None)))
+    if opcode == "bar.sync":
+        return lambda block: block.shared.barrier()
+    if opcode in ("bar.warp.sync", "fence.mbarrier_init.release.cluster"):
+        return lambda block: None
+    if opcode == "elect.sync":
+        return lambda block: block.write(operands[0].split("|")[1], _IDS % WARP == 0)
+    if opcode.startswith("ld.param"):
+        index = int(re.search(r"_(\d+)\]", operands[1])[1])
+        return lambda block: block.write(
+            operands[0], np.full(THREADS, block.memory.address(block.kernel.arguments[index]))
+        )
+    if match := _ACCESS.fullmatch(opcode):
+        return _decode_access(instruction, *match.groups())
+    if opcode.startswith("mov.") and "{" in "".join(operands):
+        return _decode_packing(int(opcode.removeprefix("mov.b")), *map(_parts, operands))
+
+    function, kinds = operation(opcode)
+    sources = [_source(*pair) for pair in zip(operands[1:], kinds, strict=True)]
+
+    def compute(block):
+        block.write(operands[0], function(*[source(block) for source in sources]))
+
+    def compare_pairs(block):
+        result = function(*[source(block) for source in sources])
+        for target, half in zip(operands[0].split("|"), (result[::2], result[1::2]), strict=True):
+            block.write(target, half)
+
+    return compare_pairs if "|" in operands[0] else compute
+
+
+def _decode_guarded(guard, step):
+    def guarded(block):
+        threads = block.active
+        block.active = threads & _source(guard, "pred")(block)
+        if block.active.any():
+            step(block)
+        block.active = threads
+
+    return guarded
+
+
+def _decode_packing(bits, targets, operands):
+    sources = [_source(operand, f"b{bits // len(operands)}") for operand in operands]
+
+    def move(block):
+        packed = np.stack([source(block) for source in sources], 1)
+        pieces = packed.view(TYPES[f"b{bits // len(targets)}"]).T.copy()
+        for target, piece in zip(targets, pieces, strict=True):
+            if target != "_":
+                block.write(target, piece)
+
+    return move
+
+
+def _decode_access(instruction, direction, space, count, kind):
+    data, address = instruction.operands[:: 1 if direction == "ld" else -1]
+    base, _, offset = address.strip("[]").partition("+")
+    base, offset, data = _source(base, "s64"), int(offset or 0), _parts(data)
+    dtype, count = TYPES[kind], int(count or 1)
+    used = instruction.used or dtype.itemsize * count
+    sources = [_source(part, kind) for part in data] if direction == "st" else None
+
+    def access(block):
+        memory = block.shared if space == "shared" else block.memory
+        threads = _IDS[block.active]
+        addresses = base(block)[threads] + offset
+        if sources:
+            memory.store(addresses, threads, np.stack([s(block)[threads] for s in sources]))
+            return
+        values = np.zeros((count, THREADS), dtype)
+        values[:, threads] = memory.load(addresses, threads, dtype, count, used)
+        for register, value in zip(data, values, strict=True):
+            if register != "_":
+                block.write(register, value)
+
+    return access

@@ -1,0 +1,126 @@
+"""Global and shared memory that fault on any access that hardware might not forgive."""
+
+import numpy as np
+
+THREADS = 128
+WARP = 32
+GARBAGE = 0xCD  # In memory and registers that nothing has written.
+_WARP_BITS = (1 << np.arange(THREADS) // WARP).astype(np.uint8)
+_REGION_BITS = 40  # Buffers lie far apart, so that no overrun lands in another.
+
+
+class Fault(Exception):
+    """The kernel did something illegal, or that the emulator does not know."""
+
+
+def _check(what, offsets, span, used, size):
+    """Each thread touches `used` bytes, with an instruction that is `span` bytes wide."""
+    if np.bitwise_or.reduce(offsets) & (span - 1):
+        raise Fault(f"misaligned {span}-byte access to {what} at {offsets[offsets % span > 0][0]}")
+    low, high = int(np.minimum.reduce(offsets)), int(np.maximum.reduce(offsets)) + used
+    if low < 0 or high > size:
+        raise Fault(f"out of bounds: bytes {low} to {high} of {what}, which has {size}")
+    return low
+
+
+def _elements(offsets, dtype, count):
+    """Indices as `[count, threads]`."""
+    return offsets // dtype.itemsize + np.arange(count)[:, None]
+
+
+def _bytes(offsets, span):
+    return offsets + np.arange(span)[:, None]
+
+
+class GlobalMemory:
+    """A kernel's arguments: the inputs, which it may only read, then the outputs."""
+
+    def __init__(self, inputs, outputs):
+        self.buffers = [x.reshape(-1).view(np.uint8) for x in (*inputs, *outputs)]
+        self.written = {i: np.zeros(x.nbytes, bool) for i, x in enumerate(outputs, len(inputs))}
+        self.lowest = {}  # The first byte touched in each buffer.
+
+    def address(self, index):
+        return (2 * index + 1) << (_REGION_BITS - 1)
+
+    def load(self, addresses, threads, dtype, count, used):
+        index, offsets = self._locate(addresses, dtype.itemsize * count, used)
+        if index in self.written:
+            raise Fault(f"read of output {index}")
+        buffer = self.buffers[index]
+        whole = buffer[: buffer.size - buffer.size % dtype.itemsize].view(dtype)
+        return whole.take(_elements(offsets, dtype, count), mode="clip")
+
+    def store(self, addresses, threads, values):
+        span = values.itemsize * len(values)
+        index, offsets = self._locate(addresses, span, span)
+        if index not in self.written:
+            raise Fault(f"write to input {index}")
+        where, data = _bytes(offsets, span), _split(values)
+        buffer, written = self.buffers[index], self.written[index]
+        changed = written[where] & (buffer[where] != data)
+        buffer[where], written[where] = data, True
+        if changed.any() or (buffer[where] != data).any():
+            raise Fault(f"race: two values for one element of output {index}")
+
+    def check_written(self):
+        for index, written in self.written.items():
+            if not written.all():
+                raise Fault(f"byte {written.argmin()} of output {index} was never written")
+
+    def _locate(self, addresses, span, used):
+        index = int(addresses[0]) >> _REGION_BITS
+        if not 0 <= index < len(self.buffers):
+            raise Fault(f"out of bounds: address {int(addresses[0]):#x} is in no buffer")
+        offsets = addresses - self.address(index)
+        low = _check(f"argument {index}", offsets, span, used, self.buffers[index].size)
+        self.lowest[index] = min(low, self.lowest.get(index, low))
+        return index, offsets
+
+
+class SharedMemory:
+    """One block's. Warps run in step here, so it looks for the races that this would hide."""
+
+    def __init__(self, size):
+        self.buffer = np.full(-(-size // 16) * 16, GARBAGE, np.uint8)
+        self.size = size
+        self.barrier()
+
+    def barrier(self):
+        # A bit for each warp that has touched each byte since. Most loads never meet a store, so
+        # they wait in a list.
+        self.writers = self.users = None
+        self.loads = []
+
+    def load(self, offsets, threads, dtype, count, used):
+        _check("shared memory", offsets, dtype.itemsize * count, used, self.size)
+        if self.writers is not None:
+            writers = self.writers[_bytes(offsets, used)]
+            if ((writers > 0) & (writers & _WARP_BITS[threads] == 0)).any():
+                raise Fault("race: shared memory is read with no barrier since another wrote it")
+        self.loads.append((offsets, threads, used))
+        return self.buffer.view(dtype)[_elements(offsets, dtype, count)]
+
+    def store(self, offsets, threads, values):
+        span = values.itemsize * len(values)
+        _check("shared memory", offsets, span, span, self.size)
+        if self.writers is None:
+            self.writers, self.users = np.zeros((2, self.size), np.uint8)
+        while self.loads:
+            _mark(self.users, *self.loads.pop())
+        where, data = _bytes(offsets, span), _split(values)
+        clash = (self.users[where] & ~_WARP_BITS[threads] > 0) & (self.buffer[where] != data)
+        self.buffer[where] = data
+        if clash.any() or (self.buffer[where] != data).any():
+            raise Fault("race: shared memory is written with no barrier since another used it")
+        for marks in (self.writers, self.users):
+            _mark(marks, offsets, threads, span)
+
+
+def _mark(marks, offsets, threads, span):
+    np.bitwise_or.at(marks, _bytes(offsets, span).ravel(), np.tile(_WARP_BITS[threads], span))
+
+
+def _split(values):
+    """`[count, threads]` elements as `[bytes, threads]`."""
+    return np.ascontiguousarray(values.T).view(np.uint8).T
