@@ -12,6 +12,7 @@ from typing import NoReturn
 import jax
 
 import jaxdecode
+from jaxdecode import check
 from jaxdecode.bench import command as bench
 from jaxdecode.demo import config, runner, serving
 from jaxdecode.demo.errors import InputError, first_line, suggest
@@ -97,6 +98,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     for name, purpose, add_arguments, handler in (
         ("run", "generate text, or call ops, from a config", _add_run_arguments, _run),
         ("bench", "time the ops, or the batching loop", _add_bench_arguments, _bench),
+        ("check", "compare every kernel with its XLA twin", _add_check_arguments, check.run),
     ):
         description = purpose[0].upper() + purpose[1:] + "."
         command = commands.add_parser(
@@ -150,6 +152,11 @@ def _shipped_configs() -> str:
     shipped = config.shipped_configs()
     lines = [f"  {name:<10} {config.summary(path)}" for name, path in shipped.items()]
     return "\n".join([f"shipped configs, in {config.shipped_folder()}:", *lines])
+
+
+def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "examples:\n  jaxdecode check\n  jaxdecode check --op top_k --width 1000"
+    check.add_arguments(parser)
 
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:

@@ -37,7 +37,7 @@ class CommandLineTest(DemoTestCase):
         self.addCleanup(process.kill)
         return process
 
-    @parameterized.parameters("--help", "run --help", "bench --help", "")
+    @parameterized.parameters("--help", "run --help", "bench --help", "check --help", "")
     def test_help(self, argv):
         outcome = main(*argv.split())
         self.assertEqual(outcome.status, 0)
