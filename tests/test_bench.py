@@ -17,7 +17,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.bench import baselines, command, inputs, measure, report, timing
-from jaxdecode.bench.case import TARGET_VOCAB, Rival, Setup
+from jaxdecode.bench.case import TARGET_VOCAB, Case, Rival, Setup
 from jaxdecode.bench.sampling_suites import row_params
 from tests.oracles.decoding import log_softmax
 
@@ -89,6 +89,17 @@ class VerdictTest(absltest.TestCase):
         results = [measure.Result("op", "", 1, "float32", "host", ours, None, comparisons, [], {})]
         self.assertIn("| 8x      | 0.5x  | MISSED: 0.5x, needs 3x", report.results_table(results))
         self.assertStartsWith(report.summary(results), "2 of 4 targets met.")
+
+    def test_memory_that_grows_too_fast_is_a_miss(self):
+        def outer(x):
+            return x[:, None] * x
+
+        small = Rival("a tenth", outer, inputs=lambda: (np.ones(10, np.float32),))
+        large = {"ones": lambda: (np.ones(100, np.float32),)}
+        case = Case("outer", "", 1, "float32", outer, large, [small], 400, bandwidth=0, memory=12)
+        result = measure.measure(case, timing.Effort(1, 0.001, 1), 1e9, with_peers=False)
+        self.assertEqual([target.met for target in result.targets], [True, False])
+        self.assertIn("MISSED: 91.8x its memory, limit 12x", report.results_table([result]))
 
     def test_the_sampler_has_its_targets_on_each_platform(self):
         def targets(platform, batch):

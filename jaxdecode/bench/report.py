@@ -43,7 +43,8 @@ def results_table(results: Sequence[Result]) -> str:
 def summary(results: Sequence[Result]) -> str:
     """How many targets were met, each miss, and each peer that could not run."""
     targets = [(result, label, target) for result in results for label, target in _targets(result)]
-    lines = [f"{sum(target.met for *_, target in targets)} of {len(targets)} targets met."]
+    met = sum(target.met for *_, target in targets)
+    lines = [f"{met} of {len(targets)} targets met." if targets else "No target applies here."]
     lines += [
         f"- {_name(result)}, batch {result.batch}, {result.dtype}{label}: {_verdict(target)}"
         for result, label, target in targets
