@@ -23,8 +23,11 @@ from pallas_kernels.tiles import Ref
 class _BeamSelector(Selector):
     """Ranks by `continuation`, with each beam's shift and offset in `terms[beams, 2]`."""
 
-    def __init__(self, terms: Ref, *selector: Any) -> None:
-        super().__init__(*selector, segments=terms.shape[0])
+    def __init__(
+        self, x: Ref, maxima: Ref, scratch: Scratch, request: jax.Array, terms: Ref
+    ) -> None:
+        beams = terms.shape[0]
+        super().__init__(x, maxima, scratch, first_row=request * beams, segments=beams)
         self.terms = terms
         self.dtype = jnp.float32
 
@@ -64,7 +67,7 @@ def beam_top_k(
             return jnp.maximum(found[0], best), found[1] | bad
 
         top, bad = lax.fori_loop(0, beams, prepare, (jnp.int32(MIN_FINITE_KEY), jnp.bool_(False)))
-        selector = _BeamSelector(terms, x, maxima, scratch, request * beams)
+        selector = _BeamSelector(x, maxima, scratch, request, terms)
         listed = lax.cond(
             bad, lambda: jnp.int32(0), lambda: selector.shortlist(k, top, MIN_FINITE_KEY)
         )

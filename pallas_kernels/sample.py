@@ -48,7 +48,7 @@ def sample(logits: jax.Array, keys: jax.Array, *parameters: jax.Array) -> jax.Ar
 
 
 def cutoff(logits: jax.Array, *parameters: jax.Array) -> sampler.Cutoff:
-    dtypes: Any = jnp.float32, Cut(jnp.int32, jnp.int32), jnp.float32  # type: ignore[arg-type]
+    dtypes: Any = jnp.float32, Cut(jnp.int32, jnp.int32), jnp.float32
     return _map_rows(sampler.cutoff, sampler.Cutoff(*dtypes), logits, parameters)
 
 
@@ -87,7 +87,7 @@ def _map_rows(
         [plgpu.SMEM((groups,), jnp.float32), Scratch.of(MAX_K, groups)],
         reduction_scratch_bytes=_REDUCTION_BYTES,
     )(x, maxima, masses, table)
-    return tree.unflatten(results)
+    return jax.tree.unflatten(tree, results)
 
 
 def _read(table: Ref, row: jax.Array, column: int, dtype: Any) -> jax.Array:

@@ -41,7 +41,8 @@ def launch(
 
     def kernel(*refs: Ref) -> None:
         # One flat grid, since only its first dimension may exceed 65,535.
-        block, indices = lax.axis_index("block"), []
+        block = lax.axis_index("block")
+        indices: list[jax.Array] = []
         for size in reversed(sizes[1:]):
             indices.insert(0, lax.rem(block, size))
             block = lax.div(block, size)

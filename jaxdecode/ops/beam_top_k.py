@@ -100,7 +100,8 @@ def _beam_top_k_xla(
         heads = to_key(continuation(maxima, shifts[:, None], offsets[:, None]))
         return best_tokens(x, heads, k, to_keys)
 
-    return _finish(*jax.vmap(one)(logits, maxima, shifts, offsets), bad.any(-1), k)
+    keys, parents, tokens = jax.vmap(one)(logits, maxima, shifts, offsets)
+    return _finish(keys, parents, tokens, bad.any(-1), k)
 
 
 def _merge_masses(maxima: jax.Array, masses: jax.Array) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 # Lists and NumPy arrays are accepted too, which `jax.typing.ArrayLike` does not say.
-ArrayLike: TypeAlias = jax.typing.ArrayLike | list[Any] | tuple[Any, ...]
+ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 
 INT32_MAX = 2**31 - 1
 _FLOAT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)

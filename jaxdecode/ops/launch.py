@@ -108,7 +108,7 @@ class Kernel:
             + ", ".join(terms[len(operands) :]),
             need_replication_factors=tuple(factor for core in cores for factor in core),
         )
-        return tree.unflatten(kernel(*operands))
+        return jax.tree.unflatten(tree, kernel(*operands))
 
 
 @functools.lru_cache(maxsize=256)

@@ -111,14 +111,14 @@ class _Call:
             specs[0] = PartitionSpec(*specs[0], *[None] * (self.op.ranks[0] - 1), vocabulary)
         mesh = split[0].mesh
         operands = jax.reshard(operands, tuple(NamedSharding(mesh, spec) for spec in specs))
-        # Only the axes in use: one that an enclosing vmap maps over may not be named.
         axes = set(jax.tree.leaves([rows, vocabulary]))
         if not axes:
             return self.aligned(*operands)
         return jax.shard_map(
             dataclasses.replace(self, axis_name=self.axis_name or vocabulary).aligned,
             mesh=mesh,
-            axis_names=axes,
+            # Callbacks need every axis mapped. An empty set asks for all that no vmap has taken.
+            axis_names=axes if mesh.auto_axes or mesh.manual_axes else set(),
             in_specs=tuple(specs),
             out_specs=PartitionSpec(*rows, *[vocabulary] * self.op.keeps_vocabulary),
         )(*operands)

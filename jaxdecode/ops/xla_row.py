@@ -67,7 +67,8 @@ def _map_shards(
     )
 
     def one(x: jax.Array, parts: Any, filters: Filters, *others: jax.Array) -> Any:
-        row = ShardRow(x, *parts, filters.scale, vocabulary, phase if shifted else None)
+        maxima, masses = parts
+        row = ShardRow(x, maxima, masses, filters.scale, vocabulary, phase if shifted else None)
         return function(row, filters, *others)
 
     return jax.vmap(one)(logits, parts, filters, *others)
