@@ -1,0 +1,64 @@
+# Every target sets up what it needs. See BUILD.md.
+
+PYTHON ?= $(shell sh .ci/find-python)
+DEMO_VENV ?= .venv
+TEST_VENV ?= .venv-test
+JAX ?= jax
+CONFIG ?= demo
+ARGS ?=
+
+# The newest CUDA that the driver supports, if there is a driver.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p' | head -n 1)
+CUDA_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
+comma := ,
+extras = $(1)$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
+
+HAS_KERNELS = -c 'import jax, sys; sys.exit(jax.__version_info__ < (0, 11, 2))'
+XLA_ONLY = echo "The kernels need Python 3.12 and JAX 0.11.2, so only the XLA path runs here." >&2
+
+.PHONY: demo test lint check bench docs clean
+
+demo: $(DEMO_VENV)/.ready
+	@$(DEMO_VENV)/bin/python $(HAS_KERNELS) || $(XLA_ONLY)
+	$(DEMO_VENV)/bin/jaxdecode run $(CONFIG) $(ARGS)
+
+check bench: $(DEMO_VENV)/.ready
+	$(DEMO_VENV)/bin/jaxdecode $@ $(ARGS)
+
+test: $(TEST_VENV)/.ready
+	@$(TEST_VENV)/bin/python $(HAS_KERNELS) 2>/dev/null || $(XLA_ONLY)
+	$(if $(CUDA),XLA_PYTHON_CLIENT_PREALLOCATE=false,JAX_PLATFORMS=cpu) \
+	  $(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(TEST_VENV)/.ready
+	$(TEST_VENV)/bin/ruff check .
+	$(TEST_VENV)/bin/ruff format --check .
+	$(TEST_VENV)/bin/mypy
+
+docs: $(TEST_VENV)/.ready
+	JAX_PLATFORMS=cpu $(TEST_VENV)/bin/python -m tests.api_reference
+
+# uv installs JAX in seconds. It lives in the environment, so the machine need not have it.
+define install
+	@test -n "$(PYTHON)" || { echo "jaxdecode needs Python 3.11 or newer." >&2; exit 1; }
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install -q uv
+	$(@D)/bin/uv pip install -q -p $(@D) '$(JAX)' -e '.[$(call extras,$(1))]'
+endef
+
+$(DEMO_VENV)/.ready: pyproject.toml
+	$(call install,demo)
+	@touch $@
+
+# Without a GPU, the compile tests need the CUDA plugin and ptxas. The plugin complains at
+# start-up when there is no driver, which is why the demo has an environment of its own.
+$(TEST_VENV)/.ready: pyproject.toml
+	$(call install,dev)
+	@if [ -z "$(CUDA)" ] && [ "$$(uname)" = Linux ] && $(@D)/bin/python $(HAS_KERNELS); then \
+	  $(@D)/bin/uv pip install -q -p $(@D) nvidia-cuda-nvcc-cu12 \
+	    "jax-cuda12-plugin==$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')"; \
+	fi
+	@touch $@
+
+clean:
+	rm -rf .venv* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

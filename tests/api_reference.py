@@ -1,0 +1,81 @@
+"""Writes docs/api.md from the docstrings. Run it with `make docs`."""
+
+import dataclasses
+import enum
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import jaxdecode
+import jaxdecode.paddle
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+INTRODUCTION = """\
+# API reference
+
+<!-- Generated from the docstrings by `make docs`. -->
+
+Leading axes `...` are batch axes. A parameter that is "one per row" is a scalar or an array that
+broadcasts to them. [Semantics](semantics.md) has the rules that all ops share.
+"""
+
+
+def public():
+    """Every public name and its object."""
+    for module in (jaxdecode, jaxdecode.paddle):
+        prefix = module.__name__.removeprefix("jaxdecode").lstrip(".")
+        for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
+            value = getattr(module, name)
+            if not inspect.ismodule(value):
+                yield f"{prefix}.{name}".lstrip("."), value
+
+
+def methods(cls):
+    members = vars(cls).items()
+    return [(n, m) for n, m in members if inspect.isfunction(m) and not n.startswith("_")]
+
+
+def signature(name, value):
+    """How it is called, or for a result type its fields, without annotations."""
+    if isinstance(value, enum.EnumType):
+        return f"{name}({', '.join(f'{member.name}={member.value}' for member in value)})"
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()
+    ]
+    if dataclasses.is_dataclass(value):
+        parameters = [p for p in parameters if not p.name.startswith("_")]
+    return f"{name}{inspect.Signature([p for p in parameters if p.name != 'self'])}"
+
+
+def markdown(docstring):
+    text, *sections = re.split(r"^(\w+):\n(?=  )", docstring, flags=re.MULTILINE)
+    parts = [text.strip()]
+    for title, body in zip(sections[::2], sections[1::2], strict=True):
+        body = textwrap.dedent(body).strip()
+        if title == "Example":
+            parts.append(f"```pycon\n{body}\n```")
+        elif title in ("Args", "Attributes"):
+            parts.append(re.sub(r"^(\S[^:\n]*): ", r"- `\1`: ", body, flags=re.MULTILINE))
+        else:
+            parts.append(f"**{title}:** {body}")
+    return "\n\n".join(parts)
+
+
+def entry(level, name, value):
+    call = textwrap.fill(signature(name, value), 96, subsequent_indent="    ")
+    return f"{'#' * level} `{name}`\n\n```text\n{call}\n```\n\n{markdown(inspect.getdoc(value))}\n"
+
+
+def page():
+    links = ", ".join(f"[`{name}`](#{name.lower().replace('.', '')})" for name, _ in public())
+    parts = [INTRODUCTION, textwrap.fill(links, 100, break_on_hyphens=False) + "\n"]
+    for name, value in public():
+        parts.append(entry(2, name, value))
+        if inspect.isclass(value):
+            parts += [entry(3, f"{name}.{n}", method) for n, method in methods(value)]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
