@@ -112,8 +112,16 @@ class KernelsTest(parameterized.TestCase):
         self.assert_agrees(jaxdecode.remove_padding, padded, [3, 0, 4], capacity=9)
 
     @cases(
-        [(8448, BF16), (8323, F16)],
-        [(1, F32), (129, BF16), (1000, F16), (50257, F32), (151936, BF16), (262144, F32)],
+        [(8448, BF16)],
+        [
+            (8323, F16),
+            (1, F32),
+            (129, BF16),
+            (1000, F16),
+            (50257, F32),
+            (151936, BF16),
+            (262144, F32),
+        ],
     )
     def test_min_p_filter(self, width, dtype):
         logits = awkward_rows(width, dtype)
