@@ -9,6 +9,9 @@ import functools
 import math
 import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -206,18 +209,32 @@ class OneGpuTest(CompiledTestCase):
             for i in large:
                 self.assertGreaterEqual(memory.lowest[i], (rows - BEAMS) * width * 2)
 
-    @cases([(i, "min_p_filter") for i in range(3)], [(i, name) for i in range(3) for name in OPS])
-    def test_other_architectures(self, index, name):
-        mesh = compiled.gpu_mesh(compiled.OTHER_GPUS[index])
+    @cases(range(len(compiled.OTHER_GPUS)))
+    def test_other_architectures(self, index):
         if jax.__version_info__ >= (0, 12, 1):
-            self.assert_lean(name, compiled.describe(OPS[name], *operands(name), mesh=mesh))
+            # A process can compile for one architecture only.
+            code = f"from tests.test_compiled import compile_for; compile_for({index})"
+            root = Path(__file__).parents[1]
+            subprocess.run([sys.executable, "-c", code], cwd=root, check=True)
             return
+        mesh, args = compiled.gpu_mesh(compiled.OTHER_GPUS[index]), operands("min_p_filter")
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            self.assertNotIn("mpmd_map", str(jax.make_jaxpr(OPS[name])(*operands(name))))
+            lowered = (
+                jax.jit(jaxdecode.min_p_filter).trace(*args).lower(lowering_platforms=["cuda"])
+            )
+            self.assertNotIn("mosaic_gpu", lowered.as_text())
             with self.assertRaisesRegex(ValueError, "JAX 0.12.1 or newer"):
                 jax.eval_shape(
-                    functools.partial(OPS[name], implementation="pallas"), *operands(name)
+                    functools.partial(OPS["min_p_filter"], implementation="pallas"), *args
                 )
+
+
+def compile_for(index):
+    gpu = compiled.OTHER_GPUS[index]
+    for name in OPS if FULL else ["rebuild_padding", "top_k"]:
+        program = compiled.describe(OPS[name], *operands(name), mesh=compiled.gpu_mesh(gpu))
+        CompiledTestCase().assert_lean(name, program)
+        assert ".target sm_{}{}".format(*gpu.capability) in program.kernels[0]
 
 
 def over_rows(name, way):
@@ -331,6 +348,11 @@ class DescribeTest(parameterized.TestCase):
         )
         self.assertLen(second.kernels, 1)
         self.assertEqual((second.registers, second.widest_load), (first.registers, 4))
+
+    def test_a_second_architecture_is_refused(self):
+        compiled.describe(jnp.sin, self.X)
+        with self.assertRaisesRegex(RuntimeError, "start another for the NVIDIA A100"):
+            compiled.describe(jnp.sin, self.X, mesh=compiled.gpu_mesh(compiled.OTHER_GPUS[0]))
 
     def test_a_lost_sign_is_noticed(self):
         from pallas_kernels import tiles

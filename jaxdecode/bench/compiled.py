@@ -69,6 +69,7 @@ _DUMP_FLAGS = "MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_H
 
 # What the compiler printed, by kernel hash. From JAX 0.12 a process compiles each kernel only once.
 _REPORTS: dict[str, list[str]] = {}
+_FIRST_TARGET: list[str] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,8 +130,20 @@ def describe(fn: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Pr
     """Compiles `fn` for `mesh`, one H100 by default, on arguments of which only the types count.
 
     An argument keeps its sharding if that is on `mesh`, and is replicated otherwise.
+
+    Raises:
+      RuntimeError: If this process has compiled for another kind of GPU. Mosaic GPU keeps its first
+        target for good.
     """
     mesh = gpu_mesh() if mesh is None else mesh
+    device = mesh.devices.flat[0]
+    if not _FIRST_TARGET:
+        _FIRST_TARGET.append(device.device_kind)
+    if device.device_kind not in _FIRST_TARGET:
+        raise RuntimeError(
+            f"this process has compiled for the {_FIRST_TARGET[0]}: "
+            f"start another for the {device.device_kind}"
+        )
 
     def abstract(x: Any) -> jax.ShapeDtypeStruct:
         sharding = getattr(x, "sharding", None)
@@ -140,9 +153,10 @@ def describe(fn: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Pr
 
     args = jax.tree.map(abstract, args)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
-        with _kernel_dumps() as dumps:
-            compiled = lowered.compile()
+        traced = jax.jit(fn).trace(*args)
+        # Mosaic GPU reads the architecture from the default device, and else assumes the H100's.
+        with jax.default_device(device), _kernel_dumps() as dumps:
+            compiled = traced.lower(lowering_platforms=("cuda",)).compile()
     return _read(compiled, dumps[0])
 
 
