@@ -6,6 +6,7 @@ The ops share one launch mechanism, so most tests try those that compile quickly
 
 import contextlib
 import functools
+import importlib
 import math
 import os
 import re
@@ -83,6 +84,7 @@ def watching_signedness():
     """
     from jax._src.pallas.mosaic_gpu import lowering
 
+    importlib.import_module("jax.experimental.pallas.mosaic_gpu")  # Registers the other rules.
     seen = []
 
     def watch(primitive, rule):
@@ -220,7 +222,7 @@ class OneGpuTest(CompiledTestCase):
         mesh, args = compiled.gpu_mesh(compiled.OTHER_GPUS[index]), operands("min_p_filter")
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             lowered = (
-                jax.jit(jaxdecode.min_p_filter).trace(*args).lower(lowering_platforms=["cuda"])
+                jax.jit(jaxdecode.min_p_filter).trace(*args).lower(lowering_platforms=("cuda",))
             )
             self.assertNotIn("mosaic_gpu", lowered.as_text())
             with self.assertRaisesRegex(ValueError, "JAX 0.12.1 or newer"):

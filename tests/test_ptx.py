@@ -106,7 +106,7 @@ class KernelsTest(parameterized.TestCase):
         op = jax.jit(jaxdecode.rebuild_padding, static_argnames="implementation")
         self.assert_agrees(op, packed, jnp.asarray(lengths, jnp.int32))
 
-    @cases([(130, F16)], [(1, F32), (2048, BF16), (4225, F32), (256, "int8")])
+    @cases([(130, F16)], [(1, F32), (2048, BF16), (4225, F32), (256, "int32")])
     def test_remove_padding(self, width, dtype):
         padded = jnp.asarray(20 * np.random.default_rng(0).normal(size=(3, 4, width)), dtype)
         self.assert_agrees(jaxdecode.remove_padding, padded, [3, 0, 4], capacity=9)
