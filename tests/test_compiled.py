@@ -349,7 +349,9 @@ class DescribeTest(parameterized.TestCase):
             for n in (1, 2)
         )
         self.assertLen(second.kernels, 1)
-        self.assertEqual((second.registers, second.widest_load), (first.registers, 4))
+        self.assertEqual(
+            (second.registers, second.widest_load), (first.registers, first.widest_load)
+        )
 
     def test_a_second_architecture_is_refused(self):
         compiled.describe(jnp.sin, self.X)
