@@ -100,8 +100,6 @@ class _LogitSelector(Selector):
 
 
 class _KernelRow(Row):
-    shortlist_sizes = (MAX_K,)  # Its loops stop at the real length.
-
     def __init__(self, selector: Selector, masses: Ref, within: Ref, scale: jax.Array) -> None:
         self.selector, self.masses, self.within, self.scale = selector, masses, within, scale
         self.size, self.dtype = selector.width, selector.dtype
@@ -137,9 +135,9 @@ class _KernelRow(Row):
         ids = self.selector.window(first) + tiles.lanes()
         return jnp.where(ids >= first, logit_key(self.selector.load_group(first)), ABSENT), ids
 
-    def shortlist(self, k: jax.Array, capacity: int) -> Shortlist:
+    def shortlist(self, k: jax.Array) -> Shortlist:
         listed = self.selector.shortlist(k, self.top, MIN_FINITE_KEY, self.weight)
-        s, rows = self.selector.scratch, token_capacity(capacity) // GROUP
+        s, rows = self.selector.scratch, token_capacity(MAX_K) // GROUP
         keys, *others = (tiles.load_rows(ref, rows) for ref in (s.keys, s.ids, s.rank, s.before))
         return Shortlist(jnp.where(tiles.positions(rows) < listed, keys, ABSENT), *others)
 

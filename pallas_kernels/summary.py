@@ -5,6 +5,7 @@ threads share a group, and reduce it with two shuffles. A block reads its tile o
 4 or 8 bytes a group. The summary is `[rows, height, 128]`, with -inf past the last group.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -124,6 +125,6 @@ def _rank(values: jax.Array) -> jax.Array:
 def _weigh(values: jax.Array, scale: jax.Array | float) -> list[jax.Array]:
     best = values.max(1)
     shift = lax.broadcast_in_dim(jnp.where(best == -jnp.inf, 0.0, best), values.shape, (0,))
-    mass = jnp.exp((values - plgpu.layout_cast(shift, _QUADS)) * scale).sum(1)
+    mass = jnp.exp2((values - plgpu.layout_cast(shift, _QUADS)) * (scale / math.log(2))).sum(1)
     # The maximum may drop a NaN, but the sum does not.
     return [jnp.where(mass == mass, best, jnp.inf), mass]

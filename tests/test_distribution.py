@@ -9,9 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode.ops.xla_row import XlaRow
 from pallas_kernels.portable import noise, ranking, sampler
-from pallas_kernels.portable.row import Filters
 from tests.oracles import sampling as oracle
 
 LIMIT = 4.0  # Standard deviations.
@@ -114,13 +112,17 @@ class BoundedWorkTest(parameterized.TestCase):
         self.assertLessEqual(len(probes), most)
 
     def test_rejection_takes_few_rounds(self):
-        with mock.patch.object(sampler, "_propose", wraps=sampler._propose) as propose:
-            row = XlaRow(jnp.zeros((1, 2**15)), 0, jnp.zeros(2**8), jnp.float32(1))
-            filters = Filters.of(2**15, *map(jnp.asarray, (1.0, 0, 1e-6, 0.0, 0)))
-            with jax.disable_jit():
-                token = sampler.sample(row, filters, (jnp.uint32(1), jnp.uint32(2)))
-        self.assertEqual(token, 0)
-        self.assertBetween(propose.call_count, 2, sampler.MAX_ROUNDS + 1)
+        rounds = []
+
+        def propose(row, groups, key, attempt, running, real=sampler._propose):
+            jax.debug.callback(rounds.append, attempt.rounds)
+            return real(row, groups, key, attempt, running)
+
+        with mock.patch.object(sampler, "_propose", propose):
+            logits = np.zeros((2, 2**16))  # A shape of its own, so that it is traced afresh.
+            tokens = jaxdecode.sample(jax.random.key(0), logits, top_p=[0.01, 1e-6]).tolist()
+        self.assertTrue(0 <= tokens[0] <= 655 and tokens[1] == 0, tokens)
+        self.assertBetween(max(rounds), 2, sampler.MAX_ROUNDS)
 
 
 class KeysTest(parameterized.TestCase):

@@ -134,7 +134,7 @@ def _beam_top_k_sharded(
 ) -> tuple[jax.Array, ...]:
     shifts = jnp.zeros_like(beam_scores)
     if normalize:
-        maxima, masses = summary.of_part(logits, implementation)
+        maxima, masses = summary.of_shard(logits, implementation)
         maxima, masses = vocabulary.concatenate(
             maxima.max(-1, keepdims=True), _merge_masses(maxima, masses)[..., None]
         )

@@ -56,7 +56,7 @@ def _min_p_xla(probs: jax.Array, min_p: jax.Array) -> jax.Array:
 def _min_p_sharded(
     probs: jax.Array, min_p: jax.Array, *, vocabulary: Vocabulary, implementation: str
 ) -> jax.Array:
-    maxima, _ = summary.of_part(probs, implementation)
+    maxima, _ = summary.of_shard(probs, implementation)
     top = from_key(vocabulary.max(to_key(maxima.max(-1))))
     return rule.apply(probs, rule.threshold(top, min_p)[:, None])
 

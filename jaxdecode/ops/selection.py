@@ -25,7 +25,6 @@ def best_tokens(
     k: int,
     to_keys: Callable[[jax.Array, jax.Array], jax.Array],
     offset: jax.Array | int = 0,
-    first_row: jax.Array | int = 0,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The `k` best entries of several rows together, by key, then row, then id.
 
@@ -35,7 +34,6 @@ def best_tokens(
       k: How many to return, if there are that many groups' worth.
       to_keys: Maps the values `[n, GROUP]` of groups, and the row `[n, 1]` of each, to keys.
       offset: The id of the first entry of `x`.
-      first_row: Where the `K` rows begin, if `x` has others too.
 
     Returns:
       Their keys, rows and ids. Where `x` holds too few, the rest have the key `ABSENT`.
@@ -44,13 +42,18 @@ def best_tokens(
     window = min(GROUP, width)
     chosen = best(heads.ravel(), k)
     chosen = chosen[best(-chosen, k)]  # In order of id, which then breaks ties between tokens.
-    rows, groups = jnp.divmod(chosen, heads.shape[-1])
+    rows, firsts = chosen // heads.shape[-1], chosen % heads.shape[-1] * GROUP
 
     # A group at the end of `x` is read through a window that overlaps its neighbour.
-    starts = jnp.clip(groups * GROUP - offset, 0, width - window)
-    read = jax.vmap(lambda row, start: lax.dynamic_slice(x, (row, start), (1, window))[0])
-    values = read(first_row + rows, starts)
+    starts = jnp.clip(firsts - offset, 0, width - window)
+    # The barriers stop XLA from redoing a window's arithmetic for each of its elements.
+    corners, firsts = lax.optimization_barrier((jnp.stack([rows, starts], axis=1), firsts))
+    rows, starts = corners.T
+    dimensions = lax.GatherDimensionNumbers((1,), (0,), (0, 1))
+    values = lax.gather(x, corners, dimensions, (1, window), mode="promise_in_bounds")
+    values = lax.optimization_barrier(values)
     ids = (starts + offset)[:, None] + jnp.arange(window, dtype=jnp.int32)
-    keys = jnp.where(ids // GROUP == groups[:, None], to_keys(values, rows[:, None]), ABSENT)
+    own = (ids & -GROUP) == firsts[:, None]
+    keys = jnp.where(own, to_keys(values, rows[:, None]), ABSENT)
     found = best(keys.ravel(), k)
     return keys.ravel()[found], rows[found // window], ids.ravel()[found]

@@ -65,10 +65,20 @@ def masses(groups: jax.Array, best: jax.Array, scale: jax.Array | float) -> jax.
     return jnp.where(tokens > 0, mass, 0.0)
 
 
-def of_part(logits: jax.Array, implementation: str) -> tuple[jax.Array, jax.Array]:
-    """The summary of a shard at temperature 1, for callers that do not mind where groups start."""
-    scale, phase = jnp.float32(1), jnp.int32(0)
-    return summarise(logits, scale, phase, shifted=False, implementation=implementation)
+def of_shard(
+    logits: jax.Array,
+    implementation: str,
+    scale: jax.Array | None = None,
+    phase: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Maxima and masses. A shard does its one pass over the logits here, and finishes in XLA."""
+    return _of_shard(
+        logits,
+        jnp.float32(1) if scale is None else scale,
+        jnp.int32(0) if phase is None else phase,
+        shifted=phase is not None,
+        implementation=implementation,
+    )
 
 
 def _summarise(
@@ -79,5 +89,4 @@ def _summarise(
     return best, masses(groups, best, scale[:, None, None])
 
 
-# For shards, which do their one pass over the logits here and finish in XLA.
-summarise = Op("summarise", (1, 0, 0), _summarise, "pallas_kernels.summary:of_shard", too_wide)
+_of_shard = Op("summarise", (1, 0, 0), _summarise, "pallas_kernels.summary:of_shard", too_wide)

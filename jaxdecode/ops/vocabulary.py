@@ -47,11 +47,12 @@ class Vocabulary:
         bits = lax.all_gather(bits, self.axis_name, axis=bits.ndim - 1, tiled=True, to="invarying")
         return [lax.bitcast_convert_type(b, x.dtype) for b, x in zip(bits, arrays, strict=True)]
 
-    def take(self, x: jax.Array, ids: jax.Array) -> jax.Array:
-        """`x[..., ids]` by global id, with 0 for an id outside the vocabulary."""
+    def take(self, x: jax.Array, ids: jax.Array, row: jax.Array | int | None = None) -> jax.Array:
+        """`x[..., ids]` or `x[row, ids]` by global id, with 0 for an id outside the vocabulary."""
         local = ids - self.offset(x.shape[-1])
         here = (ids >= 0) & (local >= 0) & (local < x.shape[-1])
-        values = jnp.take_along_axis(x, jnp.where(here, local, 0), axis=-1)
+        local = jnp.where(here, local, 0)
+        values = jnp.take_along_axis(x, local, axis=-1) if row is None else x[row, local]
         return self.sum(jnp.where(here, values, 0))
 
     def row_axes(self, *arrays: jax.Array) -> frozenset[Hashable]:

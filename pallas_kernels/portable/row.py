@@ -70,14 +70,12 @@ class Row(abc.ABC):
       dtype: The logits'.
       top: The key of the best logit, or at least `INF_KEY` if any is NaN.
       scale: 1 / temperature.
-      shortlist_sizes: The capacities that `shortlist` offers, ascending to `MAX_K`.
     """
 
     size: int
     dtype: Any
     top: jax.Array
     scale: jax.Array
-    shortlist_sizes: tuple[int, ...]
 
     def weight(self, keys: jax.Array) -> jax.Array:
         """Unnormalised probabilities: 1 for the best token."""
@@ -100,8 +98,8 @@ class Row(abc.ABC):
         """The keys and ids of the group that starts at id `first`."""
 
     @abc.abstractmethod
-    def shortlist(self, k: jax.Array, capacity: int) -> Shortlist:
-        """At least the `k <= capacity` best finite tokens, or all that there are."""
+    def shortlist(self, k: jax.Array) -> Shortlist:
+        """At least the `k <= MAX_K` best finite tokens, or all that there are."""
 
     @abc.abstractmethod
     def winner(self, scores: jax.Array, ids: jax.Array) -> jax.Array:

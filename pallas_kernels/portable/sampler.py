@@ -109,17 +109,13 @@ class _Rule:
         """Takes the path that suits the row. It depends on the parameters, never the backend."""
         row, k = self.row, self.filters.k
         good = (row.top > -INF_KEY) & (row.top < INF_KEY)
-        result, smaller = bad, 0
-        for capacity in row.shortlist_sizes:
+        listed, unlisted = good & (k > 0) & (k <= MAX_K), good & (k > MAX_K)
 
-            def listed(capacity: int = capacity) -> Any:
-                tokens = row.shortlist(k, capacity)
-                return from_shortlist(tokens, self.survivors(tokens))
+        def rank() -> Any:
+            tokens = row.shortlist(k)
+            return from_shortlist(tokens, self.survivors(tokens))
 
-            result = row.when(good & (k > smaller) & (k <= capacity), listed, result)
-            smaller = capacity
-        unlisted = good & (k > MAX_K)
-        return row.when(unlisted, lambda: from_row(unlisted), result)
+        return row.when(unlisted, lambda: from_row(unlisted), row.when(listed, rank, bad))
 
     def survivors(self, tokens: Shortlist) -> jax.Array:
         k, p = self.filters.k, self.filters.p
