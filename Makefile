@@ -1,7 +1,7 @@
 # Every target sets up what it needs. See BUILD.md.
 
 PYTHON ?= $(shell sh .ci/find-python)
-DEMO_VENV ?= .venv
+DEMO_VENV ?= .venv-demo
 TEST_VENV ?= .venv-test
 JAX ?= jax
 CONFIG ?= demo
@@ -61,4 +61,4 @@ $(TEST_VENV)/.ready: pyproject.toml
 	@touch $@
 
 clean:
-	rm -rf .venv* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(DEMO_VENV) $(TEST_VENV) .venv-ci* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

@@ -7,6 +7,7 @@ from jaxdecode.loops.generate import Generation, generate
 from jaxdecode.loops.request import ItemEncoder, Request
 from jaxdecode.loops.slots import PackedBatch
 from jaxdecode.loops.stopping import Finish
+from jaxdecode.ops import export as _export
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
 from jaxdecode.ops.logprobs import TopLogprobs, filter_logits, logprobs, top_logprobs
 from jaxdecode.ops.min_p import min_p_filter
@@ -61,3 +62,5 @@ __all__ = [
     "top_logprobs",
     "verify_draft",
 ]
+
+_export.register_types([globals()[name] for name in __all__], "jaxdecode")

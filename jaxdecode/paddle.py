@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.ops.checks import INT32_MAX, ArrayLike, Checks
+from jaxdecode.ops.export import register_types
 from jaxdecode.ops.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.ops.min_p import min_p_filter
 from jaxdecode.ops.padding import BAD, EMPTY, gather_rows
@@ -30,6 +31,9 @@ class ImageChunks(NamedTuple):
 
     image_counts: jax.Array
     chunk_lens: jax.Array
+
+
+register_types([BeamStep, ImageChunks], "jaxdecode.paddle")
 
 
 def min_p_sampling(

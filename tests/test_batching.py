@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxdecode
 from jaxdecode import Finish, Request
-from tests.util import each_implementation
+from tests.util import FULL, each_implementation
 
 VOCAB, MAX_LEN, STATES = 12, 40, 101
 PLACEHOLDER = VOCAB - 1  # The model can produce it too.
@@ -284,6 +284,14 @@ class BatcherTest(parameterized.TestCase):
             batcher.step()
         self.assertEqual(drain(batcher), {1: self.expected[0]})
 
+    def test_a_failing_item_does_not_encode_its_neighbour_twice(self):
+        calls = []
+        batcher = make_batcher(encode=lambda t, item: calls.append(item) or encode_fn(t, item))
+        for payload in ([7, 7], [8]):
+            batcher.submit(Request([PLACEHOLDER] * 2, 1, items=[(2, payload)]))
+        self.assertRaises(ValueError, batcher.step)
+        self.assertEqual((list(drain(batcher)), calls), ([0], [[7, 7], [8]]))
+
     def test_a_model_of_the_wrong_shape_is_named(self):
         sizes = {"max_slots": 2, "max_len": 8, "token_budget": 4, "vocab_size": VOCAB}
         batcher = jaxdecode.Batcher(lambda p, c, _: (p, c), head_fn, TABLE, None, **sizes)
@@ -315,8 +323,8 @@ class BatcherTest(parameterized.TestCase):
     def test_memory_stays_flat(self):
         batcher = make_batcher()
 
-        def footprint_after_serving():
-            for request in self.requests:
+        def footprint_after_serving(repeats=1):
+            for request in list(self.requests) * repeats:
                 batcher.submit(request)
             batcher.cancel(batcher.submit(self.requests[0]))
             drain(batcher)
@@ -324,4 +332,5 @@ class BatcherTest(parameterized.TestCase):
             sizes = [len(x) for x in vars(batcher).values() if hasattr(x, "__len__")]
             return len(jax.live_arrays()), sizes
 
-        self.assertEqual(footprint_after_serving(), footprint_after_serving())
+        repeats = -(-10_000 // len(self.requests)) if FULL else 2
+        self.assertEqual(footprint_after_serving(), footprint_after_serving(repeats))

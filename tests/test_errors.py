@@ -19,6 +19,8 @@ BAD_VALUES = [
     (lambda: jd.beam_top_k(X, [0.0], 1), r"beam_scores .* K = 2; got shape \(1,\)"),
     (lambda: jd.beam_top_k(X[:0], [], 1), "at least one beam"),
     (lambda: jd.sample(KEY, X, temperature=-1), "sample: temperature must be at least 0"),
+    (lambda: jd.sample(KEY, X, temperature=1e39), "finite in float32; got 1e.39"),
+    (lambda: jd.beam_top_k(X, [0, 0], 2**31), "k must be from 1 to 2147483647"),
     (lambda: jd.sample(KEY, X, top_p=np.nan), "top_p must be from 0 to 1; got nan"),
     (lambda: jd.sample(jax.random.split(KEY, 1), X), r"key must be one key, or .* shape \(2,\)"),
     (lambda: jd.top_logprobs(X, 9), "top_logprobs: n must be from 0 to 5"),

@@ -176,6 +176,21 @@ class SurvivorsTest(parameterized.TestCase):
         settings = [{"top_p": 0.01}, {"top_p": 0.0}]
         self.assert_matches_oracle(np.zeros((2, WIDTH), np.float32), settings, implementation)
 
+    def test_logits_made_in_the_same_program(self):
+        """XLA may skip a fused producer's rounding to 16 bits, for some of its readers only."""
+
+        def ops(logits):
+            kept = jaxdecode.filter_logits(logits, top_k=5, min_p=np.arange(64) % 2) > -INF
+            return kept, jaxdecode.min_p_filter(logits, 1.0) > 0
+
+        def soft_cap(x):
+            return 30 * jnp.tanh(x / 30)
+
+        x = awkward_logits(6, 64, 200, jnp.bfloat16)
+        fused, logits = jax.jit(lambda x: (ops(soft_cap(x)), soft_cap(x)))(x)
+        for got, expected in zip(fused, ops(logits), strict=True):
+            np.testing.assert_array_equal(got, expected)
+
     def test_filters_that_are_off_change_no_token(self):
         logits = awkward_logits(4, ROWS, WIDTH)
         off = per_row([{"top_k": WIDTH}, {"top_k": -3}, {"top_k": 2**30}, {}])

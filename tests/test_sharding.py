@@ -120,12 +120,26 @@ class ShardedVocabularyTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "does not split .* does not divide.* with -inf"):
             whole(jnp.asarray(LOGITS))
 
-    def test_export(self):
-        mesh = jax.make_mesh((2,), ("v",))
-        for sharding in (None, NamedSharding(mesh, P(None, "v"))):
-            x = jax.device_put(LOGITS, sharding)
-            blob = jax.export.export(jax.jit(lambda x: draws(x)[0]))(x).serialize()
-            assert_same(jax.export.deserialize(blob).call(x), on_one_device(draws)[0])
+    def test_a_key_that_differs_by_shard_is_refused(self):
+        def function(x, axis_name):
+            key = jax.random.fold_in(KEY, jax.lax.axis_index(axis_name))
+            return jaxdecode.sample(key, x, axis_name=axis_name), ()
+
+        with self.assertRaisesRegex(ValueError, "sample: every argument but the logits"):
+            split(function, 2)
+
+    def test_export_on_one_device(self):
+        """docs/distributed.md exports a step on several."""
+
+        def step(x):
+            beams = jaxdecode.beam_init(12, num_beams=1, max_new_tokens=2)
+            return draws(x)[0], jaxdecode.top_k(x, 2), jaxdecode.beam_step(beams, x)
+
+        blob = jax.export.export(jax.jit(step))(LOGITS).serialize()
+        tokens, best, beams = jax.export.deserialize(blob).call(LOGITS)
+        assert_same(tokens, on_one_device(draws)[0])
+        np.testing.assert_array_equal(best.indices[:10, 0], LOGITS[:10].argmax(-1))
+        np.testing.assert_array_equal(beams.next_tokens[:10, 0], LOGITS[:10].argmax(-1))
 
     def test_two_processes(self):
         with socket.socket() as free:

@@ -152,6 +152,7 @@ class TransformsTest(parameterized.TestCase):
     def test_numpy_inputs(self):
         strided = np.asarray(X, np.float64)[::-1, ::2]
         assert_same(jaxdecode.top_k(strided, np.int64(3)), jaxdecode.top_k(X[::-1, ::2], 3))
+        self.assertEqual(jaxdecode.top_k(np.arange(5), 1).values.tolist(), [4.0])
 
     def test_new_parameter_values_do_not_recompile(self):
         key = jax.random.key(0)

@@ -10,7 +10,6 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.demo import attention
-from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.layers import Params
 from jaxdecode.demo.llama import Cache, Llama
 from jaxdecode.demo.model import Job, Model, cache_length
@@ -31,7 +30,7 @@ def beam_batches(jobs: Sequence[Job], max_slots: int) -> Iterator[list[Job]]:
 
 
 def search(
-    model: Model, params: Params, jobs: Sequence[Job], implementation: str
+    model: Model, params: Params, jobs: Sequence[Job], implementation: Any
 ) -> dict[int, Result]:
     """The results of one group from `beam_batches`, by position in the config."""
     hidden, cache = _prefill(model, params, jobs, implementation)
@@ -68,7 +67,7 @@ def search(
 
 
 def _prefill(
-    model: Model, params: Params, jobs: Sequence[Job], implementation: str
+    model: Model, params: Params, jobs: Sequence[Job], implementation: Any
 ) -> tuple[jax.Array, Cache]:
     """Each prompt's last hidden row, and a cache with a slot per prompt."""
     llama = model.llama
@@ -79,17 +78,16 @@ def _prefill(
     budget = min(model.config.token_budget, len(tokens))
 
     item_lens = np.full(len(tiles), model.tokens_per_tile, np.int32)
-    item_starts, located = item_lens, True
+    item_starts: Any = item_lens
     if tiles:
-        item_starts, located = jaxdecode.locate_items(
+        item_starts, _ = jaxdecode.locate_items(
             tokens, item_lens, placeholder_id=model.placeholder_id
         )
     max_chunks = -(-len(tokens) // budget) + len(tiles)  # A tile cuts at most one chunk short.
     plan = jaxdecode.split_fuse(
         len(tokens), item_starts, item_lens, budget=budget, max_chunks=max_chunks
     )
-    if not (located and plan.ok):
-        raise InputError("a beam request's image placeholders are not in runs of whole tiles.")
+    assert plan.ok  # `Model.prepare` has refused whatever could not be cut.
 
     cache = llama.new_cache(len(jobs), cache_length(jobs), model.config.dtype)
     hidden = jnp.zeros((len(jobs), llama.hidden_size), jnp.float32)
@@ -97,7 +95,7 @@ def _prefill(
     lens, items, count, _ = jax.device_get(plan)
     for length, num_tiles in zip(lens[:count], items[:count], strict=True):
         rows, padding = slice(start, start + length), (0, budget - length)
-        x = llama.embed(params, np.pad(tokens[rows], padding))
+        x = llama.embed(params, jnp.asarray(np.pad(tokens[rows], padding)))
         if num_tiles:
             encoded = [model.encode_tile(t) for t in itertools.islice(waiting_tiles, num_tiles)]
             x = x.at[np.flatnonzero(tokens[rows] == model.placeholder_id)].set(jnp.vstack(encoded))
@@ -125,7 +123,7 @@ def _prefill_chunk(
     slots: jax.Array,
     positions: jax.Array,
     *,
-    implementation: str,
+    implementation: Any,
 ) -> tuple[jax.Array, Cache]:
     seq_lens = jnp.sum(slots == jnp.arange(len(last_hidden))[:, None], axis=1, dtype=jnp.int32)
     x, cache = llama.forward(params, cache, x, attention.packed_layout(slots, positions, seq_lens))

@@ -160,8 +160,8 @@ def _parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
         if not os.path.isfile(path):
             raise table.error(f"there is no image file {path}.")
     repetition_penalty = table.number("repetition_penalty", 1.0)
-    if repetition_penalty <= 0:
-        raise table.wrong("repetition_penalty", "above 0 (1 changes nothing)")
+    if repetition_penalty < 1e-6:  # The least that `apply_penalties` takes.
+        raise table.wrong("repetition_penalty", "at least 1e-6 (1 changes nothing)")
     return RequestConfig(
         prompt=_parse_prompt(table),
         chat=table.flag("chat", False),

@@ -1,6 +1,7 @@
 """The model that a config names, and the prompts that it is given."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -80,6 +81,11 @@ class Model:
         if placeholders != needed:
             raise InputError(
                 f"the prompt has {placeholders} image placeholders, but its images need {needed}."
+            )
+        runs = (len(list(run)) for i, run in itertools.groupby(ids) if i == self.placeholder_id)
+        if any(run % self.tokens_per_tile for run in runs):
+            raise InputError(
+                f"image placeholders must come in runs of {self.tokens_per_tile}, one per tile."
             )
         if tiles and self.tokens_per_tile > self.config.token_budget:
             raise InputError(

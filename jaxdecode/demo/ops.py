@@ -35,7 +35,7 @@ _NOT_FROM_A_FILE = ("key", "implementation", "axis_name")
 _DIGITS = 4
 
 
-def run_ops(config: Table, *, as_json: bool, implementation: str) -> None:
+def run_ops(config: Table, *, as_json: bool, implementation: Any) -> None:
     config.allow_only(["op"])
     calls = [(table, *_read_call(table, implementation)) for table in config.tables("op")]
     for table, name, arguments in calls:
@@ -43,7 +43,7 @@ def run_ops(config: Table, *, as_json: bool, implementation: str) -> None:
             result = getattr(jaxdecode, name)(**arguments)
         except (TypeError, ValueError, RuntimeError) as error:
             raise table.error(f"{first_line(error)}.") from None
-        parts = result._asdict() if isinstance(result, tuple) else {"result": result}
+        parts = result._asdict() if hasattr(result, "_asdict") else {"result": result}
         values = {part: np.asarray(value).tolist() for part, value in parts.items()}
         if as_json:
             print(json.dumps({"op": name} | {k: _finite(v) for k, v in values.items()}))
@@ -53,7 +53,7 @@ def run_ops(config: Table, *, as_json: bool, implementation: str) -> None:
         print(*(f" -> {part} = {_rounded(value)}" for part, value in values.items()), "", sep="\n")
 
 
-def _read_call(table: Table, implementation: str) -> tuple[str, dict[str, Any]]:
+def _read_call(table: Table, implementation: Any) -> tuple[str, dict[str, Any]]:
     name = table.string("name")
     if name not in OPS:
         raise table.error(f"unknown op {name!r}. {suggest(name, OPS, 'ops')}")

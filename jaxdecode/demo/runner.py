@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -20,7 +21,7 @@ from jaxdecode.demo.terminal import Stopwatch, note, progress
 from jaxdecode.demo.trace import draw_trace
 
 
-def run(path: Path, *, as_json: bool, trace: bool, implementation: str) -> int:
+def run(path: Path, *, as_json: bool, trace: bool, implementation: Any) -> int:
     """Runs a config, and returns the exit status."""
     table = read_toml(path)
     if "op" in table:
@@ -30,7 +31,8 @@ def run(path: Path, *, as_json: bool, trace: bool, implementation: str) -> int:
     _check_implementation(implementation)
     model = Model(config)
 
-    jobs, results, steps = [], {}, []
+    jobs, results = [], {}
+    steps: list[jaxdecode.StepReport] = []
     for index, request in enumerate(config.requests):
         try:
             jobs.append(model.prepare(index, request))
@@ -53,6 +55,8 @@ def run(path: Path, *, as_json: bool, trace: bool, implementation: str) -> int:
     if trace and steps:
         drawing = draw_trace(steps, shutil.get_terminal_size().columns)
         print(drawing + "\n", file=sys.stderr if as_json else sys.stdout)
+    elif trace:
+        note("There is no schedule to draw: only greedy and sampled requests are batched.")
     sys.stdout.flush()
     for job in jobs:
         _note_error(job.index, results[job.index])
@@ -64,7 +68,7 @@ def run(path: Path, *, as_json: bool, trace: bool, implementation: str) -> int:
 
 
 def serve(
-    model: Model, params: Params, jobs: Sequence[Job], implementation: str
+    model: Model, params: Params, jobs: Sequence[Job], implementation: Any
 ) -> tuple[dict[int, Result], list[jaxdecode.StepReport]]:
     """The jobs' results, by position in the config, and the batching loop's steps."""
     results: dict[int, Result] = {}
@@ -86,7 +90,7 @@ def serve(
     return results, steps
 
 
-def _check_implementation(implementation: str) -> None:
+def _check_implementation(implementation: Any) -> None:
     """Fails now, and not after a download, if the kernels cannot run here."""
     try:
         jax.jit(lambda x: jaxdecode.min_p_filter(x, 0.0, implementation=implementation)).lower(

@@ -76,7 +76,7 @@ class SampledRequests:
     """Runs jobs to their end. `results`, by position in the config, fills as `steps` runs."""
 
     def __init__(
-        self, model: Model, params: Params, jobs: Sequence[Job], implementation: str
+        self, model: Model, params: Params, jobs: Sequence[Job], implementation: Any
     ) -> None:
         self.results = {job.index: Result() for job in jobs}
         self._model = model

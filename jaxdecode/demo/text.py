@@ -16,7 +16,7 @@ class Tokenizer:
         self._checkpoint = checkpoint
         definition = checkpoint.text("tokenizer.json", required=True)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition or "")
         except Exception as error:  # tokenizers raises nothing narrower.
             message = f"{checkpoint.source}: cannot read tokenizer.json: {first_line(error)}."
             raise InputError(message) from None

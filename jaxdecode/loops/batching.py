@@ -56,7 +56,8 @@ class _Job:
     request_id: int
     row: Slots
     prompt_left: int
-    payloads: dict[int, Any]  # Those not yet encoded, by item index.
+    payloads: dict[int, Any]  # Of the items that have not run, by index.
+    encoded: dict[int, jax.Array] = dataclasses.field(default_factory=dict)
 
 
 class Batcher:
@@ -253,19 +254,20 @@ class Batcher:
             job = self._running[slot]
             start, length = job.row.item_starts[index], int(job.row.item_lens[index])
             try:
-                encoded = self._encoder.encode_fn(self._params, job.payloads[index])
-                shape = f"{length} {rows.shape[1]}"
-                encoded = Checks("Batcher").array("the rows from encode_fn", encoded, shape)
+                if index not in job.encoded:  # It is, if a neighbour's item failed last time.
+                    result = self._encoder.encode_fn(self._params, job.payloads[index])
+                    name, shape = "the rows from encode_fn", f"{length} {rows.shape[1]}"
+                    job.encoded[index] = Checks("Batcher").array(name, result, shape)
             except Exception as error:
                 # It would fail again in every step, and so hold up all the others.
                 self.cancel(job.request_id)
                 error.add_note(f"Request {job.request_id} was cancelled. The others can go on.")
                 raise
             first = np.argmax((plan.slots == slot) & (plan.positions == start))
-            rows = _write_rows(rows, *self._to_device((encoded, np.int32(first))))
+            rows = _write_rows(rows, *self._to_device((job.encoded[index], np.int32(first))))
             counts[slot] += length
         for slot, index in begun:
-            del self._running[slot].payloads[index]
+            del self._running[slot].payloads[index], self._running[slot].encoded[index]
         return rows, counts
 
 

@@ -48,7 +48,7 @@ def beam_search(
     Args:
         step_fn: `(state, tokens[B * K]) -> (logits[B * K, V], state)`. A row with no live beam is
             fed token 0. If it is a pytree, like `jax.tree_util.Partial(fn, weights)`, its arrays
-            are traced.
+            are traced. Those it only closes over are compiled in, and later changes go unseen.
         state: Any pytree of arrays, as one prefill per request left it. It is expanded to
             `B * K` rows, and reordered before each call of `step_fn`.
         logits: float[B, V], from the prefill.

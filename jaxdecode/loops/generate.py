@@ -73,6 +73,7 @@ def generate(
             row's tokens do not depend on its slot or its neighbours.
         step_fn: `(state, tokens[B]) -> (logits[B, V], state)`. A finished row is fed token 0. If
             it is a pytree, like `jax.tree_util.Partial(fn, weights)`, its arrays are traced.
+            Arrays that it only closes over are compiled in, and later changes go unseen.
         state: Any pytree of arrays, as the prefill left it.
         logits: float[B, V], from the prefill.
         max_new_tokens: The static length N of the output.

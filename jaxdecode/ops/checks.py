@@ -45,11 +45,11 @@ class Checks:
         return _on_device(self._shaped(name, value, shape))
 
     def floats(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
-        """A float32, bfloat16 or float16 array. float64, and lists of integers, become float32."""
+        """A float32, bfloat16 or float16 array. float64, and NumPy's int64, become float32."""
         x = self._shaped(name, value, shape)
         if x.dtype in _FLOAT_DTYPES:
             return _on_device(x)
-        if x.dtype == np.float64 or (isinstance(value, list | tuple) and x.dtype.kind == "i"):
+        if x.dtype == np.float64 or (isinstance(x, np.ndarray) and x.dtype == np.int64):
             return _to_float32(x)
         raise self.type_error(name, f"dtype {x.dtype}", "float32, bfloat16 or float16")
 
@@ -122,7 +122,8 @@ class Checks:
         except TypeError:
             raise self.type_error(name, repr(value), "an int") from None
         if not low <= number <= high:
-            raise self.error(name, str(number), _describe_range(low, high, INT32_MAX))
+            need = _describe_range(low, math.inf if number < high == INT32_MAX else high)
+            raise self.error(name, str(number), need)
         return number
 
     def flag(self, name: str, value: Any) -> bool:
@@ -180,9 +181,9 @@ class Checks:
     def _in_range(self, name: str, x: Any, low: float, high: float) -> None:
         if isinstance(x, np.ndarray):
             wide = x.astype(np.float64)
-            bad = ~(np.isfinite(wide) & (wide >= low) & (wide <= high))
+            bad = ~((np.abs(wide) <= np.finfo(np.float32).max) & (wide >= low) & (wide <= high))
             if bad.any():
-                raise self.error(name, str(x[bad][0]), _describe_range(low, high, math.inf))
+                raise self.error(name, str(x[bad][0]), _describe_range(low, high))
 
 
 def _on_device(x: Any) -> jax.Array:
@@ -200,9 +201,9 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(a in (1, b) for a, b in pairs)
 
 
-def _describe_range(low: float, high: float, unbounded: float) -> str:
-    if high < unbounded:
+def _describe_range(low: float, high: float) -> str:
+    if high < math.inf:
         return f"from {low} to {high}"
     if low == -math.inf:
-        return "finite"
-    return f"at least {low}" + (" and finite" if isinstance(low, float) else "")
+        return "finite in float32"
+    return f"at least {low}" + (" and finite in float32" if isinstance(low, float) else "")

@@ -26,6 +26,7 @@ class Packed(NamedTuple):
       slots: int32 `[T]`, each token's sequence, and -1 in the tail.
       positions: int32 `[T]`, each token's place in its sequence, and 0 in the tail.
       ok: False if a length was outside `[0, L]`, which counts as 0, or if tokens did not fit.
+        The lengths to unpack with are then `diff(cu_seqlens)`.
     """
 
     values: jax.Array

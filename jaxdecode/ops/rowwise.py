@@ -62,7 +62,7 @@ class Op:
 
     def __call__(self, *operands: jax.Array, axis_name: AxisName = None, **static: Any) -> Any:
         if axis_name is not None:
-            check_axis(self.name, axis_name, operands[0])
+            check_axis(self.name, axis_name, *operands)
         implementation = None
         if self.kernel:
             asked = static.pop("implementation")
@@ -124,6 +124,10 @@ class _Call:
         )(*operands)
 
     def aligned(self, *operands: jax.Array) -> Any:
+        if self.op.sharded:
+            # Selection compares one reading of the logits with another. If XLA fused their
+            # producer into the readers, each might round them differently.
+            operands = (lax.optimization_barrier(operands[0]), *operands[1:])
         pairs = list(zip(operands, self.op.ranks, strict=True))
         batch = jnp.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))
         axes = Vocabulary(self.axis_name).row_axes(*operands)

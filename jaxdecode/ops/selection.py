@@ -55,5 +55,7 @@ def best_tokens(
     ids = (starts + offset)[:, None] + jnp.arange(window, dtype=jnp.int32)
     own = (ids & -GROUP) == firsts[:, None]
     keys = jnp.where(own, to_keys(values, rows[:, None]), ABSENT)
+    if len(chosen) == k:  # Their k heads outrank the rest, which a heap then passes over quickly.
+        keys = jnp.where(keys >= heads.ravel()[chosen].min(), keys, ABSENT)
     found = best(keys.ravel(), k)
     return keys.ravel()[found], rows[found // window], ids.ravel()[found]

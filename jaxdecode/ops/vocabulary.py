@@ -73,10 +73,15 @@ def vary(tree: Any, axes: frozenset[Hashable]) -> Any:
     return jax.tree.map(cast, tree)
 
 
-def check_axis(op: str, axis_name: AxisName, x: jax.Array) -> None:
-    """Raises unless the caller is inside a `shard_map` that splits `x` over `axis_name`."""
+def check_axis(op: str, axis_name: AxisName, x: jax.Array, *others: jax.Array) -> None:
+    """Raises unless an enclosing `shard_map` splits `x`, and only `x`, over `axis_name`."""
     mesh = jax.sharding.get_abstract_mesh()
     for name in _names(axis_name):
+        if any(name in _varying_axes(other) for other in others):
+            raise ValueError(
+                f"{op}: every argument but the logits must be the same on all shards of "
+                f"axis_name={name!r}, and one varies over it. Pass it in with in_specs=P()."
+            )
         if name not in mesh.manual_axes:
             problem = f"is not an axis of an enclosing shard_map, which has {mesh.manual_axes}"
         elif name in _varying_axes(lax.axis_index(name)) - _varying_axes(x):

@@ -1,0 +1,24 @@
+"""Lets `jax.export` serialise functions that take or return this package's types."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+
+import jax
+
+
+def register_types(candidates: Iterable[object], prefix: str) -> None:
+    """Registers the pytree types among `candidates`. Saved programs hold their names."""
+    for cls in candidates:
+        if not isinstance(cls, type):
+            continue
+        name = f"{prefix}.{cls.__name__}"
+        if issubclass(cls, tuple):
+            jax.export.register_namedtuple_serialization(cls, serialized_name=name)
+        elif dataclasses.is_dataclass(cls) and jax.tree_util.is_tree_node(cls):
+            jax.export.register_pytree_node_serialization(
+                cls,
+                serialized_name=name,
+                serialize_auxdata=lambda static: json.dumps(static).encode(),
+                deserialize_auxdata=lambda data: tuple(json.loads(data)),
+            )
