@@ -1,6 +1,7 @@
 """Checkpoints, chat templates and images, good and bad."""
 
 import json
+import struct
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.demo_util import BOS, IMAGE, LLAMA, WEIGHTS, DemoTestCase, main
 from tests.util import load_json
 
 Image = pytest.importorskip("PIL.Image")
+ImageOps = pytest.importorskip("PIL.ImageOps")
 safetensors = pytest.importorskip("safetensors.numpy")
 images = pytest.importorskip("jaxdecode.demo.images")
 pretrained = pytest.importorskip("jaxdecode.demo.pretrained")
@@ -107,6 +109,20 @@ class ImageTest(DemoTestCase):
     def read(self, image, name="a.png", **options):
         image.save(self.folder / name, **options)
         return np.asarray(images.read_image(self.folder / name))
+
+    @parameterized.product(orientation=range(1, 9), name=("a.png", "a.tiff"))
+    def test_every_orientation(self, orientation, name):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        image = Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3))
+        pixels = self.read(image, name, exif=exif)
+        with Image.open(self.folder / name) as file:
+            np.testing.assert_array_equal(pixels, ImageOps.exif_transpose(file))
+
+    def test_a_malformed_tag_beside_the_orientation(self):
+        tags = struct.pack("<HHI4sHHI4s", 0x112, 3, 1, b"\6", 0x11A, 2, 3, b"72")
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+        self.assertEqual(self.read(Image.new("RGB", (8, 4)), "a.jpg", exif=exif).shape, (8, 4, 3))
 
     def test_jpeg_is_turned_upright(self):
         image = Image.new("RGB", (32, 16), "black")

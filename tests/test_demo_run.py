@@ -193,6 +193,7 @@ class ImageRequestTest(DemoTestCase):
         (greedy("x", images=[RED]), 3, "raise token_budget from 3"),
         (greedy("<image>x", images=[RED]), 4, "remove <image> from the prompt"),
         ({"prompt_ids": [IMAGE] * 19, "images": [RED]}, 4, "19 image placeholders, but"),
+        ({"prompt_ids": [IMAGE, 1] * 20, "images": [RED]}, 4, "must come in runs of 4"),
         ({"prompt_ids": [IMAGE]}, 4, "its images need 0"),
         (greedy("x", images=[__file__]), 4, "cannot read the image"),
     )
