@@ -1,17 +1,46 @@
-"""Gives the tests eight CPU devices, and decides what happens to tests of the kernels."""
+"""Gives the tests eight CPU devices, and decides which of them run, and how."""
 
+import fnmatch
 import os
+from pathlib import Path
 
 import jax
 import pytest
 
+# Without a driver, the CUDA plugin's check of its libraries takes seconds and fills stderr.
+if os.getenv("JAX_PLATFORMS") == "cpu":
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
 jax.config.update("jax_num_cpu_devices", 8)
 
 KERNELS_SUPPORTED = jax.__version_info__ >= (0, 11, 2)
+SLOW = [
+    line for line in Path(__file__).with_name("slow.txt").read_text().splitlines() if "::" in line
+]
+# These depend on the code that XLA generates, or on its speed. The rest compile faster without it.
+OPTIMISED = (
+    "compiled",
+    "demo_real_models",
+    "distribution",
+    "ptx",
+    "sample",
+    "top_k",
+    "min_p",
+    "bench",
+)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def optimisation(request):
+    optimised = request.path.stem.removeprefix("test_") in OPTIMISED
+    jax.config.update("jax_disable_most_optimizations", not optimised)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if os.getenv("JAXDECODE_TEST_FULL") != "1":
+        slow = [i for i in items if any(fnmatch.fnmatch(i.nodeid, f"*/{p}") for p in SLOW)]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
     for item in items:
         # A parameterized case runs a kernel when its name ends in the implementation.
         if item.name.endswith(("_interpret", "_pallas")):

@@ -1,7 +1,6 @@
 """beam_search, and the single steps that it is made of."""
 
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,11 @@ from jax.sharding import AxisType, NamedSharding
 import jaxdecode
 from tests.oracles import decoding as oracle
 from tests.table_model import as_function, prefill, random_tables, step_fn, take_rows
-from tests.util import each_implementation, load_json
+from tests.util import FULL, each_implementation, load_json
 
 CASES = load_json("table_beam.json")["cases"]
 # Each shape below compiles a loop, and the interpreter takes seconds a step. So the default run
 # takes every case once, and JAXDECODE_TEST_FULL=1 takes each in every way on every implementation.
-FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
 ROWS, VOCAB, STEPS = 4, 12, 8
 
 

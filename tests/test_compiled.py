@@ -8,7 +8,6 @@ import contextlib
 import functools
 import importlib
 import math
-import os
 import re
 import subprocess
 import sys
@@ -28,10 +27,10 @@ import jaxdecode
 from jaxdecode.bench import compiled
 from tests.ptx.machine import Kernel
 from tests.ptx.memory import GlobalMemory
+from tests.util import FULL
 
 pytestmark = pytest.mark.kernel
 
-FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
 ROWS, ALIGNED, ODD = 32, 151936, 151937
 BEAMS = 4
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32

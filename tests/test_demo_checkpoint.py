@@ -110,7 +110,7 @@ class ImageTest(DemoTestCase):
         image.save(self.folder / name, **options)
         return np.asarray(images.read_image(self.folder / name))
 
-    @parameterized.product(orientation=range(1, 9), name=("a.png", "a.tiff"))
+    @parameterized.product(orientation=list(range(1, 9)), name=("a.png", "a.tiff"))
     def test_every_orientation(self, orientation, name):
         exif = Image.Exif()
         exif[0x0112] = orientation

@@ -59,7 +59,7 @@ class ConfigTest(DemoTestCase):
         ({"stop": "."}, "stop must be a list"),
         ({"stop": [""]}, "non-empty"),
         ({"images": ["absent.png"]}, "absent.png"),
-        ({"repetition_penalty": 0}, "repetition_penalty must be above 0"),
+        ({"repetition_penalty": 0}, "repetition_penalty must be at least 1e-6"),
         ({"prompt_ids": [1]}, "prompt or prompt_ids, not both"),
         ({"max_slots": 2}, "max_slots must come before the first [[request]]"),
         ({"length_penalty": 1}, "only with num_beams"),

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,10 @@ from absl.testing import parameterized
 
 from jaxdecode import paddle
 from tests.oracles import paddle as oracle
-from tests.util import each_implementation, load_json
+from tests.util import FULL, each_implementation, load_json
 
 IMAGE = 100295
 # The interpreter takes about a second a prefix, so it gets all of Paddle's outputs only on request.
-FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
 
 
 def assert_equal(actual, expected):

@@ -1,7 +1,6 @@
 """The compiled kernels, emulated, agree with XLA. `JAXDECODE_TEST_FULL=1` adds many shapes."""
 
 import itertools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,10 @@ from jaxdecode.bench import compiled
 from jaxdecode.ops import summary
 from tests.ptx.launch import compile_kernel, emulated
 from tests.ptx.memory import Fault
+from tests.util import FULL
 
 pytestmark = pytest.mark.kernel
 
-FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
 F32, BF16, F16 = "float32", "bfloat16", "float16"
 
 # Temperature, top-k, top-p and min-p: each takes its own way through the sampler.
@@ -197,11 +196,11 @@ class KernelsTest(parameterized.TestCase):
     def test_summary_of_a_shard(self, width, dtype, shifted):
         logits = jnp.asarray(awkward_rows(width, dtype))
         scale = jnp.linspace(0.5, 2, len(logits))
-        phase = jnp.array([0, 1, 127, 64, 96, 5, 33, 2, 100]) * shifted
+        phase = jnp.array([0, 1, 127, 64, 96, 5, 33, 2, 100])
 
         def summarise(implementation):
-            maxima, masses = summary.summarise(
-                logits, scale, phase, shifted=shifted, implementation=implementation
+            maxima, masses = summary.of_shard(
+                logits, implementation, scale, phase if shifted else None
             )
             return maxima, jnp.where(maxima == jnp.inf, 0, masses)  # A bad group has no mass.
 

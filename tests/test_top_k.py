@@ -33,6 +33,7 @@ class TopKTest(parameterized.TestCase):
     def test_longest_list(self, implementation):
         self.assert_matches(awkward_logits(1, 2, 40000, jnp.bfloat16)[1:], 256, implementation)
 
+    @np.errstate(invalid="ignore")  # Signalling NaNs.
     def test_random_bit_patterns(self):
         bits = np.random.default_rng(2).integers(2**32, size=(40, 700), dtype=np.uint32)
         for k in (3, 700):
