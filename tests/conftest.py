@@ -7,9 +7,6 @@ from pathlib import Path
 import jax
 import pytest
 
-# Without a driver, the CUDA plugin's check of its libraries takes seconds and fills stderr.
-if os.getenv("JAX_PLATFORMS") == "cpu":
-    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
 jax.config.update("jax_num_cpu_devices", 8)
 
 KERNELS_SUPPORTED = jax.__version_info__ >= (0, 11, 2)

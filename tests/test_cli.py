@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,11 @@ for name in ("huggingface_hub", "jinja2", "PIL", "rich", "safetensors", "tokeniz
 from jaxdecode.cli import main
 sys.exit(main())
 """
+
+
+def stderr_of(process):
+    """Less what the CUDA plugin, which the compile tests need, logs when it finds no driver."""
+    return re.sub(r"(?m)^.*(absl::InitializeLog|cudart_stub).*\n", "", process.stderr.read())
 
 
 class CommandLineTest(DemoTestCase):
@@ -79,13 +85,13 @@ class CommandLineTest(DemoTestCase):
 
     def test_missing_demo_extra(self):
         process = self.start("-c", WITHOUT_DEMO_EXTRA, "run", "demo")
-        self.assertRegex(process.stderr.read(), r"\Ajaxdecode: .*'jaxdecode\[demo\]'.\n\Z")
+        self.assertRegex(stderr_of(process), r"\Ajaxdecode: .*'jaxdecode\[demo\]'.\n\Z")
         self.assertEqual(process.wait(), 2)
 
     def test_offline_without_the_model(self):
         pytest.importorskip("jaxdecode.demo.pretrained")
         process = self.start("-m", "jaxdecode", "run", self.config([{"prompt": "x"}], model="a/b"))
-        self.assertRegex(process.stderr.read(), r"\Ajaxdecode: cannot download the model .*\n\Z")
+        self.assertRegex(stderr_of(process), r"\Ajaxdecode: cannot download the model .*\n\Z")
         self.assertEqual(process.wait(), 2)
 
     def test_closed_pipe(self):
@@ -93,16 +99,14 @@ class CommandLineTest(DemoTestCase):
         os.close(reader)
         process = self.start("-m", "jaxdecode", "run", stdout=writer)
         os.close(writer)
-        self.assertEqual((process.stderr.read(), process.wait()), ("", 141))
+        self.assertEqual((stderr_of(process), process.wait()), ("", 141))
 
     def test_ctrl_c_without_the_demo_extra(self):
         path = self.config([{"prompt_length": 8, "max_new_tokens": 100}] * 200, model=SIZES)
         process = self.start("-c", WITHOUT_DEMO_EXTRA, "run", path)
         self.assertTrue(any(line.startswith("Generating") for line in process.stderr))
         process.send_signal(signal.SIGINT)
-        self.assertEqual(
-            (process.stderr.read(), process.wait()), ("jaxdecode: interrupted.\n", 130)
-        )
+        self.assertEqual((stderr_of(process), process.wait()), ("jaxdecode: interrupted.\n", 130))
 
 
 class OpsConfigTest(DemoTestCase):

@@ -11,29 +11,32 @@ Params: TypeAlias = dict[str, Any]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Weights: TypeAlias = Mapping[str, np.ndarray]  # Named and laid out as in a checkpoint.
 
+# A GPU's default precision rounds float32 operands to 10 bits, which changes greedy tokens.
+_EXACT = jax.lax.Precision.HIGHEST
+
 
 def contract(subscripts: str, x: jax.Array, stored: jax.Array) -> jax.Array:
-    """A float32 einsum of activations with weights or a cache, multiplied in the stored dtype.
-
-    A GPU's default precision rounds float32 operands to 10 bits, which changes greedy tokens.
-    """
+    """A float32 einsum of activations with a cache, multiplied in the stored dtype."""
     return jnp.einsum(
         subscripts,
         x.astype(stored.dtype),
         stored,
-        precision=jax.lax.Precision.HIGHEST,
+        precision=_EXACT,
         preferred_element_type=jnp.float32,
     )
 
 
 def linear(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return contract("ti,io->to", x, matrix)
+    """`x @ matrix.T`. A CPU repacks a product's right side on every call, so `x` goes there."""
+    columns = jax.lax.optimization_barrier(x.T.astype(matrix.dtype))  # Or XLA swaps them back.
+    product = jnp.dot(matrix, columns, precision=_EXACT, preferred_element_type=jnp.float32)
+    return jax.lax.optimization_barrier(product).T
 
 
 @jax.jit(static_argnames="dtype")
 def as_matrix(*parts: np.ndarray, dtype: str) -> jax.Array:
-    """Joins `[out, in]` weights into one `[in, out]` matrix, the fastest layout on a CPU."""
-    return jnp.concatenate(parts).T.astype(dtype)
+    """Joins `[out, in]` weights that share an input."""
+    return jnp.concatenate(parts).astype(dtype)
 
 
 def as_vector(*parts: np.ndarray) -> jax.Array:

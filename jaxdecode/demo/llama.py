@@ -107,14 +107,15 @@ class Llama:
                 "down": matrix("mlp.down"),
             }
 
-        embedding = weights["model.embed_tokens.weight"]
-        head = embedding if self.tie_word_embeddings else weights["lm_head.weight"]
+        embedding = head = as_matrix(weights["model.embed_tokens.weight"], dtype=dtype)
+        if not self.tie_word_embeddings:
+            head = as_matrix(weights["lm_head.weight"], dtype=dtype)
         return {
-            "embedding": jax.device_put(embedding).astype(dtype),
+            "embedding": embedding,
             # A list, not a stack to scan over: XLA would copy each layer's slice on every step.
             "layers": [layer(f"model.layers.{i}") for i in range(self.num_hidden_layers)],
             "norm": as_vector(weights["model.norm.weight"]),
-            "head": as_matrix(head, dtype=dtype),
+            "head": head,
         }
 
     def new_cache(self, slots: int, max_len: int, dtype: str) -> Cache:
