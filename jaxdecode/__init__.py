@@ -1,5 +1,6 @@
 """The decode step of language models: all between the last layer and the next input."""
 
+from jaxdecode import paddle
 from jaxdecode.loops.batching import Batcher, StepReport
 from jaxdecode.loops.beam_search import beam_search
 from jaxdecode.loops.beams import BeamResult, BeamState, beam_finalize, beam_init, beam_step
@@ -52,6 +53,7 @@ __all__ = [
     "locate_items",
     "logprobs",
     "min_p_filter",
+    "paddle",
     "rebuild_padding",
     "remove_padding",
     "restore_padding",

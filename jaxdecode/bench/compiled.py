@@ -232,7 +232,7 @@ def _result_bytes(shape: str, op: str) -> int:
         math.prod(map(int, re.findall(r"\d+", dims))) * int(bits or 8) // 8
         for bits, dims in re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", shape)
     ]
-    # The shapes of these two list their operands, then their results.
-    if op in ("all-gather-start", "collective-permute-start"):
+    # These shapes list their operands, then their results.
+    if op in ("all-gather-start", "collective-permute-start") or shape.startswith("(("):
         sizes = sizes[len(sizes) // 2 :]
     return sum(sizes)
