@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import tempfile
-import unittest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +15,6 @@ from jaxdecode import cli
 from jaxdecode.demo.llama import Llama
 from jaxdecode.demo.table import Table
 from jaxdecode.demo.vision import VisionTower
-from tests.util import FULL
-
-slow = unittest.skipUnless(FULL, "set JAXDECODE_TEST_FULL=1")
 
 # Ids 0 to 255 are the bytes, and these follow.
 SPECIAL_TOKENS = ["<s>", "</s>", "<image>", "<fake_token_around_image>", "<global-img>"]

@@ -15,7 +15,7 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode.demo import config, ops
-from tests.demo_util import SIZES, DemoTestCase, main, slow
+from tests.demo_util import SIZES, DemoTestCase, main
 
 WITHOUT_DEMO_EXTRA = """
 import signal, sys
@@ -121,7 +121,6 @@ class OpsConfigTest(DemoTestCase):
         self.assertEqual(masked["result"][0], "-inf")
         self.assertEqual(best, {"op": "top_k", "values": [7], "indices": [1]})
 
-    @slow
     def test_shipped(self):
         results = {result.pop("op"): result for result in main("run", "ops", "--json").results}
         self.assertCountEqual(results, ops.OPS)

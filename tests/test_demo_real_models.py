@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
-from tests.demo_util import DemoTestCase, main, slow
+from tests.demo_util import DemoTestCase, main
 from tests.util import DATA, IMPLEMENTATIONS, load_json
 
 pytest.importorskip("jaxdecode.demo.pretrained")
@@ -31,7 +31,6 @@ class SmolLM2Test(DemoTestCase):
     def test_first_tokens_interpret(self):
         self.check_greedy(TEXT["cases"][:1], 3, "--implementation", IMPLEMENTATIONS[1])
 
-    @slow
     def test_all_tokens_interpret(self):
         self.check_greedy(TEXT["cases"], 24, "--implementation", IMPLEMENTATIONS[1])
 
@@ -49,7 +48,6 @@ class SmolLM2Test(DemoTestCase):
             scores = [beam["score"] for beam in result["beams"]]
             np.testing.assert_allclose(scores, reference["sequences_scores"], rtol=2e-5, atol=1e-4)
 
-    @slow
     def test_demo_config(self):
         outcome = main("run", "demo")
         self.assertEqual(outcome.status, 0)
@@ -61,7 +59,6 @@ class SmolVLMTest(DemoTestCase):
         self.check_greedy(100)
 
     @parameterized.parameters(64, 512)
-    @slow
     def test_greedy_at_other_budgets(self, budget):
         self.check_greedy(budget)
 
@@ -79,6 +76,5 @@ class SmolVLMTest(DemoTestCase):
         outcome = self.generate(requests, **top)
         self.assertEqual(outcome.tokens, [case["greedy_ids"] for case in VISION["cases"]])
 
-    @slow
     def test_image_config(self):
         self.assertIn("house", main("run", "image", "--json").results[1]["text"])

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode.demo.trace import LEGEND
-from tests.demo_util import EOS, IMAGE, SIZES, WEIGHTS, DemoTestCase, main, slow, weights_that_say
+from tests.demo_util import EOS, IMAGE, SIZES, WEIGHTS, DemoTestCase, main, weights_that_say
 from tests.oracles import llama as oracle
 from tests.util import DATA, IMPLEMENTATIONS
 
@@ -36,7 +36,6 @@ class SampledTest(DemoTestCase):
     def test_greedy_equals_the_oracle(self):
         self.check_greedy(budget=70, slots=3)
 
-    @slow
     def test_fewer_tokens_than_slots(self):
         self.check_greedy(budget=1, slots=2)
 
@@ -47,7 +46,6 @@ class SampledTest(DemoTestCase):
         self.assertEqual(outcome.tokens, [expected(prompt) for prompt in prompts])
         self.assertRegex(outcome.stderr, r"30 tokens in .* tokens per second")
 
-    @slow
     def test_greedy_and_beams_interpret(self):
         self.checkpoint()
         requests = [greedy("abc", 2), beam("d", 1, 2)]
@@ -108,7 +106,6 @@ class SampledTest(DemoTestCase):
         self.assertEqual(re.findall(r"request (\d) failed", outcome.stderr), ["2", "4"])
 
     @parameterized.parameters("bfloat16", "float16")
-    @slow
     def test_half_precision(self, dtype):
         self.checkpoint(weights=weights_that_say("abcd"), vision=True)
         requests = [greedy("ab", 2, images=[RED]), beam("ab", 2, 2)]
@@ -164,7 +161,6 @@ class BeamTest(DemoTestCase):
         for found in outcome.results[1]["beams"]:
             self.assertIn(f"{found['score']:.4f}", printed)
 
-    @slow
     def test_penalties_are_per_request(self):
         self.checkpoint()
         outcome = self.generate([beam("abc", presence_penalty=-50), beam("abc")], **BUDGET)
