@@ -121,6 +121,7 @@ class XlaRow(Row):
 
     def masses_within(self, cut: Cut) -> tuple[jax.Array, jax.Array]:
         tokens, masses = self._within(cut)
+        # Using the count changes no mass, but keeps the fast two-result reduction of `tally`.
         return self._merge(jnp.where(tokens > 0, masses, 0.0)), self.firsts
 
     def measure(self, cut: Cut) -> Tally:
