@@ -12,6 +12,11 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-
 CUDA_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 comma := ,
 extras = $(1)$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
+# With no GPU, the tests that compile kernels need the CUDA plugin and ptxas. JAX and its plugin are
+# resolved together, since the plugin can lag a release behind. COMPILER=no leaves them out.
+COMPILER ?= $(if $(CUDA),no,yes)
+WHERE_KERNELS_RUN = sys_platform == "linux" and python_version >= "3.12"
+GPU_COMPILER = 'jax[cuda12-local]; $(WHERE_KERNELS_RUN)' 'nvidia-cuda-nvcc-cu12; $(WHERE_KERNELS_RUN)'
 
 HAS_KERNELS = -c 'import jax, sys; sys.exit(jax.__version_info__ < (0, 11, 2))'
 XLA_ONLY = echo "The kernels need Python 3.12 and JAX 0.11.2, so only the XLA path runs here." >&2
@@ -27,7 +32,7 @@ check bench: $(DEMO_VENV)/.ready
 
 test: $(TEST_VENV)/.ready
 	@$(TEST_VENV)/bin/python $(HAS_KERNELS) 2>/dev/null || $(XLA_ONLY)
-	$(if $(CUDA),XLA_PYTHON_CLIENT_PREALLOCATE=false,JAX_PLATFORMS=cpu) \
+	$(if $(CUDA),,JAX_PLATFORMS=cpu) \
 	  $(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: $(TEST_VENV)/.ready
@@ -43,21 +48,16 @@ define install
 	@test -n "$(PYTHON)" || { echo "jaxdecode needs Python 3.11 or newer." >&2; exit 1; }
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install -q uv
-	$(@D)/bin/uv pip install -q -p $(@D) '$(JAX)' -e '.[$(call extras,$(1))]'
+	$(@D)/bin/uv pip install -q -p $(@D) '$(JAX)' -e '.[$(call extras,$(1))]' $(2)
 endef
 
 $(DEMO_VENV)/.ready: pyproject.toml
 	$(call install,demo)
 	@touch $@
 
-# Without a GPU, the compile tests need the CUDA plugin and ptxas. The plugin complains at
-# start-up when there is no driver, which is why the demo has an environment of its own.
+# The plugin complains at start-up when there is no driver, so the demo has its own environment.
 $(TEST_VENV)/.ready: pyproject.toml
-	$(call install,dev)
-	@if [ -z "$(CUDA)" ] && [ "$$(uname)" = Linux ] && $(@D)/bin/python $(HAS_KERNELS); then \
-	  $(@D)/bin/uv pip install -q -p $(@D) nvidia-cuda-nvcc-cu12 \
-	    "jax-cuda12-plugin==$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')"; \
-	fi
+	$(call install,dev,$(if $(filter yes,$(COMPILER)),$(GPU_COMPILER)))
 	@touch $@
 
 clean:
