@@ -4,6 +4,7 @@ The block gets each beam's log-softmax normaliser from the summary, and selects 
 beams at once. So it rereads about k groups of 128 for a request, not k for each beam.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,27 +13,35 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
+from pallas_kernels import threads, threshold, tiles
+from pallas_kernels.order import Order
 from pallas_kernels.portable.beams import beam_offset, continuation
-from pallas_kernels.portable.ranking import MIN_FINITE_KEY, from_key, largest, to_key, total
+from pallas_kernels.portable.ranking import ABSENT, MIN_FINITE_KEY, from_key, to_key
 from pallas_kernels.selector import Scratch, Selector
-from pallas_kernels.summary import summarise
-from pallas_kernels.tiles import Ref
+from pallas_kernels.summary import load_summary, summarise
+from pallas_kernels.sweep import Rows
+from pallas_kernels.tiles import THREADS, Ref, largest, total
+
+# The threshold is guessed from one tile, which takes the best of all the beams at each place. Beams
+# favour the same groups, so each is turned by this many threads from the last, to hide fewer.
+_TURN = 37
 
 
-class _BeamSelector(Selector):
-    """Ranks by `continuation`, with each beam's shift and offset in `terms[beams, 2]`."""
+class _Beams(Rows):
+    """Ranks by `continuation`, given each beam's shift and offset."""
 
-    def __init__(
-        self, x: Ref, maxima: Ref, scratch: Scratch, request: jax.Array, terms: Ref
-    ) -> None:
-        beams = terms.shape[0]
-        super().__init__(x, maxima, scratch, first_row=request * beams, segments=beams)
+    def __init__(self, *args: Any, terms: tuple[Ref, Ref]) -> None:
+        super().__init__(*args)
         self.terms = terms
-        self.dtype = jnp.float32
 
     def score(self, segment: Any, values: jax.Array) -> jax.Array:
-        return continuation(values, self.terms[segment, 0], self.terms[segment, 1])
+        def look_up(ref: Ref) -> jax.Array:
+            if jnp.ndim(segment) == 0:
+                return ref[segment]
+            found = threads.gather(ref, segment)
+            return found if found.ndim == values.ndim else tiles.down(found, len(values))
+
+        return continuation(values, *map(look_up, self.terms))
 
 
 def beam_top_k(
@@ -46,44 +55,62 @@ def beam_top_k(
     requests, beams, width = logits.shape
     x = tiles.at_least_a_block(logits.reshape(requests * beams, width), -jnp.inf)
     maxima, *masses = summarise(x, scale=(lambda _: 1.0) if normalize else None)
+    height, blocks = maxima.shape[1] // THREADS, pl.cdiv(k, THREADS)
 
     def select_beams(request: jax.Array, x: Ref, maxima: Ref, beam_scores: Ref, *refs: Ref) -> None:
         *extra, scores, parents, tokens, terms, scratch = refs
 
         def prepare(beam: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             row = request * beams + beam
-            heads = tiles.load(maxima.at[row], tiles.COLUMNS)
-            top = largest(to_key(heads))
+            values = load_summary(maxima, row, turn=beam * _TURN)
+            top = largest(to_key(values))
             shift, log_mass = jnp.float32(0), jnp.float32(0)
             if normalize:
                 shift = from_key(top)
-                masses = tiles.load(extra[0].at[row], tiles.COLUMNS)
-                log_mass = jnp.log(total(masses * jnp.exp(heads - shift)))
+                masses = load_summary(extra[0], row, turn=beam * _TURN)
+                log_mass = jnp.log(total(masses * jnp.exp(values - shift)))
             elif shifts is not None:
                 shift = extra[0][request, beam]
             offset, bad = beam_offset(beam_scores[request, beam], top, log_mass)
-            terms[beam, 0], terms[beam, 1] = shift, offset
-            best = to_key(continuation(from_key(top), shift, offset))
-            return jnp.maximum(found[0], best), found[1] | bad
+            terms[0][beam], terms[1][beam] = shift, offset
+            keys = to_key(continuation(values, shift, offset))
+            return jnp.maximum(found[0], keys), found[1] | bad
 
-        top, bad = lax.fori_loop(0, beams, prepare, (jnp.int32(MIN_FINITE_KEY), jnp.bool_(False)))
-        selector = _BeamSelector(x, maxima, scratch, request, terms)
-        listed = lax.cond(
-            bad, lambda: jnp.int32(0), lambda: selector.shortlist(k, top, MIN_FINITE_KEY)
+        start = tiles.down(tiles.fill(ABSENT), height), jnp.bool_(False)
+        keys, bad = lax.fori_loop(0, beams, prepare, start)
+        order = Order(jnp.float32, largest(keys))
+        rows = _Beams(x, maxima, request * beams, order, scratch, beams, terms=terms)
+
+        def write(rank: jax.Array, where: jax.Array, *fields: jax.Array) -> None:
+            for ref, field in zip((scores, parents, tokens), fields, strict=True):
+                threads.scatter(ref.at[request], rank, field, where)
+
+        def write_found(
+            rank: jax.Array, ids: jax.Array, score: jax.Array, where: jax.Array
+        ) -> None:
+            parent, token = rows.split(ids)
+            write(rank, where, score, tiles.fill(0) + parent, token)
+
+        groups = min(beams * rows.groups, height * THREADS)
+        selector = Selector(rows, scratch, functools.partial(threshold.guess, order, keys, groups))
+        count = lax.cond(
+            ~bad & (order.top >= MIN_FINITE_KEY),
+            lambda: selector.best(k, MIN_FINITE_KEY, write_found),
+            lambda: jnp.int32(0),
         )
+        unfilled = tiles.fill(0, jnp.float32) + jnp.where(bad, jnp.float32(jnp.nan), -jnp.inf)
 
-        def write(rank: jax.Array, parent: Any, token: Any, score: jax.Array) -> None:
-            scores[request, rank] = score
-            parents[request, rank] = jnp.int32(parent)
-            tokens[request, rank] = jnp.int32(token)
-
-        selector.emit(k, listed, lambda rank, i, score: write(rank, *selector.split(i), score))
-        unfilled = jnp.where(bad, jnp.float32(jnp.nan), -jnp.inf)
-        pl.loop(jnp.minimum(listed, k), k)(lambda rank: write(rank, -1, -1, unfilled))
+        @pl.loop(0, tiles.steps(k - count, THREADS))
+        def _(block: jax.Array) -> None:
+            rank = count + block * THREADS + tiles.lanes()
+            write(rank, rank < k, unfilled, tiles.fill(-1), tiles.fill(-1))
 
     return tiles.launch(
         select_beams,
         tuple(jax.ShapeDtypeStruct((requests, k), t) for t in (jnp.float32, jnp.int32, jnp.int32)),
         {"request": requests},
-        [plgpu.SMEM((beams, 2), jnp.float32), Scratch.of(k)],
+        [
+            (plgpu.SMEM((beams,), jnp.float32),) * 2,
+            Scratch.of(maxima.shape[1], segments=beams, blocks=blocks),
+        ],
     )(x, maxima, beam_scores, *(masses if shifts is None else [shifts]))

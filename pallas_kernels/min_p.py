@@ -13,9 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import tiles
 from pallas_kernels.portable import min_p as rule
-from pallas_kernels.portable.ranking import GROUP, from_key, largest, to_key
-from pallas_kernels.summary import summarise
-from pallas_kernels.tiles import Ref
+from pallas_kernels.portable.ranking import GROUP, from_key, to_key
+from pallas_kernels.summary import load_summary, summarise
+from pallas_kernels.tiles import Ref, largest
 
 # A smaller tile is skipped more often, but every block reads the whole summary of its row.
 _TILE = 4096
@@ -28,7 +28,7 @@ def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
     def zero_below(
         row: jax.Array, tile: jax.Array, x: Ref, maxima: Ref, min_p: Ref, out: Ref
     ) -> None:
-        heads = tiles.load(maxima.at[row], tiles.COLUMNS)
+        heads = load_summary(maxima, row)
         least = rule.threshold(from_key(largest(to_key(heads))), min_p[row])
         firsts = tiles.positions(heads.shape[0]) * GROUP
 

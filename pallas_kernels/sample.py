@@ -1,147 +1,234 @@
 """Sampling in two kernels: the summary, then a block per row that runs `portable.sampler` on it.
 
-The logits are read once, and the random bits are made in the block. With a small k it rereads
-about k groups of 128. Otherwise it rereads the group that it draws, and only when the summary
-cannot vouch for the token, the groups that reach it.
+The logits are read once. The block reads the settings and the key as the caller has them, and
+makes its own random bits, so nothing is launched to prepare them. With top-k it rereads up to about
+k groups of 128. Otherwise it rereads the group that it draws, and only when the summary cannot
+vouch for the token, the groups that reach it.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
-from pallas_kernels.portable import sampler
+from pallas_kernels import threads, threshold, tiles
+from pallas_kernels.order import Order
+from pallas_kernels.portable import noise, sampler
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
     INT_MAX,
-    MAX_K,
-    MIN_FINITE_KEY,
+    TINY_KEY,
     Cut,
+    Goal,
     Tally,
-    largest,
+    from_key,
     logit_key,
-    smallest,
-    total,
 )
-from pallas_kernels.portable.row import Filters, Groups, Row, Shortlist
-from pallas_kernels.selector import Scratch, Selector, token_capacity
-from pallas_kernels.summary import summarise
-from pallas_kernels.tiles import SLAB, THREADS, Ref
+from pallas_kernels.portable.row import Groups, Row
+from pallas_kernels.portable.settings import Settings
+from pallas_kernels.selector import Found, Scratch, Selector
+from pallas_kernels.summary import load_summary, summarise
+from pallas_kernels.sweep import Rows, Slab
+from pallas_kernels.tiles import THREADS, Ref, largest, smallest, total
 
-_FILTER_DTYPES = jnp.float32, jnp.int32, jnp.float32, jnp.float32, jnp.int32
-# Lets half a slab's sums cross between warps behind one pair of barriers.
-_REDUCTION_BYTES = SLAB // 2 * THREADS * 4
-
-
-def sample(logits: jax.Array, keys: jax.Array, *parameters: jax.Array) -> jax.Array:
-    def draw(row: Row, filters: Filters, *words: jax.Array) -> jax.Array:
-        first, second = (word.astype(jnp.uint32) for word in words)
-        return sampler.sample(row, filters, (first, second))
-
-    return _map_rows(draw, jnp.int32, logits, parameters, keys[:, 0], keys[:, 1])
+_RUN = 16  # Neighbours that a thread weighs at a time.
 
 
-def cutoff(logits: jax.Array, *parameters: jax.Array) -> sampler.Cutoff:
+def sample(logits: jax.Array, keys: noise.Keys, settings: Settings) -> jax.Array:
+    def draw(row: Row, settings: Settings, index: jax.Array, keys: noise.Keys) -> jax.Array:
+        words = _own_row(keys.words, index)
+        number = None if keys.number is None else _own_row(keys.number, index)[0]
+        return sampler.sample(row, settings, noise.row_key((words[0], words[1]), number))
+
+    weighted = settings.top_p is not None
+    return _map_rows(draw, jnp.int32, logits, settings, keys, weighted=weighted)
+
+
+def cutoff(logits: jax.Array, settings: Settings) -> sampler.Cutoff:
+    def find(row: Row, settings: Settings, _: jax.Array) -> sampler.Cutoff:
+        return sampler.cutoff(row, settings)
+
     dtypes: Any = jnp.float32, Cut(jnp.int32, jnp.int32), jnp.float32
-    return _map_rows(sampler.cutoff, sampler.Cutoff(*dtypes), logits, parameters)
+    return _map_rows(find, sampler.Cutoff(*dtypes), logits, settings, weighted=True)
 
 
 def _map_rows(
     function: Callable[..., Any],
     dtypes: Any,
     logits: jax.Array,
-    parameters: tuple[jax.Array, ...],
-    *others: jax.Array,
+    settings: Settings,
+    *others: Any,
+    weighted: bool,
 ) -> Any:
-    """Stores the scalars `function(row, filters, *others)` for each row."""
-    rows, width = logits.shape
-    x = tiles.at_least_a_block(logits, -jnp.inf)
-    # One table, so that XLA prepares it in one launch however many of its columns are scalars.
-    columns = [*Filters.of(width, *parameters), *others]
-    table = jnp.stack([lax.bitcast_convert_type(column, jnp.int32) for column in columns], axis=1)
-    maxima, masses = summarise(x, table, scale=lambda row, table: _read(table, row, 0, jnp.float32))
-    groups = maxima.shape[1] * THREADS
+    """Stores the scalars `function(row, settings, index, *others)` for each row.
 
-    def select_token(
-        i: jax.Array, x: Ref, maxima: Ref, masses: Ref, table: Ref, *refs: Ref
-    ) -> None:
-        *outputs, within, scratch = refs
-        filters = Filters(*(_read(table, i, *column) for column in enumerate(_FILTER_DTYPES)))
-        others = [table[i, column] for column in range(len(filters), len(columns))]
-        row = _KernelRow(_LogitSelector(x, maxima, scratch, i), masses.at[i], within, filters.scale)
-        results = jax.tree.leaves(function(row, filters, *others))
+    `weighted` says whether its selections need the masses of their cuts.
+    """
+    x = tiles.at_least_a_block(logits, -jnp.inf)
+
+    def scale(index: jax.Array, *temperature: Ref) -> jax.Array | float:
+        return Settings(*(_own_row(ref, index)[...] for ref in temperature)).scale()
+
+    temperature = jax.tree.leaves(settings.temperature)
+    summary = summarise(x, *temperature, scale=None if settings.greedy else scale)
+    inputs, input_tree = jax.tree.flatten((x, summary, settings, others))
+
+    def select_token(index: jax.Array, *refs: Ref) -> None:
+        x, summary, settings, others = jax.tree.unflatten(input_tree, refs[: len(inputs)])
+        *outputs, scratch = refs[len(inputs) :]
+        settings = jax.tree.map(lambda ref: _own_row(ref, index)[...], settings)
+        row = _KernelRow(x, summary, index, scratch, logits.shape[1], settings.scale(), weighted)
+        results = jax.tree.leaves(function(row, settings, index, *others))
         for output, result in zip(outputs, results, strict=True):
-            output[i] = result
+            output[index] = result
 
     leaves, tree = jax.tree.flatten(dtypes)
-    results = tiles.launch(
-        select_token,
-        tuple(jax.ShapeDtypeStruct((rows,), dtype) for dtype in leaves),
-        {"row": rows},
-        [plgpu.SMEM((groups,), jnp.float32), Scratch.of(MAX_K, groups)],
-        reduction_scratch_bytes=_REDUCTION_BYTES,
-    )(x, maxima, masses, table)
-    return jax.tree.unflatten(tree, results)
+    out_type = tuple(jax.ShapeDtypeStruct((len(x),), dtype) for dtype in leaves)
+    scratch = Scratch.of(summary[0].shape[1])
+    kernel = tiles.launch(select_token, out_type, {"row": len(x)}, [scratch])
+    return jax.tree.unflatten(tree, kernel(*inputs))
 
 
-def _read(table: Ref, row: jax.Array, column: int, dtype: Any) -> jax.Array:
-    return lax.bitcast_convert_type(table[row, column], dtype)
+def _own_row(ref: Ref, index: jax.Array) -> Ref:
+    """An argument that all rows share has only one."""
+    return ref.at[index if ref.shape[0] > 1 else 0]
 
 
-class _LogitSelector(Selector):
-    def key(self, scores: jax.Array) -> jax.Array:
-        return logit_key(scores)
+class _LogitOrder(Order):
+    """A good row has no NaN, so floats can be compared as they are."""
+
+    def __init__(self, dtype: Any, top: jax.Array, scale: jax.Array | float) -> None:
+        super().__init__(dtype, top)
+        self.best, self.rate = from_key(top), scale * math.log2(math.e)
+
+    def key(self, values: jax.Array) -> jax.Array:
+        return logit_key(values)
+
+    def reaches(self, values: jax.Array, key: jax.Array) -> jax.Array:
+        return values >= self.least(key)
+
+    def least(self, key: jax.Array) -> jax.Array:
+        """The lowest value that reaches `key`. Every subnormal has the key 0."""
+        return from_key(
+            jnp.where(key > 0, jnp.maximum(key, TINY_KEY), jnp.minimum(key, 1 - TINY_KEY))
+        )
+
+    def weight(self, values: jax.Array) -> jax.Array:
+        return threads.exp2((values - self.best) * self.rate)
 
 
 class _KernelRow(Row):
-    def __init__(self, selector: Selector, masses: Ref, within: Ref, scale: jax.Array) -> None:
-        self.selector, self.masses, self.within, self.scale = selector, masses, within, scale
-        self.size, self.dtype = selector.width, selector.dtype
-        self.top = largest(selector.heads(0)[0])
+    def __init__(
+        self,
+        x: Ref,
+        summary: tuple[Ref, ...],
+        index: jax.Array,
+        scratch: Scratch,
+        size: int,
+        scale: jax.Array | float,
+        weighted: bool,
+    ) -> None:
+        maxima, *masses = (load_summary(ref, index) for ref in summary)
+        self.size, self.scratch, self.maxima = size, scratch, logit_key(maxima)
+        self.top = largest(self.maxima)
+        self.order = _LogitOrder(x.dtype, self.top, scale)
+        self.rows = Rows(x, summary[0], index, self.order, scratch)
+        if masses:
+            self.peaks = self.order.weight(maxima)
+            self.masses = masses[0] * self.peaks
+            self.whole = total(self.masses)
+            self.order.mass = self.whole if weighted else None
 
-    def groups(self) -> Groups:
-        keys, firsts = self.selector.heads(0)
-        masses = tiles.load(self.masses, tiles.COLUMNS) * self.weight(keys)
-        return Groups(keys, firsts, jnp.where(keys > ABSENT, masses, 0.0))
+    def weight(self, keys: jax.Array) -> jax.Array:
+        return self.order.weight(from_key(keys))
 
-    def masses_within(self, cut: Cut) -> tuple[jax.Array, jax.Array]:
-        def store(slot: jax.Array, keys: jax.Array, ids: jax.Array, _: None) -> None:
-            weights = jnp.where(cut.keeps(keys, ids), self.weight(keys), 0.0)
-            self.within[pl.ds(slot, SLAB)] = weights.sum(1)
+    def lanes(self) -> jax.Array:
+        return tiles.lanes()
 
-        selector, height = self.selector, self.selector.height
-        groups = selector.list_groups(cut)
-        selector.fold(groups, store, None)
-        listed = tiles.positions(height) < groups
-        masses = jnp.where(listed, tiles.load_rows(self.within, height), 0.0)
-        return masses, jnp.where(listed, tiles.load_rows(selector.scratch.groups, height), 0)
+    def positions(self, rows: int) -> jax.Array:
+        return tiles.positions(rows)
 
-    def measure(self, cut: Cut) -> Tally:
-        def add(_: jax.Array, keys: jax.Array, ids: jax.Array, sums: Tally) -> Tally:
-            kept = cut.keeps(keys, ids)
-            weights = jnp.where(kept, self.weight(keys), 0.0)
-            return Tally(sums.tokens + kept.astype(jnp.int32).sum(0), sums.mass + weights.sum(0))
+    def groups(self, wanted: jax.Array) -> Groups:
+        return Groups(self.masses, self.whole)
 
-        zeros = Tally(tiles.fill(0), tiles.fill(0, jnp.float32))
-        return Tally(*map(total, self.selector.fold(self.selector.list_groups(cut), add, zeros)))
+    def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
+        stage, height = self.scratch.values, len(masses)
+        threads.scatter(stage, tiles.positions(height), masses)
+        threads.barrier()
+        column = threads.gather(stage, jnp.minimum(tiles.lanes(), height - 1) * THREADS + index)
+        return tiles.down(jnp.where(tiles.lanes() < height, column, 0.0), 1)
 
-    def load(self, first: jax.Array) -> tuple[jax.Array, jax.Array]:
-        ids = self.selector.window(first) + tiles.lanes()
-        return jnp.where(ids >= first, logit_key(self.selector.load_group(first)), ABSENT), ids
+    def load(self, group: jax.Array) -> jax.Array:
+        ids = group * GROUP + tiles.lanes()
+        keys = logit_key(self.rows.take(jnp.minimum(ids, self.size - 1)))
+        return jnp.where(ids < self.size, keys, ABSENT)
 
-    def shortlist(self, k: jax.Array) -> Shortlist:
-        listed = self.selector.shortlist(k, self.top, MIN_FINITE_KEY, self.weight)
-        s, rows = self.selector.scratch, token_capacity(MAX_K) // GROUP
-        keys, *others = (tiles.load_rows(ref, rows) for ref in (s.keys, s.ids, s.rank, s.before))
-        return Shortlist(jnp.where(tiles.positions(rows) < listed, keys, ABSENT), *others)
+    def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
+        stage, order = self.scratch.values, self.order
+        places = tiles.positions(self.rows.height)
+        with_ties, without = order.least(cut.key), order.least(cut.key + 1)
 
-    def winner(self, scores: jax.Array, ids: jax.Array) -> jax.Array:
+        def add(slab: Slab, tokens: jax.Array) -> jax.Array:
+            ties = tiles.iota(slab.values.shape, 0) <= slab.if_valid(cut.last - slab.first, -1)
+            kept = slab.values >= jnp.where(ties, with_ties, slab.if_valid(without, jnp.inf))
+            mass = jnp.where(kept, order.weight(slab.values), 0.0).sum(0)
+            for distance in (1, 2, 4):  # Eight threads share a group.
+                mass += threads.shuffle(mass, distance)
+            leads = (tiles.lanes() & 7 == 0) & (slab.valid != 0)
+            threads.scatter(stage, (slab.first + (_RUN - 1)) >> 7, mass, where=leads)
+            return tokens + kept.astype(jnp.int32).sum(0)
+
+        threads.scatter(stage, places, tiles.down(tiles.fill(0, jnp.float32), len(places)))
+        tokens = total(self.rows.fold(cut.key, add, tiles.fill(0), _RUN))
+        threads.barrier()
+        masses = threads.gather(stage, places)
+        return Tally(tokens, total(masses)), masses
+
+    def nothing_found(self) -> Found:
+        return Found.nothing()
+
+    def find(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
+        def mass_below(key: jax.Array) -> jax.Array:
+            rest = jnp.where(self.maxima >= key, self.masses - self.peaks, self.masses)
+            return total(jnp.minimum(rest, GROUP * self.weight(key)))
+
+        def guess(goal: Goal) -> jax.Array:
+            bound = None if self.order.mass is None else mass_below
+            return threshold.guess(self.order, self.maxima, self.rows.groups, goal, bound)
+
+        return Selector(self.rows, self.scratch, guess).find(goal, earlier)
+
+    def best_listed(self, found: Found, score: Callable[..., jax.Array]) -> jax.Array:
+        s, length = self.scratch, found.listed.tokens
+
+        def one(block: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+            start = block * THREADS
+            keys = logit_key(tiles.load_lanes(s.values, start))
+            ids = tiles.load_lanes(s.ids, start)
+            scores = score(jnp.where(start + tiles.lanes() < length, keys, ABSENT), ids)
+            return jnp.maximum(scores, best[0]), jnp.where(scores > best[0], ids, best[1])
+
+        start = tiles.fill(0, jnp.float32), tiles.fill(0)
+        return self._winner(*lax.fori_loop(0, tiles.steps(length, THREADS), one, start))
+
+    def tally(self, chosen: jax.Array, masses: jax.Array) -> Tally:
+        return Tally(total(chosen), total(jnp.where(chosen, masses, 0.0)))
+
+    def pick(self, keys: jax.Array, lane: jax.Array) -> jax.Array:
+        return largest(jnp.where(tiles.lanes() == lane, keys, ABSENT))
+
+    def first(self, mask: jax.Array) -> jax.Array:
+        positions = tiles.lanes() if mask.ndim == 1 else tiles.positions(len(mask))
+        return smallest(jnp.where(mask, positions, INT_MAX))
+
+    def argmax(self, scores: jax.Array) -> jax.Array:
+        return self._winner(scores.sum(0) if scores.ndim == 2 else scores, tiles.lanes())
+
+    def _winner(self, scores: jax.Array, ids: jax.Array) -> jax.Array:
         bits = lax.bitcast_convert_type(scores, jnp.int32)  # None is negative.
         return smallest(jnp.where(bits == largest(bits), ids, INT_MAX))
 

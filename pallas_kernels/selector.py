@@ -1,14 +1,16 @@
-"""One block's access to summarised rows: it revisits only the groups that can matter.
+"""The one selection behind `top_k`, `beam_top_k`, `sample` and the exact cut, run by one block.
 
-`list_groups` lists the groups that reach a cut, and `fold` reloads them, 32 at a time. On those,
-`shortlist` finds the k best tokens:
+To find the shortest prefix of the ranking that meets a goal (so many tokens, or so much mass):
 
-1. The k best groups hold them. Search the summary for a cut with k groups, or a few more.
-2. Search those groups for a cut with k tokens, or a few more. The first try usually does.
-3. Compare every listed token with every other, for its rank and the mass ahead of it.
+1. Guess a threshold from the group maxima (`threshold.py`).
+2. Sweep the groups that reach it, once, and list the tokens that do, in order of id.
+3. If over 128 are listed, narrow the list to the 128 or fewer around the cut (`histogram.py`).
+4. Rank those finalists all against all (`ranks.py`), and read the cut off their prefix sums.
 
-A block may select from several rows together, as from the beams of a request. An id is then
-`segment * stride + token`.
+If the list overflows, or the guess was too high, step 3's histograms run on the row itself, and
+step 2 is repeated on the bracket that they leave. Ties need no search: they are listed in order of
+id and weigh the same, so arithmetic says which of them the cut falls on. A selection therefore
+sweeps a row at most twice to list, and once for each byte of the key.
 """
 
 from collections.abc import Callable
@@ -20,243 +22,243 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
-from pallas_kernels.compact import Compactor
-from pallas_kernels.portable.ranking import ABSENT, GROUP, Cut, Tally, search, to_key, total
-from pallas_kernels.tiles import SLAB, THREADS, Ref
+from pallas_kernels import lists, ranks, threads, tiles
+from pallas_kernels.histogram import Histogram
+from pallas_kernels.lists import Lister
+from pallas_kernels.order import Bracket
+from pallas_kernels.portable.ranking import ABSENT, MAX_K, Cut, Goal, Tally, from_key, select
+from pallas_kernels.sweep import Listed, Rows, Slab, Source
+from pallas_kernels.tiles import THREADS, WORD, Ref, smallest
 
-# How many more than k a search may settle for, before rounding up to a whole slab or block.
-_SPARE_GROUPS = 4
-_SPARE_TOKENS = 32
-_FETCHES = 8  # Scalar loads in flight.
-_WARPS = 4
-
-
-def _round_up(x: Any, multiple: int) -> Any:
-    return (x + (multiple - 1)) & -multiple
-
-
-def group_capacity(k: Any) -> Any:
-    return _round_up(k + _SPARE_GROUPS, SLAB)
-
-
-def token_capacity(k: Any) -> Any:
-    return _round_up(k + _SPARE_TOKENS, THREADS)
+# For k up to MAX_K, the list always holds the whole prefix. That is at worst k tokens up to the
+# slab where ties stop counting, that slab, and k better tokens after it.
+CAPACITY = 2 * MAX_K + WORD * THREADS
+_FETCHES = 8  # Loads that a thread has in flight when it fetches a list's values.
 
 
 class Scratch(NamedTuple):
-    """Shared memory. From `ids` on, it is the shortlist, by slot."""
+    """Shared memory."""
 
-    compactor: Compactor
-    groups: Ref  # The first id of each listed group.
-    ids: Ref
-    keys: Ref
-    values: Ref  # Scores, or in the sampler weights.
-    rank: Ref
-    before: Ref
+    lister: Lister
+    histogram: Histogram
+    groups: Ref  # The groups that a sweep reads.
+    ids: Ref  # The list.
+    values: Ref
+    slots: Ref  # The finalists' places in the list.
+    keys: Ref  # Their keys, once ranked in order of rank.
+    masses: Ref  # The mass up to and including each rank.
 
     @staticmethod
-    def of(k: int, groups: int = 0) -> "Scratch":
-        def buffer(size: int, dtype: Any) -> Any:
-            return plgpu.SMEM((size + THREADS,), dtype)  # Lists are written in whole blocks.
-
-        dtypes = jnp.int32, jnp.int32, jnp.float32, jnp.int32, jnp.float32
+    def of(groups: int, *, segments: int = 1, blocks: int = 1) -> "Scratch":
+        """For rows of so many `groups`, with `blocks` of 128 finalists."""
         return Scratch(
-            Compactor.scratch(),
-            buffer(max(groups, group_capacity(k)), jnp.int32),
-            *(buffer(token_capacity(k), dtype) for dtype in dtypes),
+            Lister.scratch(),
+            Histogram.scratch(),
+            Rows.scratch(groups, segments),
+            plgpu.SMEM((CAPACITY,), jnp.int32),
+            plgpu.SMEM((max(CAPACITY, groups),), jnp.float32),  # The sampler reuses it for groups.
+            plgpu.SMEM((blocks * THREADS,), jnp.int32),
+            plgpu.SMEM((blocks * THREADS,), jnp.int32),
+            plgpu.SMEM((THREADS,), jnp.float32),
         )
 
 
+class Found(NamedTuple):
+    """A cut, and what shared memory holds from finding it."""
+
+    cut: Cut
+    tally: Tally
+    listed: Bracket
+    ranked: Bracket
+
+    @classmethod
+    def nothing(cls) -> "Found":
+        zero = jnp.int32(0)
+        empty = Bracket(zero, zero, zero, Tally.empty())
+        return cls(Cut.at(ABSENT), Tally.empty(), empty, empty)
+
+
 class Selector:
-    """Selects from `segments` consecutive rows of `x`, beginning at `first_row`.
+    """Selects from `rows`. `guess` gives a first threshold for a goal."""
 
-    Subclasses may rank by a score of the value, which must not decrease with it.
-    """
+    def __init__(self, rows: Rows, scratch: Scratch, guess: Callable[[Goal], jax.Array]) -> None:
+        self.rows, self.order, self.scratch, self.guess = rows, rows.order, scratch, guess
 
-    def __init__(
-        self, x: Ref, maxima: Ref, scratch: Scratch, first_row: jax.Array, segments: int = 1
-    ) -> None:
-        self.x, self.maxima, self.scratch = x, maxima, scratch
-        self.first_row, self.segments = first_row, segments
-        self.width, self.height = x.shape[1], maxima.shape[1]
-        self.stride = self.height * THREADS * GROUP
-        self.dtype = x.dtype  # What scores are rounded to.
-        scratch.compactor.reset()
+    def find(self, goal: Goal, earlier: Found) -> Found:
+        """The shortest prefix that meets `goal`, which must be no longer than an `earlier` one."""
 
-    def score(self, segment: Any, values: jax.Array) -> jax.Array:
-        return values.astype(jnp.float32)
-
-    def key(self, scores: jax.Array) -> jax.Array:
-        return to_key(scores)
-
-    def split(self, ids: jax.Array) -> tuple[Any, jax.Array]:
-        """The segments and tokens of `ids`."""
-        if self.segments == 1:
-            return 0, ids
-        return lax.div(ids, self.stride), lax.rem(ids, self.stride)
-
-    def heads(self, segment: Any, rows: slice | None = None) -> tuple[jax.Array, jax.Array]:
-        """The key of each group's best token, and its first id, for rows of the summary."""
-        rows = rows or slice(0, self.height)
-        maxima = tiles.load(self.maxima.at[self.first_row + segment, rows], tiles.COLUMNS)
-        tokens = (tiles.positions(maxima.shape[0]) + rows.start * THREADS) * GROUP
-        keys = jnp.where(tokens < self.width, self.key(self.score(segment, maxima)), ABSENT)
-        return keys, tokens + segment * self.stride
-
-    def over_segments(self, step: Callable[[Any, Any], Any], init: Any) -> Any:
-        return step(0, init) if self.segments == 1 else lax.fori_loop(0, self.segments, step, init)
-
-    def list_groups(self, cut: Cut) -> jax.Array:
-        """Lists the groups that reach `cut`, and returns how many there are."""
-        compactor, listed = self.scratch.compactor, self.scratch.groups
-
-        def add(segment: Any, length: jax.Array) -> jax.Array:
-            for top in range(0, self.height, SLAB):
-                mask = cut.keeps(*self.heads(segment, slice(top, min(top + SLAB, self.height))))
-
-                def first_id(row: jax.Array, column: jax.Array, top: int = top) -> jax.Array:
-                    return ((top + row) * THREADS + column) * GROUP + segment * self.stride
-
-                length = compactor.append(mask, first_id, listed, length)
-            return length
-
-        length = self.over_segments(add, jnp.int32(0))
-        listed[pl.ds(length, THREADS)] = tiles.fill(0)  # The last slab reads past the end.
-        return length
-
-    def window(self, first: jax.Array) -> jax.Array:
-        """Where the load of a group starts: the last overlaps its neighbour, to stay in the row."""
-        if self.width % GROUP == 0:
-            return first
-        return first - jnp.maximum(self.split(first)[1] - (self.width - GROUP), 0)
-
-    def load_group(self, first: jax.Array) -> jax.Array:
-        segment, start = self.split(self.window(first))
-        return self.score(segment, tiles.load_lanes(self.x.at[self.first_row + segment], start))
-
-    def fold(self, groups: jax.Array, step: Callable[..., Any], init: Any) -> Any:
-        """Folds `step(slot, keys, ids, carry)` over slabs of the `groups` listed groups."""
-        listed = self.scratch.groups
-
-        def load_slab(slab: jax.Array, carry: Any) -> Any:
-            slot = slab * SLAB
-            scores = tiles.stack([self.load_group(listed[slot + i]) for i in range(SLAB)])
-            firsts = tiles.load_across(listed, slot)
-            ids = self.window(firsts) + tiles.iota(scores.shape, 1)
-            present = tiles.iota(scores.shape, 0) < groups - slot
-            if self.width % GROUP:
-                present &= ids >= firsts
-            return step(slot, jnp.where(present, self.key(scores), ABSENT), ids, carry)
-
-        return lax.fori_loop(0, tiles.steps(groups, SLAB), load_slab, init)
-
-    def shortlist(
-        self,
-        k: Any,
-        top: jax.Array,
-        floor: int,
-        weigh: Callable[[jax.Array], jax.Array] | None = None,
-    ) -> jax.Array:
-        """Lists and ranks at least the `k` best tokens with keys from `floor` to `top`.
-
-        Returns how many it listed: fewer than `k` only if there are no more. With `weigh`, which
-        maps keys to weights, it also sums the weight ahead of each.
-        """
-
-        def find(count: Callable[[Cut], jax.Array], floor: Any, capacity: Any) -> Any:
-            return search(
-                lambda cut: Tally(count(cut), jnp.float32(0)),
-                lambda tally: tally.tokens >= k,
-                floor=floor,
-                top=top,
-                size=self.segments * self.stride,
-                dtype=self.dtype,
-                settle_for=capacity,
+        def unless_from_top(bracket: Bracket, make: Callable[[], Bracket]) -> Bracket:
+            return lax.cond(
+                (bracket.tokens == 0) | (bracket.above.tokens > 0), make, lambda: bracket
             )
 
-        cut, _ = find(self._count_groups, floor, group_capacity(k))
-        groups = self.list_groups(cut)
-        capacity = token_capacity(k)
-        # Each probe lists what it finds, if that fits, and the last probe is the one that does.
-        _, tally = find(lambda cut: self._list_tokens(cut, groups, capacity), cut.key, capacity)
-        blocks = tiles.steps(tally.tokens, THREADS)
-        pl.loop(0, blocks)(lambda block: self._fetch(block * THREADS, tally.tokens, weigh))
-        pl.loop(0, blocks)(lambda block: self._rank(block * THREADS, tally.tokens, bool(weigh)))
-        return tally.tokens
+        listed = unless_from_top(earlier.listed, lambda: self._list(goal))
+        ranked = unless_from_top(earlier.ranked, lambda: self._rank(listed, goal))
+        return Found(*self._read_cut(ranked, goal), listed, ranked)
 
-    def emit(self, k: int, listed: jax.Array, write: Callable[..., None]) -> None:
-        """Calls `write(rank, id, score)` for the `k` best. It may use scalar operations only."""
+    def best(self, k: int, floor: int, write: Callable[..., None]) -> jax.Array:
+        """Calls `write(ranks, ids, values, where)` to cover the `k` best keys from `floor` up.
+
+        Returns how many there are, or more if there are more than `k`.
+        """
+        s, goal = self.scratch, Goal(jnp.int32(k), jnp.float32(jnp.inf), jnp.int32(floor))
+        [room] = s.slots.shape
+        listed = self._list(goal)
+
+        def exactly_k() -> jax.Array:
+            cut, _ = self._read_cut(self._rank(listed, goal), goal)
+
+            def add(slab: Slab, length: jax.Array) -> jax.Array:
+                ids = threads.gather_run(s.ids, slab.first, length=len(slab.values), step=4)
+                word = lists.pack(cut.keeps(self.order.key(slab.values), ids)) & slab.valid
+                return s.lister.append(s.slots, length, word, slab.first)
+
+            count = Listed(s.values, listed.tokens).fold(None, add, jnp.int32(0), WORD)
+            threads.barrier()
+            return count
+
+        count = lax.cond(listed.tokens > room, exactly_k, lambda: self._all_are_finalists(listed))
+
+        @pl.loop(0, room // THREADS)
+        def sort_block(block: jax.Array) -> None:
+            self._sort_block(block * THREADS, count)
+
+        @pl.loop(0, tiles.steps(count, THREADS))
+        def write_block(block: jax.Array) -> None:
+            start, rank = block * THREADS, tiles.lanes()
+            if room > THREADS:
+                rank += ranks.in_other_blocks(s.keys, block, tiles.load_lanes(s.keys, start))
+            slots = tiles.load_lanes(s.slots, start)
+            wanted = (start + tiles.lanes() < count) & (rank < k)
+            write(rank, threads.gather(s.ids, slots), threads.gather(s.values, slots), wanted)
+
+        return count
+
+    def _list(self, goal: Goal) -> Bracket:
+        """Lists a bracket that holds the cut. For k up to `MAX_K`, it starts at the top."""
+        s, order, floor = self.scratch, self.order, self.order.round_up(goal.floor)
+
+        def narrowed(bracket: Bracket) -> tuple[Bracket, jax.Array]:
+            bracket = self._narrow(self.rows, bracket, goal, CAPACITY - MAX_K)
+            from_top = Bracket.from_top(order, bracket.low), jnp.int32(0)
+            return select(goal.tokens <= MAX_K, from_top, self._skip_ties(bracket, goal))
+
+        def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            bracket, second, _ = state
+            bracket, skip = lax.cond(
+                second, lambda: narrowed(bracket), lambda: (bracket, jnp.int32(0))
+            )
+            tokens = self._collect(self.rows, bracket, goal, skip, s.ids)
+            enough = (tokens >= goal.tokens) | (goal.mass < jnp.inf) | (bracket.low <= floor)
+            done = second | (enough & (tokens <= CAPACITY))
+            low = jnp.where(second | enough, bracket.low, floor)
+            return bracket._replace(low=low, tokens=tokens), jnp.bool_(True), done
+
+        start = Bracket.from_top(order, self.guess(goal)), jnp.bool_(False), jnp.bool_(False)
+        bracket, _, _ = lax.while_loop(lambda state: ~state[2], attempt, start)
+        length = jnp.minimum(bracket.tokens, CAPACITY)
+
+        @pl.loop(0, tiles.steps(length, _FETCHES * THREADS))
+        def fetch(step: jax.Array) -> None:
+            slots = step * (_FETCHES * THREADS) + tiles.positions(_FETCHES)
+            ids = threads.gather(s.ids, jnp.minimum(slots, length - 1))
+            threads.scatter(s.values, slots, self.rows.take(ids))
+
+        threads.barrier()
+        return bracket._replace(tokens=length)
+
+    def _rank(self, listed: Bracket, goal: Goal) -> Bracket:
+        """Ranks a bracket of at most 128 listed tokens that holds the cut."""
+        s, order = self.scratch, self.order
+
+        def narrowed() -> Bracket:
+            source = Listed(s.values, listed.tokens)
+            bracket = listed._replace(low=jnp.maximum(listed.low, order.round_up(goal.floor)))
+            bracket = self._narrow(source, bracket, goal, THREADS)
+            bracket, skip = self._skip_ties(bracket, goal)
+            tokens = self._collect(source, bracket, goal, skip, s.slots)
+            return bracket._replace(tokens=jnp.minimum(tokens, THREADS))
+
+        def whole() -> Bracket:
+            return listed._replace(tokens=self._all_are_finalists(listed))
+
+        ranked = lax.cond(listed.tokens > THREADS, narrowed, whole)
+        self._sort_block(0, ranked.tokens)
+        if order.mass is not None:
+            weights = order.weight(from_key(tiles.load_lanes(s.keys, 0)))
+            weights = jnp.where(tiles.lanes() < ranked.tokens, weights, 0.0)
+            s.masses[...] = (s.lister.prefix_sum(weights)[0] + weights) + ranked.above.mass
+        return ranked
+
+    def _read_cut(self, ranked: Bracket, goal: Goal) -> tuple[Cut, Tally]:
+        s, rank, weighted = self.scratch, tiles.lanes(), self.order.mass is not None
+        masses = tiles.load_lanes(s.masses, 0) if weighted else jnp.float32(0)
+        following = threads.gather(s.keys, jnp.minimum(rank + 1, THREADS - 1))
+        ends = goal.ends(Tally(rank + (ranked.above.tokens + 1), masses), following)
+        last = smallest(jnp.where(ends, rank, THREADS - 1))
+        tally = Tally(ranked.above.tokens + last + 1, s.masses[last] if weighted else masses)
+        return Cut(s.keys[last], s.ids[s.slots[last]]), tally
+
+    def _narrow(self, source: Source, bracket: Bracket, goal: Goal, room: int) -> Bracket:
+        """Counts `bracket`, and narrows it to `room` tokens or to one key."""
         s = self.scratch
 
-        @plgpu.warp_map
-        def _(warp: jax.Array) -> None:
-            @pl.loop(0, tiles.steps(listed - warp, _WARPS))
-            def _(i: jax.Array) -> None:
-                slot = i * _WARPS + warp
-                rank = s.rank[slot]
-                pl.when(rank < k)(lambda: write(rank, s.ids[slot], s.values[slot]))
+        def step(state: tuple[Bracket, jax.Array]) -> tuple[Bracket, jax.Array]:
+            bracket = s.histogram.narrow(source, self.order, s.lister, state[0], goal)
+            return bracket, (bracket.tokens > room) & (bracket.low < bracket.high)
 
-    def _count_groups(self, cut: Cut) -> jax.Array:
-        def add(segment: Any, counts: jax.Array) -> jax.Array:
-            return counts + cut.keeps(*self.heads(segment)).astype(jnp.int32).sum(0)
+        return lax.while_loop(lambda state: state[1], step, (bracket, jnp.bool_(True)))[0]
 
-        return total(self.over_segments(add, tiles.fill(0)))
+    def _skip_ties(self, bracket: Bracket, goal: Goal) -> tuple[Bracket, jax.Array]:
+        """If `bracket` is one key, counts the ties that are well ahead of the cut as above it."""
+        above, weight = bracket.above, jnp.float32(0)
+        needed = jnp.minimum(goal.tokens - above.tokens, bracket.tokens)
+        if self.order.mass is not None:
+            weight = self.order.weight(from_key(bracket.low))
+            by_mass = jnp.minimum((goal.mass - above.mass) / weight, 2.0**30)
+            needed = jnp.where(
+                by_mass == by_mass, jnp.minimum(needed, by_mass.astype(jnp.int32)), 0
+            )
+        # Aim at the middle of the finalists, in case rounding puts the cut a little earlier.
+        skip = jnp.where(bracket.low == bracket.high, jnp.maximum(needed - THREADS // 2, 0), 0)
+        above = Tally(above.tokens + skip, above.mass + skip.astype(jnp.float32) * weight)
+        return bracket._replace(above=above), skip
 
-    def _list_tokens(self, cut: Cut, groups: jax.Array, capacity: Any) -> jax.Array:
-        s = self.scratch
+    def _collect(
+        self, source: Source, bracket: Bracket, goal: Goal, skip: jax.Array, out: Ref
+    ) -> jax.Array:
+        """Writes the ids in `bracket` to `out`, less the first `skip`.
 
-        def add(slot: jax.Array, keys: jax.Array, ids: jax.Array, length: jax.Array) -> jax.Array:
-            def token_id(row: jax.Array, column: jax.Array) -> jax.Array:
-                own = tiles.iota(keys.shape, 0) == tiles.down(row)
-                first = jnp.where(own, tiles.load_across(s.groups, slot), 0).sum(0)
-                return self.window(first) + column
+        Returns how many there are, or just more than `out` holds.
+        """
+        order = self.order
 
-            mask = cut.keeps(keys, ids)
-            longer = length + total(mask)
+        def add(slab: Slab, length: jax.Array) -> jax.Array:
+            # Once the goal's count is listed, a later token of the lowest key cannot be needed.
+            low = bracket.low + (length >= goal.tokens).astype(jnp.int32)
+            inside = order.reaches(slab.values, low) & ~order.reaches(slab.values, bracket.high + 1)
+            word = lists.pack(inside) & slab.valid
+            return self.scratch.lister.append(out, length, word, slab.first)
 
-            @pl.when((longer > length) & (longer <= capacity))
-            def _() -> None:
-                s.compactor.append(mask, token_id, s.ids, length)
-
-            return longer
-
-        length = self.fold(groups, add, jnp.int32(0))
-        s.ids[pl.ds(jnp.minimum(length, capacity), THREADS)] = tiles.fill(0)
+        length = source.fold(bracket.low, add, -skip, WORD, lambda length: length <= out.shape[0])
+        threads.barrier()
         return length
 
-    def _fetch(self, start: jax.Array, listed: jax.Array, weigh: Callable[..., Any] | None) -> None:
-        """Loads the scores of a block of the list. Each thread makes every load, and keeps one."""
+    def _all_are_finalists(self, listed: Bracket) -> jax.Array:
+        slots = self.scratch.slots
+        threads.scatter(slots, *[tiles.positions(slots.shape[0] // THREADS)] * 2)
+        threads.barrier()
+        return listed.tokens
+
+    def _sort_block(self, start: Any, count: jax.Array) -> None:
+        """Puts 128 of the `count` finalists' slots and keys in order of rank."""
         s = self.scratch
-
-        def fetch(step: jax.Array, scores: jax.Array) -> jax.Array:
-            for i in range(_FETCHES):
-                lane = step * _FETCHES + i
-                segment, token = self.split(s.ids[start + lane])
-                score = self.score(segment, self.x[self.first_row + segment, token])
-                scores = jnp.where(tiles.lanes() == lane, score, scores)
-            return scores
-
-        count = jnp.minimum(listed - start, THREADS)
-        scores = lax.fori_loop(0, tiles.steps(count, _FETCHES), fetch, tiles.fill(0, jnp.float32))
-        keys = jnp.where(tiles.lanes() < count, self.key(scores), ABSENT)
+        present = start + tiles.lanes() < count
+        slots = jnp.where(present, tiles.load_lanes(s.slots, start), 0)
+        keys = jnp.where(present, self.order.key(threads.gather(s.values, slots)), ABSENT)
         s.keys[pl.ds(start, THREADS)] = keys
-        s.values[pl.ds(start, THREADS)] = weigh(keys) if weigh else scores
-
-    def _rank(self, start: jax.Array, listed: jax.Array, weighted: bool) -> None:
-        s = self.scratch
-        keys, ids = (tiles.down(tiles.load_lanes(ref, start)) for ref in (s.keys, s.ids))
-
-        def compare(slab: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            others = [tiles.load_across(ref, slab * SLAB) for ref in (s.keys, s.ids)]
-            ahead = Cut(keys, ids - 1).keeps(*others)
-            terms = [ahead.astype(jnp.int32)]
-            if weighted:
-                terms.append(jnp.where(ahead, tiles.load_across(s.values, slab * SLAB), 0.0))
-            return [so_far + term.sum(0) for so_far, term in zip(sums, terms, strict=True)]
-
-        outputs = [s.rank, s.before] if weighted else [s.rank]
-        zeros = [tiles.fill(0, ref.dtype) for ref in outputs]
-        sums = lax.fori_loop(0, tiles.steps(listed, SLAB), compare, zeros)
-        for ref, result in zip(outputs, sums, strict=True):
-            ref[pl.ds(start, THREADS)] = result
+        rank = jnp.where(present, ranks.within_block(s.keys, start, count - start), tiles.lanes())
+        threads.barrier()
+        threads.scatter(s.keys, start + rank, keys)
+        threads.scatter(s.slots, start + rank, slots)
+        threads.barrier()

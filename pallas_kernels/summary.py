@@ -2,7 +2,7 @@
 
 Grid: a block for each tile of 64 groups of each row, so that even one row fills many SMs. Four
 threads share a group, and reduce it with two shuffles. A block reads its tile once, and writes
-4 or 8 bytes a group. The summary is `[rows, height, 128]`, with -inf past the last group.
+4 or 8 bytes a group. A row's summary is padded with -inf to a multiple of 128 groups.
 """
 
 import math
@@ -15,11 +15,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
+from pallas_kernels import threads, tiles
 from pallas_kernels.portable.ranking import GROUP, from_key, to_key
-from pallas_kernels.tiles import SLAB, THREADS, Ref
+from pallas_kernels.tiles import THREADS, Ref
 
 _GROUPS = 64
+_SLAB = 8  # Groups that an edge copies at a time.
 _TILE = _GROUPS * GROUP
 _QUADS = plgpu.Layout.WGMMA_UPCAST_4X  # Eight consecutive elements a thread: 16-byte loads.
 
@@ -64,7 +65,7 @@ def summarise(
             values = read().astype(jnp.float32)
             results = _weigh(values, scale(row, *inputs)) if scale else [_rank(values)]
             for output, result in zip(outputs, results, strict=True):
-                output[row, tile >> 1, pl.ds((tile & 1) * _GROUPS, _GROUPS)] = result
+                output[row, pl.ds(tile * _GROUPS, _GROUPS)] = result
 
         if width < _TILE:
             reduce(edge)
@@ -75,18 +76,25 @@ def summarise(
 
     return tiles.launch(
         summary,
-        (jax.ShapeDtypeStruct((rows, height, THREADS), jnp.float32),) * (2 if scale else 1),
+        (jax.ShapeDtypeStruct((rows, height * THREADS), jnp.float32),) * (2 if scale else 1),
         grid={"row": rows, "tile": 2 * height},
         scratch=[plgpu.SMEM((_GROUPS, GROUP), x.dtype)],
         approx_math=True,
     )(x, x.reshape(rows, -1, GROUP) if aligned else x, *settings)
 
 
+def load_summary(ref: Ref, row: jax.Array, turn: jax.Array | int = 0) -> jax.Array:
+    """One row's maxima or masses as a tile, with its columns rotated by `turn`."""
+    shape = ref.shape[1] // THREADS, THREADS
+    columns = tiles.down((tiles.lanes() + turn) & (THREADS - 1), shape[0])
+    return threads.gather(ref.at[row], tiles.iota(shape, 0) * THREADS + columns)
+
+
 def of_shard(
     logits: jax.Array, scale: jax.Array, phase: jax.Array, *, shifted: bool
 ) -> tuple[jax.Array, ...]:
     """Maxima and masses as `[rows, groups]`."""
-    rows, width = logits.shape
+    width = logits.shape[1]
     parts = summarise(
         tiles.at_least_a_block(logits, -jnp.inf),
         scale,
@@ -95,7 +103,7 @@ def of_shard(
         phase=(lambda row, _, phases: phases[row]) if shifted else None,
     )
     groups = pl.cdiv(width + (GROUP - 1 if shifted else 0), GROUP)
-    return tuple(part.reshape(rows, -1)[:, :groups] for part in parts)
+    return tuple(part[:, :groups] for part in parts)
 
 
 def _stage_edge(row: Ref, start: jax.Array, stage: Ref) -> None:
@@ -107,15 +115,15 @@ def _stage_edge(row: Ref, start: jax.Array, stage: Ref) -> None:
     [width] = row.shape
     stage[...] = jnp.full(stage.shape, -jnp.inf, stage.dtype)
 
-    @pl.loop(0, tiles.steps(lax.clamp(0, width - start, _TILE), SLAB * GROUP))
+    @pl.loop(0, tiles.steps(lax.clamp(0, width - start, _TILE), _SLAB * GROUP))
     def _(slab: jax.Array) -> None:
-        first = start + slab * (SLAB * GROUP)
-        windows = [lax.clamp(0, first + i * GROUP, width - GROUP) for i in range(SLAB)]
+        first = start + slab * (_SLAB * GROUP)
+        windows = [lax.clamp(0, first + i * GROUP, width - GROUP) for i in range(_SLAB)]
         values = tiles.stack([tiles.load_lanes(row, window) for window in windows])
         firsts = first + tiles.iota(values.shape, 0) * GROUP
         ids = jnp.clip(firsts, 0, width - GROUP) + tiles.iota(values.shape, 1)
         own = (ids >= firsts) & (ids < firsts + GROUP)
-        stage[pl.ds(slab * SLAB, SLAB)] = jnp.where(own, values, -jnp.inf)
+        stage[pl.ds(slab * _SLAB, _SLAB)] = jnp.where(own, values, -jnp.inf)
 
 
 def _rank(values: jax.Array) -> jax.Array:

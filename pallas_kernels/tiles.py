@@ -1,5 +1,6 @@
 """Layouts, loads and the launch that the kernels share. A block is one warpgroup: 128 threads."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,9 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 Ref: TypeAlias = Any  # Global or shared memory. Pallas has no public type for it.
 
 THREADS = 128
-# Rows of 128 handled at a time: enough loads in flight, and one bit each in a 32-bit word.
-SLAB = 32
-_WIDEST_LOAD = 16  # Bytes.
+WARP = 32
+WORD = 32  # Bits.
+WIDEST_LOAD = 16  # Bytes.
 
 # `[n, 128]`, with a column to each thread. Its loads are one element wide, so any offset is
 # aligned. The lanes are split 16 by 2 to keep the compiler from using `ldmatrix`, which is not.
@@ -27,6 +28,10 @@ COLUMNS = plgpu.Layout.TILED(
 )
 LANES = COLUMNS.reduce(0)  # `[128]`, with an element to each thread.
 COPIES = COLUMNS.reduce(1)  # `[n]`, with all of it in every thread.
+
+# For functions that a kernel calls many times, since tracing is a quarter of its first call. They
+# are inlined at once, because the interpreter does not look inside a `jit`.
+traced_once = functools.partial(jax.jit, inline=jax.Inline.JAX_EARLY)
 
 
 def launch(
@@ -70,16 +75,6 @@ def load_lanes(ref: Ref, start: jax.Array | int) -> jax.Array:
     return load(ref.at[pl.ds(start, THREADS)], LANES)
 
 
-def load_across(ref: Ref, start: jax.Array | int, rows: int = SLAB) -> jax.Array:
-    """`ref[start + i]` in every column of row `i`."""
-    return across(load(ref.at[pl.ds(start, rows)], COPIES))
-
-
-def load_rows(ref: Ref, rows: int) -> jax.Array:
-    """The start of a flat buffer as `[rows, 128]`. Reshaping the ref would not interpret."""
-    return stack([load_lanes(ref, row * THREADS) for row in range(rows)])
-
-
 def iota(shape: tuple[int, ...], axis: int, layout: Any = COLUMNS) -> jax.Array:
     return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)
 
@@ -97,18 +92,30 @@ def fill(value: float, dtype: Any = jnp.int32) -> jax.Array:
     return plgpu.layout_cast(jnp.full((THREADS,), value, dtype), LANES)
 
 
-def down(x: jax.Array, rows: int = SLAB) -> jax.Array:
+def down(x: jax.Array, rows: int) -> jax.Array:
     """Repeats `LANES` in each of `rows` rows."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, (rows, THREADS), (1,)), COLUMNS)
 
 
-def across(x: jax.Array) -> jax.Array:
-    """Repeats `COPIES` in each column."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, (x.shape[0], THREADS), (0,)), COLUMNS)
-
-
 def stack(rows: list[jax.Array]) -> jax.Array:
     return jnp.concatenate([down(row, 1) for row in rows])
+
+
+# Mosaic GPU reduces one axis at a time. The first is the cheap one: it stays within a thread.
+
+
+def total(x: jax.Array) -> jax.Array:
+    x = x.astype(jnp.int32) if x.dtype == jnp.bool_ else x
+    return total(x.sum(0, dtype=x.dtype)) if x.ndim else x
+
+
+def largest(x: jax.Array) -> jax.Array:
+    return largest(x.max(0)) if x.ndim else x
+
+
+def smallest(x: jax.Array) -> jax.Array:
+    """For integers. A warp finds their maximum in one instruction, but not their minimum."""
+    return ~largest(~x)
 
 
 def steps(count: jax.Array, size: int) -> jax.Array:
@@ -150,7 +157,7 @@ def for_tile(index: jax.Array, width: int, tile: int, visit: Callable[[Any, int]
 
 def strided(size: int, width: int, dtype: Any) -> Any:
     """The layout with the widest accesses that suit a span of a row of `width` elements."""
-    vector = math.gcd(_WIDEST_LOAD // jnp.dtype(dtype).itemsize, width, size // THREADS)
+    vector = math.gcd(WIDEST_LOAD // jnp.dtype(dtype).itemsize, width, size // THREADS)
     return plgpu.Layout.WG_STRIDED((size,), vec_size=vector)
 
 

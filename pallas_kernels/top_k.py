@@ -1,32 +1,40 @@
 """Top-k in two launches: the summary, then a block per row that selects from it.
 
-The logits are read once. Selection reads the summary, and about k groups of 128 again.
+The logits are read once. Selection reads the summary, and up to about k groups of 128 again.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
-from pallas_kernels import tiles
-from pallas_kernels.portable.ranking import INF_KEY, largest
+from pallas_kernels import threads, threshold, tiles
+from pallas_kernels.order import Order
+from pallas_kernels.portable.ranking import ABSENT, INF_KEY, to_key
 from pallas_kernels.selector import Scratch, Selector
-from pallas_kernels.summary import summarise
-from pallas_kernels.tiles import Ref
+from pallas_kernels.summary import load_summary, summarise
+from pallas_kernels.sweep import Rows
+from pallas_kernels.tiles import THREADS, Ref, largest
 
 
 def top_k(x: jax.Array, *, k: int) -> tuple[jax.Array, jax.Array]:
-    rows = x.shape[0]
     x = tiles.at_least_a_block(x, -jnp.inf)  # Padding loses every tie, by its id.
+    [maxima] = summarise(x)
 
     def select_top_k(
         row: jax.Array, x: Ref, maxima: Ref, values: Ref, indices: Ref, scratch: Scratch
     ) -> None:
-        def write(rank: jax.Array, index: jax.Array, value: jax.Array) -> None:
-            values[row, rank] = value.astype(values.dtype)
-            indices[row, rank] = index
+        def write(rank: jax.Array, ids: jax.Array, found: jax.Array, where: jax.Array) -> None:
+            threads.scatter(values.at[row], rank, found.astype(values.dtype), where)
+            threads.scatter(indices.at[row], rank, ids, where)
 
-        selector = Selector(x, maxima, scratch, row)
-        top = largest(selector.heads(0)[0])
-        selector.emit(k, selector.shortlist(k, top, floor=-INF_KEY), write)
+        keys = to_key(load_summary(maxima, row))
+        rows = Rows(x, maxima, row, Order(x.dtype, largest(keys)), scratch)
+        keys = jnp.where(tiles.positions(rows.height) < rows.groups, keys, ABSENT)
+        guess = functools.partial(threshold.guess, rows.order, keys, rows.groups)
+        Selector(rows, scratch, guess).best(k, -INF_KEY, write)
 
-    out_type = jax.ShapeDtypeStruct((rows, k), x.dtype), jax.ShapeDtypeStruct((rows, k), jnp.int32)
-    return tiles.launch(select_top_k, out_type, {"row": rows}, [Scratch.of(k)])(x, *summarise(x))
+    out_type = tuple(jax.ShapeDtypeStruct((len(x), k), dtype) for dtype in (x.dtype, jnp.int32))
+    scratch = Scratch.of(maxima.shape[1], blocks=pl.cdiv(k, THREADS))
+    return tiles.launch(select_top_k, out_type, {"row": len(x)}, [scratch])(x, maxima)

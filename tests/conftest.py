@@ -7,9 +7,13 @@ from pathlib import Path
 import jax
 import pytest
 
-jax.config.update("jax_num_cpu_devices", 8)
+from tests import KERNELS_SUPPORTED
 
-KERNELS_SUPPORTED = jax.__version_info__ >= (0, 11, 2)
+jax.config.update("jax_num_cpu_devices", 8)
+# On a GPU: leave memory for the other workers, and multiply in float32, as the oracles expect.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_default_matmul_precision", "highest")
+
 SLOW = [
     line for line in Path(__file__).with_name("slow.txt").read_text().splitlines() if "::" in line
 ]
@@ -22,6 +26,9 @@ OPTIMISED = (
     "sample",
     "top_k",
     "min_p",
+    "selection",
+    "cost",
+    "threads",
     "bench",
 )
 
@@ -49,9 +56,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if not item.get_closest_marker("kernel"):
-        return report
-    if report.skipped and KERNELS_SUPPORTED and os.getenv("CI"):
+    needed = (
+        KERNELS_SUPPORTED if item.get_closest_marker("kernel") else item.get_closest_marker("model")
+    )
+    if report.skipped and needed and os.getenv("CI"):
         report.outcome, report.longrepr = "failed", f"CI may not skip it: {report.longrepr}"
     # Before JAX 0.12 the interpreter only prints a race.
     if report.passed and report.when == "call" and "RACE DETECTED" in report.capstdout:

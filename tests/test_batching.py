@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxdecode
 from jaxdecode import Finish, Request
-from tests.util import FULL, each_implementation
+from tests.util import FULL, each_implementation, make_mesh
 
 VOCAB, MAX_LEN, STATES = 12, 40, 101
 PLACEHOLDER = VOCAB - 1  # The model can produce it too.
@@ -310,7 +310,7 @@ class BatcherTest(parameterized.TestCase):
         self.assertFalse(batcher.cache.is_deleted())
 
     def test_weights_on_a_mesh_compile_one_step(self):
-        mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+        mesh = make_mesh((2,), ("x",), (AxisType.Auto,))
         table = jax.device_put(TABLE, NamedSharding(mesh, PartitionSpec(None, "x")))
         sizes = {"max_slots": 3, "max_len": 8, "token_budget": 2, "vocab_size": VOCAB}
         batcher = jaxdecode.Batcher(lambda p, c, b: (p[b.tokens], c), head_fn, table, None, **sizes)

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxdecode
 from tests.oracles import decoding as oracle
 from tests.table_model import as_function, prefill, random_tables, step_fn, take_rows
-from tests.util import FULL, each_implementation, load_json
+from tests.util import FULL, each_implementation, load_json, make_mesh
 
 CASES = load_json("table_beam.json")["cases"]
 # Each shape below compiles a loop, and the interpreter takes seconds a step. So the default run
@@ -160,7 +160,7 @@ class SearchTest(parameterized.TestCase):
         def run(tables):
             return search(tables, eos_ids=[0, 1], processor=lambda s, x, *_: (x, s))
 
-        mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
+        mesh = make_mesh((2,), ("x",), (AxisType.Explicit,))
         if kind == "shard_map":
             run = jax.shard_map(run, mesh=mesh, out_specs=jax.P("x"))
         tables = random_tables(4, ROWS, VOCAB, STEPS)

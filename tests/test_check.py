@@ -40,6 +40,13 @@ class CheckTest(parameterized.TestCase):
         self.assertEqual(status, 1)
         self.assertIn("MISMATCH", output)
 
+    @pytest.mark.kernel
+    def test_it_goes_on_after_a_failure(self):
+        with mock.patch.object(jaxdecode, "top_k", side_effect=RuntimeError("no luck\nat all")):
+            status, output = run("--op", "top_k", "--op", "shard_summary", "--width", "129")
+        self.assertEqual(status, 1)
+        self.assertRegex(output, r"FAILED: RuntimeError: no luck\nshard_summary .* ok\n\n1 of 2")
+
     def test_too_old_a_jax(self):
         with mock.patch.object(jax, "__version_info__", (0, 10, 2)):
             status, output = run()
@@ -49,9 +56,10 @@ class CheckTest(parameterized.TestCase):
     @pytest.mark.kernel
     @absltest.skipIf("interpret" not in IMPLEMENTATIONS, "there is a GPU")
     def test_the_interpreter_reports_a_race(self):
-        from jaxdecode.ops.launch import Kernel
+        from jaxdecode.ops.launch import Kernel, Layout
 
-        racy = Kernel("racy", f"{__name__}:racy_kernel", (1,), ())
+        layout = Layout(jax.tree.structure((0,)), ranks=(1,))
+        racy = Kernel("racy", f"{__name__}:racy_kernel", layout, ())
         with contextlib.redirect_stdout(io.StringIO()) as output:
             try:
                 jax.block_until_ready(racy.interpreted(jnp.ones((2, 128))))

@@ -24,17 +24,17 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode
-from jaxdecode.bench import compiled
+from jaxdecode.bench import compiled, machine_code
 from tests.ptx.machine import Kernel
 from tests.ptx.memory import GlobalMemory
 from tests.util import FULL
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.compiler]
 
 ROWS, ALIGNED, ODD = 32, 151936, 151937
 BEAMS = 4
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
-HLO_TYPES = {"bf16": BF16, "f16": jnp.float16, "f32": F32, "s32": I32}
+HLO_TYPES = {"bf16": BF16, "f16": jnp.float16, "f32": F32, "s32": I32, "u32": jnp.uint32}
 
 
 def sample(logits, keys, temperature, top_k, top_p, min_p, **kwargs):
@@ -49,7 +49,7 @@ OPS = {
     "beam_top_k": functools.partial(jaxdecode.beam_top_k, k=2 * BEAMS),
     "sample": sample,
 }
-MOST_LAUNCHES = {"rebuild_padding": 1, "min_p_filter": 2, "top_k": 4, "beam_top_k": 4, "sample": 4}
+MOST_LAUNCHES = {"rebuild_padding": 1, "min_p_filter": 2, "top_k": 2, "beam_top_k": 2, "sample": 2}
 OVER_VOCABULARY = [name for name in OPS if name != "rebuild_padding"]
 
 
@@ -146,8 +146,7 @@ class CompiledTestCase(parameterized.TestCase):
 
 class OneGpuTest(CompiledTestCase):
     @cases(
-        [(name, ALIGNED, "bfloat16") for name in OPS]
-        + [(name, ODD, "bfloat16") for name in OPS if name != "sample"],
+        [(name, ALIGNED, "bfloat16") for name in OPS] + [(name, ODD, "bfloat16") for name in OPS],
         [
             (name, w, dtype)
             for name in OPS
@@ -176,6 +175,45 @@ class OneGpuTest(CompiledTestCase):
             # The emulator faults on a load wider than its alignment, and this row starts oddly.
             for memory in emulate_row(program, 1, ROWS):
                 self.assertIn(0, memory.lowest)
+
+    def test_the_sampler_is_small(self):
+        kernels = on_one_gpu("sample", ALIGNED, "bfloat16")[0].kernels
+        self.assertBetween(max(map(machine_code.size, kernels)), 2**14, 2**16)
+
+    def test_a_setting_that_is_absent_or_off_adds_no_code(self):
+        def code(**settings):
+            def fn(logits, keys):
+                return jaxdecode.sample(keys, logits, **settings)
+
+            program = compiled.describe(fn, *operands("sample")[:2])
+            self.assertEqual(program.launches, 2)
+            return {k.name: [i.text for i in k.code] for k in map(Kernel, program.kernels)}
+
+        plain = code()
+        self.assertEqual(code(temperature=1, top_k=ALIGNED, top_p=1.0, min_p=None), plain)
+        greedy, min_p = code(temperature=0), code(min_p=0.1)
+        self.assertNotIn("ex2", str(greedy))
+        self.assertNotIn("red.shared", str(min_p))  # It has no search.
+        sizes = [len(kernels["select_token"]) for kernels in (greedy, plain, min_p)]
+        self.assertTrue(3 * sizes[0] < sizes[1] < sizes[2], sizes)
+
+    def test_generate_waits_for_the_host_once_a_step(self):
+        def run(logits, keys, temperature, top_k, top_p, min_p):
+            def model(logits, tokens):
+                return (logits.at[:, 0].set(tokens.astype(BF16)),) * 2
+
+            settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+            return jaxdecode.generate(keys, model, logits, logits, max_new_tokens=9, **settings)
+
+        self.assertEqual(compiled.describe(run, *operands("sample")).host_reads, 1)
+
+    @cases([("sample", 2**19), ("sample", 2**20)], [(n, 2**20 - 1) for n in OVER_VOCABULARY])
+    def test_the_widest_rows_fit(self, name, width):
+        program = on_one_gpu(name, width, "float32")[0]
+        if width <= 2**19:  # Past this, the sampler's summary no longer fits in registers.
+            self.assertEqual(program.spills, 0)
+        least = min(gpu.shared_kib for gpu in compiled.OTHER_GPUS) * 1024
+        self.assertLessEqual(max(Kernel(k).shared_bytes for k in program.kernels), least)
 
     @cases(["rebuild_padding", "min_p_filter"], OPS)
     def test_vmap_adds_no_launch(self, name):
@@ -326,7 +364,12 @@ class DescribeTest(parameterized.TestCase):
         program = compiled.describe(chain, self.X)
         self.assertEqual((program.launches, program.loops), (2, 0))
         self.assertEqual((program.kernels, program.registers, program.spills), ((), None, None))
-        self.assertEqual(compiled.describe(loop, self.X).loops, 1)
+        program = compiled.describe(loop, self.X)
+        self.assertEqual((program.loops, program.host_reads), (1, 1))
+        counted = compiled.describe(
+            lambda x: lax.fori_loop(0, 99, lambda _, x: jnp.exp(x), x), self.X
+        )
+        self.assertEqual((counted.loops, counted.host_reads), (1, 0))
 
     @parameterized.named_parameters(
         ("gather", lambda x: lax.all_gather(x, "x"), 4),

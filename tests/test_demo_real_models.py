@@ -4,16 +4,30 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
+from jaxdecode.demo.errors import InputError
 from tests.demo_util import DemoTestCase, main
 from tests.util import DATA, IMPLEMENTATIONS, load_json
 
+checkpoint = pytest.importorskip("jaxdecode.demo.checkpoint")
 pytest.importorskip("jaxdecode.demo.pretrained")
 pytestmark = pytest.mark.model
 
 TEXT, VISION = load_json("smollm2.json"), load_json("smolvlm.json")
 
 
-class SmolLM2Test(DemoTestCase):
+class RealModelTestCase(DemoTestCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        try:
+            checkpoint.Checkpoint(cls.MODEL)
+        except InputError as error:  # No network, and not in the cache.
+            pytest.skip(str(error))
+
+
+class SmolLM2Test(RealModelTestCase):
+    MODEL = TEXT["model"]
+
     def check_greedy(self, cases, count, *flags, **top):
         requests = [
             {"prompt": c["prompt"], "temperature": 0, "max_new_tokens": count} for c in cases
@@ -54,7 +68,9 @@ class SmolLM2Test(DemoTestCase):
         self.assertIn("Paris", outcome.stdout)
 
 
-class SmolVLMTest(DemoTestCase):
+class SmolVLMTest(RealModelTestCase):
+    MODEL = VISION["model"]
+
     def test_greedy(self):
         self.check_greedy(100)
 

@@ -9,6 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
+from jaxdecode.ops import bisection
 from pallas_kernels.portable import noise, ranking, sampler
 from tests.oracles import sampling as oracle
 
@@ -56,7 +57,7 @@ class SampleTest(parameterized.TestCase):
         masses = jnp.full(2049, 128 * np.exp(-20.5)).at[0].set(1.0)
 
         def tail_wins(key):
-            return noise.race(tuple(key), jnp.int32(1), masses, 128 * jnp.arange(2049)).argmax() > 0
+            return (masses * noise.speeds(tuple(key), jnp.int32(1), jnp.arange(2049))).argmax() > 0
 
         keys = jax.random.bits(jax.random.key(3), (60000, 2))
         wins = jax.lax.map(tail_wins, keys, batch_size=100).sum()
@@ -100,10 +101,9 @@ class BoundedWorkTest(parameterized.TestCase):
             return ranking.Tally(cut.keeps(keys, ids).sum(), jnp.float32(0))
 
         with jax.disable_jit():
-            _, tally = ranking.search(
+            _, tally = bisection.search(
                 measure,
-                lambda t: t.tokens >= size - 99,
-                floor=ranking.MIN_FINITE_KEY,
+                ranking.Goal(size - 99, np.inf, jnp.int32(ranking.MIN_FINITE_KEY)),
                 top=keys.max(),
                 size=size,
                 dtype=jnp.float32,
@@ -114,9 +114,9 @@ class BoundedWorkTest(parameterized.TestCase):
     def test_rejection_takes_few_rounds(self):
         rounds = []
 
-        def propose(row, groups, key, attempt, running, real=sampler._propose):
-            jax.debug.callback(rounds.append, attempt.rounds)
-            return real(row, groups, key, attempt, running)
+        def propose(row, key, number, *rest, real=sampler._propose):
+            jax.debug.callback(rounds.append, number)
+            return real(row, key, number, *rest)
 
         with mock.patch.object(sampler, "_propose", propose):
             logits = np.zeros((2, 2**16))  # A shape of its own, so that it is traced afresh.

@@ -37,7 +37,10 @@ BAD_TYPES = [
     (lambda: jax.jit(jd.top_k)(X, 2), "k must be a Python int.*static_argnames"),
     (lambda: jd.sample(0, X), "key must be a PRNG key"),
     (lambda: jd.sample(KEY, X, top_k=0.9), "top_k must be of an integer dtype"),
-    (lambda: jd.sample(KEY, X, top_p=None), "top_p must be an array of numbers; got None"),
+    (
+        lambda: jd.sample(KEY, X, temperature=None),
+        "temperature must be an array of numbers; got None",
+    ),
     (lambda: jd.sample(KEY, X, min_p_first=1), "min_p_first must be True or False"),
     (lambda: jd.filter_logits(X, temprature=1), "'temprature'. Did you mean 'temperature'"),
 ]

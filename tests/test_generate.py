@@ -14,7 +14,7 @@ from jaxdecode import Finish
 from tests.oracles import decoding as oracle
 from tests.oracles import penalties as penalty_oracle
 from tests.table_model import as_function, prefill, random_tables, step_fn, take_rows
-from tests.util import IMPLEMENTATIONS
+from tests.util import IMPLEMENTATIONS, make_mesh
 
 ROWS, VOCAB, STEPS = 8, 24, 6
 NO_STOPS = np.full((ROWS, 2, 3), -1)
@@ -204,7 +204,9 @@ class CompilationTest(parameterized.TestCase):
 
         def generate(n, weights, key):
             options = {"eos_ids": [n], "stop": [[n, 2]], "token_limits": 3 + n, "min_new_tokens": n}
-            options |= {"temperature": 1.0 - n, "top_k": n, "top_p": 1 / (1 + n), "min_p": n / 9}
+            # As Python numbers, those that mean off or greedy would each compile once more.
+            sampling = {"temperature": 1.0 - n, "top_p": 1 / (1 + n), "min_p": n / 9}
+            options |= jax.tree.map(np.float32, sampling) | {"top_k": np.int32(n)}
             fn = Partial(model, weights, jnp.tanh)
             return jaxdecode.generate(
                 key, fn, None, np.eye(1, 5), max_new_tokens=4, repetition=1.0 + n, **options
@@ -234,7 +236,7 @@ class CompilationTest(parameterized.TestCase):
         def sharded(tables, key):
             return run(tables, key, stop=[[3]], **options).tokens
 
-        mesh = jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
+        mesh = make_mesh((4,), ("x",), (AxisType.Explicit,))
         if kind == "shard_map":
             sharded = jax.shard_map(sharded, mesh=mesh, out_specs=jax.P("x"))
         args = jax.device_put((tables, keys()), NamedSharding(mesh, jax.P("x")))

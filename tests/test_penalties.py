@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxdecode
 from tests.oracles import penalties as oracle
+from tests.util import make_mesh
 
 ROWS, VOCAB = 4, 70
 
@@ -68,7 +69,7 @@ class EachOpTest(parameterized.TestCase):
     def test_sharded_rows_need_no_collective(self, op, reference, make):
         args = arguments(make)
         for axis_type in (AxisType.Auto, AxisType.Explicit):
-            rows = NamedSharding(jax.make_mesh((4,), ("x",), (axis_type,)), jax.P("x"))
+            rows = NamedSharding(make_mesh((4,), ("x",), (axis_type,)), jax.P("x"))
             sharded = jax.device_put(args, rows)
             compiled = jax.jit(op).lower(*sharded).compile()
             self.assertNotRegex(compiled.as_text(), "all-gather|all-reduce|all-to-all")

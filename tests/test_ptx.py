@@ -15,7 +15,7 @@ from tests.ptx.launch import compile_kernel, emulated
 from tests.ptx.memory import Fault
 from tests.util import FULL
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.compiler]
 
 F32, BF16, F16 = "float32", "bfloat16", "float16"
 

@@ -198,6 +198,28 @@ class SurvivorsTest(parameterized.TestCase):
             jaxdecode.sample(KEY, logits, **off), jaxdecode.sample(KEY, logits, **per_row([{}] * 4))
         )
 
+    @parameterized.named_parameters(
+        (f"{'_'.join(sampling) or 'none'}_{name}", sampling, name)
+        for sampling in (
+            {},
+            {"temperature": 0},
+            {"top_k": 300},
+            {"top_p": 0.5},
+            {"min_p": 0.01},
+            {"top_p": 0.7, "min_p": 0.01, "min_p_first": True},
+        )
+        for name in IMPLEMENTATIONS
+    )
+    def test_settings_that_compile_to_nothing_act_as_traced_ones(self, sampling, implementation):
+        logits = awkward_logits(7, ROWS, WIDTH)
+        logits[-1, 5] = NAN
+        first = sampling.get("min_p_first", False)
+        expected = run(logits, [sampling] * ROWS, "xla", min_p_first=first)
+        sampling = {"top_k": None, "top_p": None, "min_p": None} | sampling
+        sampling["implementation"] = implementation
+        np.testing.assert_allclose(jaxdecode.filter_logits(logits, **sampling), expected[0], 1e-6)
+        np.testing.assert_array_equal(jaxdecode.sample(KEY, logits, **sampling), expected[1])
+
 
 class LogprobsTest(parameterized.TestCase):
     def test_values(self):

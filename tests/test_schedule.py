@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxdecode
 from tests.oracles import scheduling as oracle
 from tests.oracles.scheduling import Slot
+from tests.util import make_mesh
 
 SLOTS, ITEMS = 6, 3
 
@@ -179,7 +180,7 @@ class ScheduleStepTest(parameterized.TestCase):
             with jax.enable_x64():
                 got = schedule(*arrays)
         else:
-            with jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType.Explicit,))):
+            with jax.set_mesh(make_mesh((2,), ("x",), (AxisType.Explicit,))):
                 if transform == "shard_map":
                     schedule = jax.shard_map(schedule, out_specs=P("x"))
                 got = jax.jit(schedule)(*jax.device_put(arrays, P("x")))

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode
-from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, wide
+from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, make_mesh, wide
 
 KEY = jax.random.key(0)
 WIDTH = 1400  # Split 2, 4 or 8 ways, groups straddle shards.
@@ -65,7 +65,7 @@ def assert_same(got, expected):
 
 def split(function, shards, x=LOGITS, **kw):
     """`function` returns what is the same on every shard, then what is split like its input."""
-    mesh = jax.make_mesh((shards,), ("v",))
+    mesh = make_mesh((shards,), ("v",), implementation=kw.get("implementation"))
     function = jax.shard_map(
         functools.partial(function, axis_name="v", **kw),
         mesh=mesh,
@@ -93,7 +93,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
 
     @parameterized.parameters(selections, draws)
     def test_explicit_sharding_of_rows_and_vocabulary(self, function):
-        mesh = jax.make_mesh((2, 4), ("rows", "v"))
+        mesh = make_mesh((2, 4), ("rows", "v"))
         with jax.set_mesh(mesh):
             x = jax.device_put(LOGITS, P("rows", "v"))
             compiled = jax.jit(function).lower(x).compile()
@@ -113,7 +113,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
             jaxdecode.sample(KEY, LOGITS, axis_name="model")
         whole = jax.shard_map(
             lambda x: jaxdecode.top_k(x, 1, axis_name="v"),
-            mesh=jax.make_mesh((3,), ("v",)),
+            mesh=make_mesh((3,), ("v",)),
             in_specs=P(),
             out_specs=P(),
         )

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdecode
 from tests.oracles import scheduling as oracle
+from tests.util import make_mesh
 
 POLICIES = ("shrink", "extend", "split")
 INT32_MAX = 2**31 - 1
@@ -139,7 +140,7 @@ class SplitFuseTest(parameterized.TestCase):
                 got = both(ids, lens)
         else:
             kind = AxisType.Auto if transform == "Auto" else AxisType.Explicit
-            mesh = jax.make_mesh((2,), ("x",), (kind,))
+            mesh = make_mesh((2,), ("x",), (kind,))
             mapped = jax.shard_map(both, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
             with jax.set_mesh(mesh):
                 sharded = jax.device_put((ids, lens), NamedSharding(mesh, P("x")))

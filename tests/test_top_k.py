@@ -31,7 +31,7 @@ class TopKTest(parameterized.TestCase):
 
     @each_implementation
     def test_longest_list(self, implementation):
-        self.assert_matches(awkward_logits(1, 2, 40000, jnp.bfloat16)[1:], 256, implementation)
+        self.assert_matches(awkward_logits(1, 2, 40000, jnp.bfloat16)[1:], 1024, implementation)
 
     @np.errstate(invalid="ignore")  # Signalling NaNs.
     def test_random_bit_patterns(self):

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jaxdecode
 from jaxdecode.ops import implementation as dispatch
 from jaxdecode.ops import xla_row
-from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, wide
+from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, make_mesh, wide
 
 ROWS, WIDTH = 4, 300
 X = jnp.asarray(awkward_logits(0, ROWS, WIDTH))
@@ -101,7 +101,9 @@ class TransformsTest(parameterized.TestCase):
         op, expected = bound(name, implementation)
         for kind in ("shard_map", "explicit", "auto")[: 3 if FULL or name != "sample" else 2]:
             axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
-            mesh = jax.make_mesh((2, 2), ("rows", "unused"), (axis_type,) * 2)
+            mesh = make_mesh(
+                (2, 2), ("rows", "unused"), (axis_type,) * 2, implementation=implementation
+            )
             function = jax.vmap(op)
             if kind == "shard_map":
                 function = jax.shard_map(function, in_specs=P("rows"), out_specs=P("rows"))
@@ -117,7 +119,7 @@ class TransformsTest(parameterized.TestCase):
         assert_same(got, expected)
 
     def test_explicit_rows_without_a_mesh_context(self):
-        x = jax.device_put(X, NamedSharding(jax.make_mesh((4,), ("rows",)), P("rows")))
+        x = jax.device_put(X, NamedSharding(make_mesh((4,), ("rows",)), P("rows")))
         key = jax.random.key(1)
         got = jaxdecode.sample(key, x, top_k=N)
         self.assertEqual(got.sharding.spec, P("rows"))
@@ -155,11 +157,14 @@ class TransformsTest(parameterized.TestCase):
         self.assertEqual(jaxdecode.top_k(np.arange(5), 1).values.tolist(), [4.0])
 
     def test_new_parameter_values_do_not_recompile(self):
+        """Python values compile once more when they move to or from off or greedy. Arrays never."""
         key = jax.random.key(0)
-        jaxdecode.sample(key, X)
+        off = {"temperature": np.float32(0), "top_k": np.int32(0), "top_p": np.float32(1)}
+        jaxdecode.sample(key, X, temperature=0.5, top_k=3, top_p=0.9)
         with jax.no_tracing(), jax.transfer_guard("disallow"):
-            greedy = jaxdecode.sample(key, X, temperature=0, top_k=7, top_p=0.5, min_p=0.1)
-        np.testing.assert_array_equal(greedy, X.argmax(-1))
+            best = jaxdecode.sample(key, X, temperature=2, top_k=7, top_p=0)
+            greedy = jaxdecode.sample(key, X, **off)
+        np.testing.assert_array_equal([best, greedy], [X.argmax(-1)] * 2)
 
 
 class ImplementationTest(parameterized.TestCase):
@@ -178,8 +183,8 @@ class ImplementationTest(parameterized.TestCase):
 
     @pytest.mark.kernel
     def test_pallas_never_falls_back(self):
-        with self.assertRaisesRegex(ValueError, "top_k: .*covers k up to 256, not 257"):
-            jaxdecode.top_k(X, 257, implementation="pallas")
+        with self.assertRaisesRegex(ValueError, "top_k: .*covers k up to 1024, not 1025"):
+            jaxdecode.top_k(jnp.zeros(2000), 1025, implementation="pallas")
         with self.assertRaisesRegex(ValueError, "'Tesla T4'.*NVIDIA GPU such as"):
             self.choose("pallas", "Tesla T4")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import unittest
 from pathlib import Path
 
 import jax
@@ -17,6 +18,14 @@ IMPLEMENTATIONS = ("xla", "pallas" if jax.default_backend() == "gpu" else "inter
 
 # Runs `test(self, implementation)` once on XLA and once on the kernels.
 each_implementation = parameterized.named_parameters([(name, name) for name in IMPLEMENTATIONS])
+
+
+def make_mesh(shape, names, types=None, *, implementation="xla"):
+    """On the eight CPU devices, which every machine has, unless the kernels are to run on it."""
+    devices = jax.devices("gpu" if implementation == "pallas" else "cpu")
+    if len(devices) < np.prod(shape):
+        raise unittest.SkipTest(f"needs {np.prod(shape)} GPUs")
+    return jax.make_mesh(shape, names, types, devices=devices[: np.prod(shape)])
 
 
 def load_json(name):

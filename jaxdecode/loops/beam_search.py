@@ -40,7 +40,7 @@ def beam_search(
     reorder_fn: Callable[[Any, jax.Array], Any] | None = None,
     implementation: Implementation = "auto",
 ) -> BeamResult:
-    """Finds the beams that transformers would, without leaving the device.
+    """Finds the beams that transformers would, in one compiled loop.
 
     Requests finish independently. The model sees `B * K` rows, where row `b * K + k` is beam k of
     request b, and is not called after the last step.

@@ -15,7 +15,7 @@ from jaxdecode.ops.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.ops.logprobs import logprobs
 from jaxdecode.ops.penalties import MIN_REPETITION, apply_penalties
 from jaxdecode.ops.sample import sample
-from jaxdecode.ops.sampling_params import Sampling, SamplingParams, check_sampling
+from jaxdecode.ops.sampling_params import Sampling, Settings, as_keywords, check_sampling
 
 
 @jax.tree_util.register_dataclass
@@ -62,11 +62,11 @@ def generate(
     implementation: Implementation = "auto",
     **sampling: Unpack[Sampling],
 ) -> Generation:
-    """Samples from a model until every row has finished, without leaving the device.
+    """Samples from a model until every row has finished, in one compiled loop.
 
     Each step applies the penalties, `min_new_tokens` and the processor, in that order, and then
     calls `sample`. The model is not called after the last draw. Every array below is traced, and
-    may be one value for all rows, so a new value never recompiles.
+    may be one value for all rows, so a new value never recompiles, except as `sample` describes.
 
     Args:
         key: One PRNG key, or one per row. Step n uses `fold_in(key, n)`. With a key per row, a
@@ -129,7 +129,7 @@ def generate(
         check.ints("prompt_tokens", () if prompt_tokens is None else prompt_tokens, "... P"),
         penalties,
         None if processor is None else Callback.of(check, "processor", processor),
-        check_sampling(check, **sampling),
+        check_sampling(check, logits.shape[-1], **sampling),
         size,
         check.choice("implementation", implementation, IMPLEMENTATIONS),
     )
@@ -160,7 +160,7 @@ class _Sampler:
     prompt_tokens: jax.Array
     penalties: dict[str, jax.Array]
     processor: Callback | None
-    params: SamplingParams
+    settings: Settings
     max_new_tokens: int = dataclasses.field(metadata={"static": True})
     implementation: Any = dataclasses.field(metadata={"static": True})
 
@@ -177,7 +177,7 @@ class _Sampler:
                 "generate", "processor", self.processor, logits.shape, *args
             )
         fold_in = jax.vmap(jax.random.fold_in, (0, None)) if self.key.ndim else jax.random.fold_in
-        options = {**self.params.kwargs(), "implementation": self.implementation}
+        options = {**as_keywords(self.settings), "implementation": self.implementation}
         tokens = sample(fold_in(self.key, step), logits, **options)
         chances = logprobs(logits, tokens, **options)
         return *each_row(_append, output, rules, tokens, chances), own_state

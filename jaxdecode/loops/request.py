@@ -11,7 +11,7 @@ import numpy as np
 from jaxdecode.loops.slots import Slots
 from jaxdecode.ops.checks import ArrayLike, Checks
 from jaxdecode.ops.penalties import MIN_REPETITION
-from jaxdecode.ops.sampling_params import check_sampling
+from jaxdecode.ops.sampling_params import check_traced
 from jaxdecode.ops.split_fuse import locate_items
 
 _MAX_SEED = 2**32 - 1  # Wider seeds would give other keys with jax_enable_x64 than without.
@@ -181,9 +181,8 @@ def _settings(check: Checks, request: Request, default_seed: int) -> dict[str, A
 
     check.ints("max_new_tokens", request.max_new_tokens)  # Fixes the batch's shape as ().
     names = "temperature", "top_k", "top_p", "min_p"
-    sampling = check_sampling(check, **{name: given(name) for name in names})
     settings = {
-        "sampling": {name: getattr(sampling, name) for name in names},
+        "sampling": check_traced(check, **{name: given(name) for name in names}),
         "penalties": {
             "repetition": check.reals("repetition", given("repetition"), low=MIN_REPETITION),
             "frequency": check.reals("frequency", given("frequency")),

@@ -47,7 +47,8 @@ def beam_top_k(
       k: How many candidates to return. Static.
       normalize: False adds the logits as they are, for log-probabilities. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`. The kernel covers k up to 256.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`. The kernel covers k up to
+        1,024.
 
     Returns:
       float32 `scores`, and int32 `parents` and `tokens`, each `[..., k]`. Past the last finite

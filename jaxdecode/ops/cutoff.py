@@ -7,17 +7,16 @@ import jax.numpy as jnp
 
 from jaxdecode.ops.limits import too_wide
 from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.sampling_params import PARAMETER_RANKS
 from jaxdecode.ops.vocabulary import Vocabulary
 from jaxdecode.ops.xla_row import map_rows
 from pallas_kernels.portable import sampler
 from pallas_kernels.portable.ranking import Cut, logit_key
-from pallas_kernels.portable.row import inverse_temperature
 from pallas_kernels.portable.sampler import Cutoff
+from pallas_kernels.portable.settings import Settings
 
 
 def scaled_logits(
-    cutoff: Cutoff, temperature: jax.Array, logits: jax.Array, ids: jax.Array
+    cutoff: Cutoff, settings: Settings, logits: jax.Array, ids: jax.Array
 ) -> jax.Array:
     """`(logits - max) / temperature` for the tokens `ids[rows, n]`: -inf if cut, NaN if bad."""
     top = cutoff.top[:, None]
@@ -25,39 +24,40 @@ def scaled_logits(
     kept = cut.keeps(logit_key(jax.lax.stop_gradient(logits)), ids) & ~jnp.isnan(top)
     # Masked before the product too, or a banned token would put NaN in the gradient.
     below = jnp.where(kept, logits.astype(jnp.float32) - top, 0.0)
-    scaled = below * inverse_temperature(temperature)[:, None]
+    scaled = below * jnp.asarray(settings.scale(), jnp.float32)[..., None]
     return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
 
 
-def _cutoff_xla(logits: jax.Array, *parameters: jax.Array, **shard: Any) -> Cutoff:
-    return map_rows(sampler.cutoff, logits, parameters, **shard)
+def _cutoff_xla(logits: jax.Array, settings: Settings, **shard: Any) -> Cutoff:
+    return map_rows(sampler.cutoff, logits, settings, **shard)
 
 
 def _differentiable(
     known: Cutoff,
     logits: jax.Array,
-    temperature: jax.Array,
-    *_: jax.Array,
+    settings: Settings,
+    *,
     vocabulary: Vocabulary,
 ) -> Cutoff:
     """The maximum and the mass as functions of the logits, with the survivors held fixed."""
     ids = vocabulary.ids(logits.shape[-1])
-    is_top = scaled_logits(known, jnp.ones_like(temperature), logits, ids) == 0
+    is_top = scaled_logits(known, Settings(), logits, ids) == 0
     # Zero, with the gradient of the mean of the logits that tie for best.
     excess = jnp.where(is_top, logits.astype(jnp.float32) - known.top[:, None], 0.0).sum(-1)
     ties = vocabulary.sum(is_top.sum(-1, dtype=jnp.float32))
     known = known._replace(top=known.top + vocabulary.sum(excess) / jnp.maximum(ties, 1))
-    scaled = scaled_logits(known, temperature, logits, ids)
+    scaled = scaled_logits(known, settings, logits, ids)
     weights = jnp.exp(jnp.where(jnp.isnan(scaled), -jnp.inf, scaled))
     return known._replace(mass=vocabulary.sum(weights.sum(-1)))
 
 
 find_cutoff = Op(
     "cutoff",
-    ranks=(1, *PARAMETER_RANKS),
+    ranks=(1, 0),
     xla=_cutoff_xla,
     kernel="pallas_kernels.sample:cutoff",
     limit=too_wide,
     differentiable=_differentiable,
     sharded=_cutoff_xla,
+    shares=True,
 )

@@ -6,7 +6,7 @@ import math
 import pkgutil
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,15 +22,25 @@ def fold(x: jax.Array, batch_rank: int) -> jax.Array:
     return x.reshape(math.prod(x.shape[:batch_rank]), *x.shape[batch_rank:])
 
 
-def on_rows(function: Callable[..., Any], ranks: tuple[int, ...]) -> Callable[..., Any]:
-    """Lets a function of `[rows, ...]` arrays take any number of batch axes."""
+class Layout(NamedTuple):
+    """How an op's operands nest, and how many trailing axes of each leaf belong to one row."""
 
-    def batched(*operands: jax.Array) -> Any:
-        batch = operands[0].shape[: operands[0].ndim - ranks[0]]
-        result = function(*(fold(x, len(batch)) for x in operands))
-        return jax.tree.map(lambda y: y.reshape(batch + y.shape[1:]), result)
+    tree: Any
+    ranks: tuple[int, ...]
 
-    return batched
+    def on_rows(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Lets a function of `[rows, ...]` operands take their leaves, with any batch axes.
+
+        A leaf has the batch axes of the first, or none, and then gets one row.
+        """
+
+        def batched(*leaves: jax.Array) -> Any:
+            batch = leaves[0].shape[: leaves[0].ndim - self.ranks[0]]
+            rows = (fold(x, x.ndim - rank) for x, rank in zip(leaves, self.ranks, strict=True))
+            result = function(*self.tree.unflatten(rows))
+            return jax.tree.map(lambda y: y.reshape(batch + y.shape[1:]), result)
+
+        return batched
 
 
 def can_partition() -> bool:
@@ -45,13 +55,13 @@ class Kernel:
 
     op: str
     path: str
-    ranks: tuple[int, ...]
+    layout: Layout
     static: tuple[tuple[str, Hashable], ...]
 
     def __call__(self, *operands: jax.Array) -> Any:
         kernel = functools.partial(pkgutil.resolve_name(self.path), **dict(self.static))
         with jax.enable_x64(False):
-            return on_rows(kernel, self.ranks)(*operands)
+            return self.layout.on_rows(kernel)(*operands)
 
     def compiled(self, *operands: jax.Array) -> Any:
         if not can_partition():
@@ -69,10 +79,7 @@ class Kernel:
         return _vary_like(result, operands)
 
     def _interpret(self, *operands: jax.Array) -> Any:
-        from jax.experimental.pallas import mosaic_gpu as plgpu
-
-        params = plgpu.InterpretGPUParams(detect_races=True)
-        with _INTERPRETER_LOCK, plgpu.force_gpu_interpret_mode(params):
+        with _INTERPRETER_LOCK, pkgutil.resolve_name("pallas_kernels.threads:interpreted")():
             return jax.device_get(_jitted(self)(*map(np.asarray, operands)))
 
     def _result_shapes(self, operands: tuple[jax.Array, ...]) -> Any:
@@ -85,21 +92,23 @@ class Kernel:
         """Tells XLA that rows are independent, so that it need not gather them on an Auto mesh."""
         from jax.experimental.custom_partitioning import custom_partitioning
 
-        batch_rank = operands[0].ndim - self.ranks[0]
+        batch_rank = operands[0].ndim - self.layout.ranks[0]
         results, tree = jax.tree.flatten(self._result_shapes(operands))
-        batch = [f"b{i}" for i in range(batch_rank)]
-        cores = [
-            [f"c{n}_{i}" for i in range(x.ndim - batch_rank)]
-            for n, x in enumerate([*operands, *results])
+        ranks = *self.layout.ranks, *(y.ndim - batch_rank for y in results)
+        batches = [x.ndim - rank for x, rank in zip([*operands, *results], ranks, strict=True)]
+        cores = [[f"c{n}_{i}" for i in range(rank)] for n, rank in enumerate(ranks)]
+        terms = [
+            " ".join([f"b{i}" for i in range(batch)] + core)
+            for batch, core in zip(batches, cores, strict=True)
         ]
-        terms = [" ".join(batch + core) for core in cores]
 
         def local(*operands: jax.Array) -> tuple[jax.Array, ...]:
             return tuple(jax.tree.leaves(_jitted(self)(*operands)))
 
         def partition(mesh: Any, operands: Any, results: Any) -> Any:
-            rows = NamedSharding(mesh, PartitionSpec(*operands[0].sharding.spec[:batch_rank]))
-            return mesh, local, (rows,) * len(results), (rows,) * len(operands)
+            spec = operands[0].sharding.spec
+            rows = tuple(NamedSharding(mesh, PartitionSpec(*spec[:batch])) for batch in batches)
+            return mesh, local, rows[len(operands) :], rows[: len(operands)]
 
         kernel = custom_partitioning(local)
         kernel.def_partition(

@@ -10,9 +10,10 @@ from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
 from jaxdecode.ops.implementation import Implementation, choose
 from jaxdecode.ops.limits import too_wide
 from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.sampling_params import PARAMETER_RANKS, Sampling, check_sampling
+from jaxdecode.ops.sampling_params import Sampling, check_sampling
 from jaxdecode.ops.top_k import top_k
 from jaxdecode.ops.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
+from pallas_kernels.portable.settings import Settings
 
 
 class TopLogprobs(NamedTuple):
@@ -125,10 +126,10 @@ def _call(
     implementation: Implementation,
     **static: Any,
 ) -> Any:
-    params = check_sampling(check, **sampling)
+    size = operands[0].shape[-1] * shard_count(check.op, axis_name, operands[0])
     return op(
         *operands,
-        *params.operands(),
+        check_sampling(check, size, **sampling),
         axis_name=axis_name,
         implementation=choose(op.name, implementation, operands[0], too_wide(*operands, **static)),
         **static,
@@ -136,56 +137,59 @@ def _call(
 
 
 def _filter_rows(
-    logits: jax.Array, *parameters: jax.Array, vocabulary: Vocabulary = WHOLE, **static: Any
+    logits: jax.Array, settings: Settings, *, vocabulary: Vocabulary = WHOLE, **static: Any
 ) -> jax.Array:
-    cutoff = find_cutoff(logits, *parameters, axis_name=vocabulary.axis_name, **static)
-    return scaled_logits(cutoff, parameters[0], logits, vocabulary.ids(logits.shape[-1]))
+    cutoff = find_cutoff(logits, settings, axis_name=vocabulary.axis_name, **static)
+    return scaled_logits(cutoff, settings, logits, vocabulary.ids(logits.shape[-1]))
 
 
 def _normalised(
     logits: jax.Array,
     values: jax.Array,
     ids: jax.Array,
-    *parameters: jax.Array,
+    settings: Settings,
+    *,
     vocabulary: Vocabulary,
     **static: Any,
 ) -> jax.Array:
     """The log-probabilities of the tokens `ids[rows, n]`, whose logits are `values`."""
-    cutoff = find_cutoff(logits, *parameters, axis_name=vocabulary.axis_name, **static)
-    scaled = scaled_logits(cutoff, parameters[0], values, ids)
+    cutoff = find_cutoff(logits, settings, axis_name=vocabulary.axis_name, **static)
+    scaled = scaled_logits(cutoff, settings, values, ids)
     return scaled - jnp.where(scaled > -jnp.inf, jnp.log(cutoff.mass)[:, None], 0.0)
 
 
 def _logprob_rows(
     logits: jax.Array,
     tokens: jax.Array,
-    *parameters: jax.Array,
+    settings: Settings,
+    *,
     vocabulary: Vocabulary = WHOLE,
     **static: Any,
 ) -> jax.Array:
-    ids = tokens[:, None]
+    ids = jnp.broadcast_to(tokens[:, None], (len(logits), 1))
     values = vocabulary.take(logits, ids)
-    result = _normalised(logits, values, ids, *parameters, vocabulary=vocabulary, **static)[:, 0]
+    result = _normalised(logits, values, ids, settings, vocabulary=vocabulary, **static)[:, 0]
     known = (tokens >= 0) & (tokens < logits.shape[-1] * vocabulary.shards)
     return jnp.where(tokens == -1, 0.0, jnp.where(known, result, jnp.nan))
 
 
 def _top_rows(
-    logits: jax.Array, *parameters: jax.Array, k: int, vocabulary: Vocabulary = WHOLE, **static: Any
+    logits: jax.Array, settings: Settings, *, k: int, vocabulary: Vocabulary = WHOLE, **static: Any
 ) -> TopLogprobs:
     values, ids = top_k(
         logits, k, axis_name=vocabulary.axis_name, implementation=static["implementation"]
     )
-    result = _normalised(logits, values, ids, *parameters, vocabulary=vocabulary, **static)
+    result = _normalised(logits, values, ids, settings, vocabulary=vocabulary, **static)
     return TopLogprobs(result, jnp.where(result > -jnp.inf, ids, -1))
 
 
 filter_rows = Op(
     "filter_logits",
-    (1, *PARAMETER_RANKS),
+    (1, 0),
     _filter_rows,
     sharded=_filter_rows,
     keeps_vocabulary=True,
+    shares=True,
 )
-_logprobs = Op("logprobs", (1, 0, *PARAMETER_RANKS), _logprob_rows, sharded=_logprob_rows)
-_top_logprobs = Op("top_logprobs", (1, *PARAMETER_RANKS), _top_rows, sharded=_top_rows)
+_logprobs = Op("logprobs", (1, 0, 0), _logprob_rows, sharded=_logprob_rows, shares=True)
+_top_logprobs = Op("top_logprobs", (1, 0), _top_rows, sharded=_top_rows, shares=True)

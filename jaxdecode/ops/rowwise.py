@@ -32,9 +32,9 @@ from jaxdecode.ops.vocabulary import AxisName, Vocabulary, check_axis, vary
 class Op:
     """An operation on independent rows.
 
-    Call it as `op(*operands, **static)`, with checked arrays whose leading axes broadcast. The
-    functions below get `[rows, *core]` operands and `static`, and return a pytree of
-    `[rows, ...]` arrays.
+    Call it as `op(*operands, **static)`, with checked arrays whose leading axes broadcast. An
+    operand after the first may be a pytree of arrays of one rank. The functions below get
+    `[rows, *core]` operands and `static`, and return a pytree of `[rows, ...]` arrays.
 
     Attributes:
       name: Shown in errors and profiles.
@@ -49,6 +49,8 @@ class Op:
         split over devices. It gets `vocabulary` and `implementation` too; `differentiable` gets
         `vocabulary`, split or not.
       keeps_vocabulary: Whether the result ends in that axis too.
+      shares: Whether an array that is the same for all rows comes as `[1, *core]`. To broadcast it
+        for a kernel would take a launch.
     """
 
     name: str
@@ -59,17 +61,19 @@ class Op:
     differentiable: Callable[..., Any] | None = None
     sharded: Callable[..., Any] | None = None
     keeps_vocabulary: bool = False
+    shares: bool = False
 
-    def __call__(self, *operands: jax.Array, axis_name: AxisName = None, **static: Any) -> Any:
+    def __call__(self, *operands: Any, axis_name: AxisName = None, **static: Any) -> Any:
+        arrays, tree = jax.tree.flatten(operands)
         if axis_name is not None:
-            check_axis(self.name, axis_name, *operands)
+            check_axis(self.name, axis_name, *arrays)
         implementation = None
         if self.kernel:
             asked = static.pop("implementation")
             limit = self.limit(*operands, **static) if self.limit else None
             implementation = choose(self.name, asked, operands[0], limit)
-        call = _Call(self, implementation, axis_name, tuple(static.items()))
-        return self._jitted(call, *operands)
+        call = _Call(self, tree, implementation, axis_name, tuple(static.items()))
+        return self._jitted(call, *arrays)
 
     @functools.cache  # noqa: B019  # Ops live as long as their module.
     def with_ranks(self, *ranks: int) -> "Op":
@@ -90,9 +94,15 @@ class _Call:
     """An op with its static arguments. Each method is one layer, and calls the next."""
 
     op: Op
+    tree: Any  # The methods take the operands' leaves.
     implementation: str | None
     axis_name: AxisName
     static: tuple[tuple[str, Hashable], ...]
+
+    @property
+    def layout(self) -> launch.Layout:
+        pairs = zip(self.op.ranks, self.tree.children(), strict=True)
+        return launch.Layout(self.tree, tuple(r for r, t in pairs for _ in range(t.num_leaves)))
 
     def on_mesh(self, *operands: jax.Array) -> Any:
         shardings = [jax.typeof(x).sharding for x in operands]
@@ -102,10 +112,10 @@ class _Call:
 
         # The vocabulary stays split if the op knows how; any other core axis is gathered.
         vocabulary = shardings[0].spec[-1] if self.op.sharded and not self.axis_name else None
-        rows = _batch_spec(operands, self.op.ranks, taken=vocabulary)
+        rows = _batch_spec(operands, self.layout.ranks, taken=vocabulary)
         specs = [
             PartitionSpec(*(a if n > 1 else None for n, a in _trailing(x, rank, rows)))
-            for x, rank in zip(operands, self.op.ranks, strict=True)
+            for x, rank in zip(operands, self.layout.ranks, strict=True)
         ]
         if vocabulary:
             specs[0] = PartitionSpec(*specs[0], *[None] * (self.op.ranks[0] - 1), vocabulary)
@@ -128,12 +138,16 @@ class _Call:
             # Selection compares one reading of the logits with another. If XLA fused their
             # producer into the readers, each might round them differently.
             operands = (lax.optimization_barrier(operands[0]), *operands[1:])
-        pairs = list(zip(operands, self.op.ranks, strict=True))
+        pairs = list(zip(operands, self.layout.ranks, strict=True))
         batch = jnp.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))
         axes = Vocabulary(self.axis_name).row_axes(*operands)
-        operands = tuple(
-            vary(jnp.broadcast_to(x, batch + x.shape[x.ndim - rank :]), axes) for x, rank in pairs
-        )
+
+        def align(index: int, x: jax.Array, rank: int) -> jax.Array:
+            core = x.shape[x.ndim - rank :]
+            shared = self.op.shares and index > 0 and x.size == math.prod(core) > 0
+            return vary(x.reshape(core) if shared else jnp.broadcast_to(x, batch + core), axes)
+
+        operands = tuple(align(index, *pair) for index, pair in enumerate(pairs))
         if not self.op.kernel:
             return self.folded(*operands)
 
@@ -144,7 +158,12 @@ class _Call:
         return differentiable(*operands)
 
     def vmap_rule(self, size: int, mapped: Any, *operands: jax.Array) -> tuple[Any, Any]:
-        del size, mapped  # Unmapped operands lack the leading axis, so they broadcast.
+        del size  # Unmapped operands lack the leading axis, so they broadcast.
+        batch_rank = operands[0].ndim - self.op.ranks[0] - mapped[0]
+        operands = tuple(
+            lax.expand_dims(x, range(1, batch_rank + 1)) if is_mapped and x.ndim == rank + 1 else x
+            for x, rank, is_mapped in zip(operands, self.layout.ranks, mapped, strict=True)
+        )
         result = self.op._jitted(self, *operands)
         return result, jax.tree.map(lambda _: True, result)
 
@@ -158,7 +177,7 @@ class _Call:
             function = functools.partial(
                 self.op.differentiable, known, **extra, **dict(self.static)
             )
-        return result, jax.jvp(launch.on_rows(function, self.op.ranks), primals, tangents)[1]
+        return result, jax.jvp(self.layout.on_rows(function), primals, tangents)[1]
 
     def folded(self, *operands: jax.Array) -> Any:
         op, static = self.op, dict(self.static)
@@ -166,13 +185,13 @@ class _Call:
             if op.kernel:
                 static["implementation"] = self.implementation
             sharded = functools.partial(op.sharded, vocabulary=Vocabulary(self.axis_name), **static)
-            return launch.on_rows(sharded, op.ranks)(*operands)
+            return self.layout.on_rows(sharded)(*operands)
 
-        xla = launch.on_rows(functools.partial(op.xla, **static), op.ranks)
+        xla = self.layout.on_rows(functools.partial(op.xla, **static))
         empty = any(math.prod(x.shape) == 0 for x in operands)
         if not op.kernel or self.implementation == "xla" or empty:
             return xla(*operands)
-        kernel = launch.Kernel(op.name, op.kernel, op.ranks, self.static)
+        kernel = launch.Kernel(op.name, op.kernel, self.layout, self.static)
         if self.implementation == "interpret":
             return kernel.interpreted(*operands)
         if self.implementation == "pallas":

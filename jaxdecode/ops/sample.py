@@ -6,16 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdecode.ops.checks import ArrayLike, Checks
 from jaxdecode.ops.implementation import Implementation
 from jaxdecode.ops.limits import too_wide
 from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.sampling_params import PARAMETER_RANKS, check_sampling
-from jaxdecode.ops.vocabulary import AxisName
+from jaxdecode.ops.sampling_params import check_sampling
+from jaxdecode.ops.vocabulary import AxisName, shard_count
 from jaxdecode.ops.xla_row import map_rows
 from pallas_kernels.portable import noise, sampler
-from pallas_kernels.portable.row import Filters, Row
+from pallas_kernels.portable.settings import Settings
 
 
 def sample(
@@ -23,9 +24,9 @@ def sample(
     logits: ArrayLike,
     *,
     temperature: ArrayLike = 1.0,
-    top_k: ArrayLike = 0,
-    top_p: ArrayLike = 1.0,
-    min_p: ArrayLike = 0.0,
+    top_k: ArrayLike | None = 0,
+    top_p: ArrayLike | None = 1.0,
+    min_p: ArrayLike | None = 0.0,
     min_p_first: bool = False,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
@@ -33,7 +34,9 @@ def sample(
     """Draws one token per row from the exactly filtered distribution, without sorting.
 
     The filters apply in the order of the arguments. Each is a scalar or one value per row, and
-    is traced: greedy and sampled requests share a batch, and new values never recompile.
+    is traced: greedy and sampled requests share a batch, and new values never recompile. The
+    exceptions are None or a Python number that turns a setting off, which compiles to nothing, and
+    a Python `temperature=0`, which compiles to an argmax.
 
     Args:
       key: One PRNG key, or one per row with shape `[...]`. With one per row, a token depends on
@@ -61,51 +64,45 @@ def sample(
     """
     check = Checks("sample")
     logits = check.logits("logits", logits)
-    params = check_sampling(
+    settings = check_sampling(
         check,
+        logits.shape[-1] * shard_count(check.op, axis_name, logits),
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         min_p=min_p,
         min_p_first=min_p_first,
     )
-    return sample_rows(
-        logits,
-        row_keys(check.keys("key", key), check.batch),
-        *params.operands(),
-        axis_name=axis_name,
-        implementation=implementation,
-    )
+    keys = row_keys(check.keys("key", key), check.batch)
+    return sample_rows(logits, keys, settings, axis_name=axis_name, implementation=implementation)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def row_keys(key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
-    """Two uint32 words for each row. The arithmetic is elementwise, so it costs no launch."""
-    first, second, *rest = jnp.unstack(jax.random.key_data(key), axis=-1)
-    words = first, second
-    if rest:  # "rbg" keys have four.
-        words = noise.threefry(words, *rest[:2])
-    if key.shape != batch:
-        rows = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(batch)
-        words = noise.threefry(words, jnp.zeros_like(rows), rows)
-    return jnp.stack(words, axis=-1)
+def row_keys(key: jax.Array, batch: tuple[int, ...]) -> noise.Keys:
+    """The key's words, and if the rows share it their numbers. A kernel reads both as they are."""
+    words = jax.random.key_data(key)
+    if words.shape[-1] > 2:  # "rbg" keys have four.
+        first, second, *rest = jnp.unstack(words, axis=-1)
+        words = jnp.stack(noise.threefry((first, second), *rest[:2]), axis=-1)
+    if key.shape == batch:
+        return noise.Keys(words)
+    # From 1, since XLA turns a constant that counts from 0 into an iota, which takes a launch.
+    return noise.Keys(
+        words, jnp.asarray(np.arange(1, math.prod(batch) + 1, dtype=np.uint32).reshape(*batch, 1))
+    )
 
 
-def _sample_xla(
-    logits: jax.Array, keys: jax.Array, *parameters: jax.Array, **shard: Any
-) -> jax.Array:
-    def draw(row: Row, filters: Filters, key: jax.Array) -> jax.Array:
-        return sampler.sample(row, filters, (key[0], key[1]))
-
-    return map_rows(draw, logits, parameters, keys, **shard)
+def _sample_xla(logits: jax.Array, keys: noise.Keys, settings: Settings, **shard: Any) -> jax.Array:
+    return map_rows(sampler.sample, logits, settings, keys.of_each_row(), **shard)
 
 
 sample_rows = Op(
     "sample",
-    ranks=(1, 1, *PARAMETER_RANKS),
+    ranks=(1, 1, 0),
     xla=_sample_xla,
     kernel="pallas_kernels.sample:sample",
     limit=too_wide,
     differentiable=lambda tokens, *_, **__: tokens,
     sharded=_sample_xla,
+    shares=True,
 )

@@ -41,8 +41,11 @@ def best_tokens(
     width = x.shape[-1]
     window = min(GROUP, width)
     chosen = best(heads.ravel(), k)
-    chosen = chosen[best(-chosen, k)]  # In order of id, which then breaks ties between tokens.
-    rows, firsts = chosen // heads.shape[-1], chosen % heads.shape[-1] * GROUP
+    chosen = lax.sort(chosen, is_stable=False)  # By id, which then breaks ties between tokens.
+    rows, firsts = 0 * chosen, chosen * GROUP
+    if len(x) > 1:
+        groups = jnp.int32(heads.shape[-1])
+        rows, firsts = lax.div(chosen, groups), lax.rem(chosen, groups) * GROUP
 
     # A group at the end of `x` is read through a window that overlaps its neighbour.
     starts = jnp.clip(firsts - offset, 0, width - window)
@@ -58,4 +61,5 @@ def best_tokens(
     if len(chosen) == k:  # Their k heads outrank the rest, which a heap then passes over quickly.
         keys = jnp.where(keys >= heads.ravel()[chosen].min(), keys, ABSENT)
     found = best(keys.ravel(), k)
-    return keys.ravel()[found], rows[found // window], ids.ravel()[found]
+    slots, lanes = lax.div(found, jnp.int32(window)), lax.rem(found, jnp.int32(window))
+    return keys.ravel()[found], rows[slots], (starts + offset)[slots] + lanes

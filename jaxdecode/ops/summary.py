@@ -32,6 +32,7 @@ def grouped(x: jax.Array, phase: jax.Array | None = None) -> jax.Array:
 
 # On the CPU, XLA stores the operand of a plain reduction in memory first, but fuses that of a
 # reduction with two results. So these have two, which makes them two to five times faster.
+# It also compiles them as one loop, where a plain reduction becomes up to three.
 
 
 def heads(groups: jax.Array) -> jax.Array:
@@ -48,6 +49,14 @@ def tally(kept: jax.Array, weights: jax.Array) -> Tally:
     terms = jnp.where(kept, weights, 0.0), kept.astype(jnp.int32)
     mass, tokens = _reduce(lax.add, terms, (np.float32(0), np.int32(0)))
     return Tally(tokens, mass)
+
+
+def total(tokens: jax.Array, masses: jax.Array) -> Tally:
+    """The sums of two `[height, 128]` arrays, a row at a time to keep rounding small."""
+    sums = masses, tokens.astype(jnp.int32)
+    for _ in range(2):
+        sums = _reduce(lax.add, sums, (np.float32(0), np.int32(0)))
+    return Tally(sums[1], sums[0])
 
 
 def _reduce(op: Callable[..., jax.Array], arrays: Any, identities: Any) -> Any:

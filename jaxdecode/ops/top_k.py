@@ -34,7 +34,8 @@ def top_k(
       k: How many, from 0 to V. Static.
       axis_name: The `jax.shard_map` axis that splits the last axis, if one does. Indices are
         global.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`. The kernel covers k up to 256.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`. The kernel covers k up to
+        1,024.
 
     Returns:
       `values[..., k]` in the dtype of `x`, and int32 `indices[..., k]`.

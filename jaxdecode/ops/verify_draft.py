@@ -11,9 +11,10 @@ from jaxdecode.ops.limits import too_wide
 from jaxdecode.ops.logprobs import filter_rows
 from jaxdecode.ops.rowwise import Op
 from jaxdecode.ops.sample import row_keys, sample_rows
-from jaxdecode.ops.sampling_params import PARAMETER_RANKS, Sampling, check_sampling
+from jaxdecode.ops.sampling_params import Sampling, check_sampling
 from jaxdecode.ops.vocabulary import WHOLE
 from pallas_kernels.portable import noise
+from pallas_kernels.portable.settings import Settings
 
 # Counters that keep the keys of each position, and the coins that accept drafts, independent.
 _POSITION_STREAM = 0x7FFFFFFF
@@ -68,8 +69,8 @@ def verify_draft(
         raise check.error("target_logits", f"shape {logits.shape}", "[..., n + 1, V] with n >= 0")
     check.sizes["n"] = logits.shape[-2] - 1
     draft = check.ints("draft_tokens", draft_tokens, "... n")
-    params = check_sampling(check, **sampling)
-    operands = (logits, row_keys(check.keys("key", key), check.batch), draft, *params.operands())
+    settings = check_sampling(check, logits.shape[-1], **sampling)
+    operands = (logits, row_keys(check.keys("key", key), check.batch), draft, settings)
     implementation = choose(check.op, implementation, logits, too_wide(logits))
     if draft_probs is None:
         return _verify_fixed(*operands, implementation=implementation)
@@ -78,26 +79,26 @@ def verify_draft(
 
 
 def _fixed_rows(
-    logits: jax.Array, keys: jax.Array, draft: jax.Array, *parameters: jax.Array, **static: Any
+    logits: jax.Array, keys: noise.Keys, draft: jax.Array, settings: Settings, **static: Any
 ) -> VerifiedDraft:
     # Sampling the target and keeping what matches accepts a draft with probability p, and
     # otherwise draws from the rest: rejection sampling, at the price of `sample` alone.
-    keys = jnp.stack(_derive(keys, logits.shape[1], _POSITION_STREAM), axis=-1)
-    drawn = sample_rows(logits, keys, *(x[:, None] for x in parameters), **static)
+    keys = noise.Keys(jnp.stack(_derive(keys, logits.shape[1], _POSITION_STREAM), axis=-1))
+    drawn = sample_rows(logits, keys, _at_every_position(settings), **static)
     accepted = _prefix_length((drawn[:, :-1] == draft) & (draft >= 0))
     return _chain(draft, accepted, _at(drawn, accepted))
 
 
 def _drawn_rows(
     logits: jax.Array,
-    keys: jax.Array,
+    keys: noise.Keys,
     draft: jax.Array,
-    *others: jax.Array,
+    settings: Settings,
+    draft_probs: jax.Array,
     **static: Any,
 ) -> VerifiedDraft:
-    *parameters, draft_probs = others
     positions, size = logits.shape[1:]
-    p = jax.nn.softmax(filter_rows(logits, *(x[:, None] for x in parameters), **static))
+    p = jax.nn.softmax(filter_rows(logits, _at_every_position(settings), **static))
     # The bonus position is one more at which nothing was drafted.
     tokens = jnp.pad(draft, ((0, 0), (0, 1)), constant_values=-1)
     q = jnp.pad(draft_probs.astype(jnp.float32), ((0, 0), (0, 1), (0, 0)))
@@ -114,15 +115,21 @@ def _drawn_rows(
     residual = jnp.maximum(p - q, 0)
     corrects = _at(drafted, accepted) & (residual > 0).any(-1)
     weights = jnp.where(corrects[:, None], residual, p)
-    unfiltered = check_sampling(Checks("verify_draft")).operands()
-    token = sample_rows(jnp.log(weights), keys, *unfiltered, **static)
+    token = sample_rows(jnp.log(weights), keys, Settings(), **static)
     return _chain(draft, accepted, jnp.where(_at(spoilt, accepted), -1, token))
 
 
-def _derive(keys: jax.Array, count: int, stream: int) -> noise.Key:
+def _at_every_position(settings: Settings) -> Settings:
+    return jax.tree.map(lambda x: x[:, None], settings)
+
+
+def _derive(keys: noise.Keys, count: int, stream: int) -> noise.Key:
     """64 fresh bits for each of `count` positions of each row."""
     position = jnp.arange(count, dtype=jnp.uint32)
-    return noise.threefry((keys[:, :1], keys[:, 1:]), position, jnp.full_like(position, stream))
+    first, second = keys.of_each_row()
+    return noise.threefry(
+        (first[:, None], second[:, None]), position, jnp.full_like(position, stream)
+    )
 
 
 def _prefix_length(mask: jax.Array) -> jax.Array:
@@ -143,5 +150,5 @@ def _chain(draft: jax.Array, accepted: jax.Array, token: jax.Array) -> VerifiedD
     return VerifiedDraft(jnp.where(position < count[:, None], tokens, -1), count)
 
 
-_verify_fixed = Op("verify_draft", (2, 1, 1, *PARAMETER_RANKS), _fixed_rows)
-_verify_drawn = Op("verify_draft", (2, 1, 1, *PARAMETER_RANKS, 2), _drawn_rows)
+_verify_fixed = Op("verify_draft", (2, 1, 1, 0), _fixed_rows)
+_verify_drawn = Op("verify_draft", (2, 1, 1, 0, 2), _drawn_rows)

@@ -9,24 +9,27 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.ops import summary
+from jaxdecode.ops.bisection import search
 from jaxdecode.ops.implementation import target
 from jaxdecode.ops.selection import best, best_tokens
 from jaxdecode.ops.vocabulary import WHOLE, Vocabulary, vary
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
-    MAX_K,
+    INF_KEY,
     Cut,
+    Goal,
     Tally,
     from_key,
     logit_key,
     select,
-    total,
 )
-from pallas_kernels.portable.row import Filters, Groups, Row, Shortlist
+from pallas_kernels.portable.row import Groups, Row
+from pallas_kernels.portable.sampler import MAX_RACE, renormalises
+from pallas_kernels.portable.settings import Settings
 
-# Shapes are static, so a batch whose every k is this small gets a cheaper shortlist.
-_SMALL_K = 64
+# Shapes are static, so a batch whose every list is this short gets a cheaper selection.
+_SHORT_LIST = 64
 
 
 class Digest(NamedTuple):
@@ -34,45 +37,56 @@ class Digest(NamedTuple):
 
     maxima: jax.Array  # Of this device's groups.
     masses: jax.Array | None  # Likewise. A whole row weighs its groups only if it must.
-    heads: jax.Array  # The best key in each group of the whole vocabulary.
-    listed: tuple[jax.Array, jax.Array]  # The keys and ids of the best tokens, in order.
+    heads: jax.Array  # The best key in each group of the whole vocabulary, as tiles.
+    # The keys and ids of the best tokens, in order, and how many of them the row may use.
+    listed: tuple[jax.Array, jax.Array, jax.Array] | None
+
+
+class _Found(NamedTuple):
+    cut: Cut
+    tally: Tally
 
 
 def map_rows(
     function: Callable[..., Any],
     logits: jax.Array,
-    parameters: tuple[jax.Array, ...],
-    *others: jax.Array,
+    settings: Settings,
+    *others: Any,
     vocabulary: Vocabulary = WHOLE,
     implementation: str = "xla",
 ) -> Any:
-    """Calls `function(row, filters, *others)` on each row of `logits[rows, V]`."""
-    filters = Filters.of(logits.shape[1] * vocabulary.shards, *parameters)
-    rest = digest(logits, filters, vocabulary, implementation), filters, *others
+    """Calls `function(row, settings, *others)` on each row of `logits[rows, V]`."""
+    settings, others = jax.tree.map(lambda x: jnp.broadcast_to(x, len(logits)), (settings, others))
+    summarised = digest(logits, settings, vocabulary, implementation)
 
-    def one(batch: jax.Array, index: jax.Array | int, rest: Any) -> Any:
-        row_digest, filters, *others = rest
-        row = XlaRow(batch, index, row_digest, filters.scale, vocabulary)
-        return function(row, filters, *others)
+    def among_others(x: jax.Array, digest: Digest, settings: Settings, others: Any) -> Any:
+        x, digest = jax.tree.map(lambda x: x[None], (x, digest))
+        return function(_VmappedRow(x, 0, digest, settings.scale(), vocabulary), settings, *others)
+
+    def alone(index: jax.Array) -> Any:
+        own, rest = jax.tree.map(lambda x: _at(x, index), (settings, others))
+        return function(XlaRow(logits, index, summarised, own.scale(), vocabulary), own, *rest)
 
     # An accelerator needs the rows together, and so do collectives.
-    if target(logits) != "cpu" or vocabulary != WHOLE or not len(logits):
-        return jax.vmap(lambda x, rest: one(x[None], 0, rest))(logits, rest)
+    if target(logits) != "cpu" or vocabulary != WHOLE or not len(logits) or settings.greedy:
+        return jax.vmap(among_others)(logits, summarised, settings, others)
     # On the CPU each row takes only its own branches.
-    rows = jnp.arange(len(logits), dtype=jnp.int32)
-    return lax.map(lambda row: one(logits, *row), (rows, rest))
+    return lax.map(alone, jnp.arange(len(logits), dtype=jnp.int32))
 
 
 def digest(
-    logits: jax.Array, filters: Filters, vocabulary: Vocabulary, implementation: str
+    logits: jax.Array, settings: Settings, vocabulary: Vocabulary, implementation: str
 ) -> Digest:
     width = logits.shape[1]
     if vocabulary == WHOLE:
         maxima, masses = summary.maxima(summary.grouped(logits)), None
     else:
-        phase = _phase(vocabulary, width)
-        maxima, masses = summary.of_shard(logits, implementation, filters.scale, phase)
+        scale, phase = jnp.asarray(settings.scale(), jnp.float32), _phase(vocabulary, width)
+        maxima, masses = summary.of_shard(logits, implementation, scale, phase)
     heads = vocabulary.max(_place(logit_key(maxima), ABSENT, vocabulary, width))
+    unlisted = Digest(maxima, masses, _tiled(heads, -INF_KEY), None)
+    if settings.greedy or (settings.top_k is None and not settings.min_p_first):
+        return unlisted
 
     def shortlist(k: int) -> tuple[jax.Array, jax.Array]:
         def one(x: jax.Array, heads: jax.Array) -> Any:
@@ -86,71 +100,132 @@ def digest(
             keys, ids = vocabulary.concatenate(keys, ids)
             found = best(keys, k)
             keys, ids = (jnp.take_along_axis(x, found, axis=1) for x in (keys, ids))
-        padding = (0, 0), (0, MAX_K - keys.shape[1])
+        padding = (0, 0), (0, MAX_RACE - keys.shape[1])
         return jnp.pad(keys, padding, constant_values=ABSENT), jnp.pad(ids, padding)
 
-    longest = filters.k.max(where=filters.k <= MAX_K, initial=0)
-    branches = [functools.partial(shortlist, k) for k in (0, _SMALL_K, MAX_K)]
-    listed = lax.switch(jnp.sign(longest) + (longest > _SMALL_K), branches)
-    return Digest(maxima, masses, heads, listed)
+    # A race needs its k tokens. A nucleus that must be found is usually in a short list too.
+    size = width * vocabulary.shards
+    k = jnp.broadcast_to(settings.limit(size), len(logits))
+    lengths = jnp.where(k <= MAX_RACE, k, _SHORT_LIST * jnp.int32(renormalises(settings, size)))
+    longest = lengths.max(initial=0)
+    branches = [functools.partial(shortlist, k) for k in (0, _SHORT_LIST, MAX_RACE)]
+    keys, ids = lax.switch(jnp.int32(longest > 1) + jnp.int32(longest > _SHORT_LIST), branches)
+    return unlisted._replace(listed=(keys, ids, lengths))
 
 
 class XlaRow(Row):
-    """Row `index` of a batch, which is not copied out. On a shard, each step ends in a sum."""
+    """Row `index` of a batch and its digest. On a shard, each step ends in a sum.
+
+    The row is read where it is used, so that XLA fuses the slices away.
+    """
 
     def __init__(
         self,
         batch: jax.Array,
         index: jax.Array | int,
         digest: Digest,
-        scale: jax.Array,
+        scale: jax.Array | float,
         vocabulary: Vocabulary,
     ) -> None:
         self.batch, self.index, self.digest, self.vocabulary = batch, index, digest, vocabulary
-        self.width = batch.shape[1]
-        self.size, self.dtype = self.width * vocabulary.shards, batch.dtype
-        self.top, self.scale = digest.heads.max(), scale
-        self.firsts = GROUP * jnp.arange(len(digest.heads), dtype=jnp.int32)
-        self.axes = vocabulary.row_axes(batch)
+        self.width, self.scale = batch.shape[1], scale
+        self.size = self.width * vocabulary.shards
+        self.maxima, self.axes = _at(digest.heads, index), vocabulary.row_axes(batch)
+        self.top = _at(self.maxima.ravel(), self.argmax(self.maxima))
 
-    def groups(self) -> Groups:
-        maxima, masses, heads, _ = self.digest
-        if masses is None:
-            masses = summary.masses(self._grouped(), maxima, self.scale)
-        return Groups(heads, self.firsts, self._merge(masses * self.weight(logit_key(maxima))))
+    def weight(self, keys: jax.Array) -> jax.Array:
+        return jnp.exp((from_key(keys) - from_key(self.top)) * self.scale)
 
-    def masses_within(self, cut: Cut) -> tuple[jax.Array, jax.Array]:
-        tokens, masses = self._within(cut)
-        # Using the count changes no mass, but keeps the fast two-result reduction of `tally`.
-        return self._merge(jnp.where(tokens > 0, masses, 0.0)), self.firsts
+    def groups(self, wanted: jax.Array) -> Groups:
+        def weigh() -> Groups:
+            maxima, masses = self._own(self.digest[:2])
+            if masses is None:
+                masses = summary.masses(self._grouped(), maxima, self.scale)
+            masses = self.vocabulary.sum(self._placed(masses * self.weight(logit_key(maxima))))
+            return Groups(masses, masses.sum())
 
-    def measure(self, cut: Cut) -> Tally:
-        return self.vocabulary.sum(Tally(*map(total, self._within(cut))))
+        return self.when(
+            wanted, weigh, Groups(jnp.zeros(self.maxima.shape, jnp.float32), jnp.float32(1))
+        )
 
-    def load(self, first: jax.Array) -> tuple[jax.Array, jax.Array]:
-        ids = first + jnp.arange(GROUP, dtype=jnp.int32)
+    def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
+        tokens, masses = map(self._placed, self._within(cut))
+        return self.vocabulary.sum((summary.total(tokens, masses), masses))
+
+    def load(self, group: jax.Array) -> jax.Array:
+        ids = group * GROUP + jnp.arange(GROUP, dtype=jnp.int32)
         keys = logit_key(self.vocabulary.take(self.batch, ids, row=self.index))
-        return jnp.where(ids < self.size, keys, ABSENT), ids
+        return jnp.where(ids < self.size, keys, ABSENT)
 
-    def shortlist(self, k: jax.Array) -> Shortlist:
-        keys, ids = self.digest.listed
-        weights = jnp.where(keys > ABSENT, self.weight(keys), 0.0)
-        before = jnp.pad(jnp.cumsum(weights)[:-1], (1, 0))
-        return Shortlist(keys, ids, jnp.arange(MAX_K, dtype=jnp.int32), before)
+    def nothing_found(self) -> _Found:
+        return _Found(Cut.at(ABSENT), Tally.empty())
 
-    def winner(self, scores: jax.Array, ids: jax.Array) -> jax.Array:
-        return ids[lax.argmax(scores, 0, jnp.int32)]
+    def find(self, goal: Goal, earlier: _Found, wanted: jax.Array) -> _Found:
+        def measure(cut: Cut) -> Tally:
+            return self.vocabulary.sum(summary.total(*map(self._placed, self._within(cut))))
+
+        def bisect(needed: jax.Array) -> _Found:
+            cut, tally = search(
+                measure,
+                goal,
+                top=self.top,
+                size=self.size,
+                dtype=self.batch.dtype,
+                skip=~needed,
+                while_loop=self.while_loop,
+            )
+            return _Found(cut, tally)
+
+        if self.digest.listed is None:
+            return bisect(wanted)
+        keys, ids, length = self._own(self.digest.listed)
+        tokens = jnp.arange(1, MAX_RACE + 1, dtype=jnp.int32)
+        through = Tally(tokens, jnp.cumsum(jnp.where(keys > ABSENT, self.weight(keys), 0.0)))
+        following = jnp.where(tokens < length, jnp.roll(keys, -1), INF_KEY)
+        ends = goal.ends(through, following)
+        last = self.first(ends)
+        found = _Found(Cut(keys[last], ids[last]), Tally(last + 1, through.mass[last]))
+        needed = wanted & ~(ends[last] & (last < length))
+        return self.when(needed, lambda: bisect(needed), found)
+
+    def best_listed(self, found: _Found, score: Callable[..., jax.Array]) -> jax.Array:
+        assert self.digest.listed is not None
+        keys, ids, _ = self._own(self.digest.listed)
+        return ids[self.argmax(score(keys, ids))]
+
+    def lanes(self) -> jax.Array:
+        return jnp.arange(GROUP, dtype=jnp.int32)
+
+    def positions(self, rows: int) -> jax.Array:
+        return jnp.arange(rows * GROUP, dtype=jnp.int32).reshape(rows, GROUP)
+
+    def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
+        return _tiled(masses[:, index], 0.0)
+
+    def tally(self, chosen: jax.Array, masses: jax.Array) -> Tally:
+        return summary.total(chosen, jnp.where(chosen, masses, 0.0))
+
+    def pick(self, keys: jax.Array, lane: jax.Array) -> jax.Array:
+        return _at(keys, lane)
+
+    def first(self, mask: jax.Array) -> jax.Array:
+        return self.argmax(mask)
+
+    def argmax(self, scores: jax.Array) -> jax.Array:
+        return lax.argmax(scores.ravel(), 0, jnp.int32)
 
     def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
         otherwise = vary(otherwise, self.axes)
-        result = lax.cond(_any_row(condition), lambda: vary(then(), self.axes), lambda: otherwise)
-        return select(condition, result, otherwise)
+        return lax.cond(condition, lambda: vary(then(), self.axes), lambda: otherwise)
 
     def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
         return lax.while_loop(condition, lambda s: vary(body(s), self.axes), vary(init, self.axes))
 
+    def _own(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda x: _at(x, self.index), arrays)
+
     def _grouped(self) -> jax.Array:
-        return summary.grouped(self.batch[self.index], _phase(self.vocabulary, self.width))
+        return summary.grouped(self._own(self.batch), _phase(self.vocabulary, self.width))
 
     def _within(self, cut: Cut) -> Tally:
         """What `cut` keeps of each of this device's groups."""
@@ -160,9 +235,28 @@ class XlaRow(Row):
         weights = jnp.exp((values - from_key(self.top)) * self.scale)
         return summary.tally(cut.keeps(logit_key(values), ids), weights)
 
-    def _merge(self, masses: jax.Array) -> jax.Array:
-        """A group that straddles two shards gets a part from each."""
-        return self.vocabulary.sum(_place(masses, 0.0, self.vocabulary, self.width))
+    def _placed(self, masses: jax.Array) -> jax.Array:
+        """Ready to be summed over the shards, since a group may straddle two."""
+        return _tiled(_place(masses, 0, self.vocabulary, self.width), 0)
+
+
+class _VmappedRow(XlaRow):
+    def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
+        result = super().when(_any_row(condition), then, otherwise)
+        return select(condition, result, vary(otherwise, self.axes))
+
+
+def _at(x: jax.Array, index: jax.Array | int) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+
+def _tiled(entries: jax.Array, blank: float) -> jax.Array:
+    """An entry for each group, as `[..., height, 128]`."""
+    *batch, groups = entries.shape
+    padding = [(0, 0)] * len(batch) + [(0, -groups % GROUP)]
+    return jnp.pad(entries, padding, constant_values=blank).reshape(
+        *batch, -(-groups // GROUP), GROUP
+    )
 
 
 def _phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:

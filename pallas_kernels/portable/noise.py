@@ -1,6 +1,6 @@
-"""Random numbers addressed by token id, so that any backend or shard can make the same ones."""
+"""Random numbers addressed by position, so that any backend or shard can make the same ones."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,22 @@ _PARITY = 0x1BD11BDA
 _SERIES_BELOW = 2.0**-5  # Where four terms of the series for -log(1 - u) reach float32 precision.
 
 
+class Keys(NamedTuple):
+    """The keys of a batch: two words for each row, or two for all and a number for each."""
+
+    words: jax.Array  # [..., 2]
+    number: jax.Array | None = None  # [..., 1]
+
+    def of_each_row(self) -> Key:
+        number = None if self.number is None else self.number[..., 0]
+        return row_key((self.words[..., 0], self.words[..., 1]), number)
+
+
+def row_key(key: Key, number: jax.Array | None) -> Key:
+    return key if number is None else threefry(key, number & 0, number)
+
+
+@jax.jit
 def threefry(key: Key, x: jax.Array, y: jax.Array) -> Key:
     """Threefry-2x32 with 20 rounds, the hash behind `jax.random`, of the counter `(x, y)`."""
     schedule = (*key, key[0] ^ key[1] ^ jnp.uint32(_PARITY))
@@ -37,7 +53,7 @@ def exponential(high: jax.Array, low: jax.Array) -> jax.Array:
     return jnp.where(u < _SERIES_BELOW, series, -jnp.log(1 - u))
 
 
-def race(key: Key, stream: jax.Array, weights: jax.Array, ids: jax.Array) -> jax.Array:
-    """Scores whose largest falls on each entry with probability proportional to its weight."""
+def speeds(key: Key, stream: jax.Array, ids: jax.Array) -> jax.Array:
+    """For a race: `weights * speeds` is largest at each entry in proportion to its weight."""
     counter = ids.astype(jnp.uint32)  # A bitcast would stay signed in Mosaic GPU.
-    return weights / exponential(*threefry(key, counter, (counter & 0) + stream.astype(jnp.uint32)))
+    return 1 / exponential(*threefry(key, counter, (counter & 0) + stream.astype(jnp.uint32)))

@@ -1,17 +1,20 @@
 """Exact filtering and sampling without a sort, written once for every backend.
 
-Every filter keeps a prefix of the ranking, so together they are one cut.
+Every filter keeps a prefix of the ranking, so together they are one cut. A row's settings, never
+its backend, decide how its token is drawn:
 
-With top-k up to `MAX_K`, or greedy, the row's best tokens are listed and ranked. The filters are
-then masks, and the survivors race.
+- Greedy takes the first best token of the first best group.
+- With top-k up to `MAX_RACE`, the cut is found and its survivors race.
+- Otherwise a group is drawn by its mass, and a token within it. If top-p renormalises over what
+  top-k or min-p left, the cut is found first, and the draw is made within it.
+- In all other cases the cut is rarely worth finding, and this is rejection sampling. The token is
+  accepted if the tokens ranked above it number under k and weigh under p, which the summary alone
+  usually shows. Otherwise the next draw is among those tokens. Every proposal is in proportion to
+  probability over a superset of the survivors, so the accepted token is distributed exactly.
 
-Otherwise the cut is rarely worth finding. Draw a group by its mass and a token within it, and
-accept the token if what ranks above it leaves it room. The summary alone usually shows that.
-If not, draw again from above the rejected token. Every proposal is in proportion to probability
-over a superset of the survivors, so the accepted token has exactly the filtered distribution.
+A setting that is None adds no code.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,23 +26,20 @@ from pallas_kernels.portable.ranking import (
     GROUP,
     INF_KEY,
     INT_MAX,
-    MAX_K,
     MIN_FINITE_KEY,
     Cut,
+    Goal,
     Tally,
     from_key,
-    largest,
-    search,
     select,
-    smallest,
-    to_key,
-    total,
 )
-from pallas_kernels.portable.row import Filters, Groups, Row, Shortlist
+from pallas_kernels.portable.row import Groups, Row
+from pallas_kernels.portable.settings import Settings
 
-# Each rejection discards half of the remaining mass on average. After this many, finding the
+MAX_RACE = 256  # Each shard of a vocabulary sends the others this many candidates.
+# Each rejection discards half of the remaining mass on average. After this many draws, finding the
 # cut outright is the better bet, and it bounds the work.
-MAX_ROUNDS = 8
+MAX_ROUNDS = 4
 # Sums of the same weights in different orders agree far more closely than this. A token within
 # it of the top-p boundary is judged by the exact cut, so that `sample` and `cutoff` never differ.
 _MARGIN = 2.0**-14
@@ -53,165 +53,194 @@ class Cutoff(NamedTuple):
     mass: jax.Array  # The survivors' total weight.
 
 
-def sample(row: Row, filters: Filters, key: noise.Key) -> jax.Array:
+def sample(row: Row, settings: Settings, key: noise.Key) -> jax.Array:
     """One token from the filtered distribution, or -1 for a bad row."""
-    rule = _Rule(row, filters)
-
-    def from_shortlist(tokens: Shortlist, survive: jax.Array) -> jax.Array:
-        weights = jnp.where(survive, row.weight(tokens.keys), 0.0)
-        return row.winner(noise.race(key, jnp.int32(0), weights, tokens.ids), tokens.ids)
-
-    return rule.dispatch(from_shortlist, lambda active: _reject(rule, key, active), jnp.int32(-1))
+    return _dispatch(
+        row, settings, lambda best: best, lambda rule: _draw(rule, key), bad=jnp.int32(-1)
+    )
 
 
-def cutoff(row: Row, filters: Filters) -> Cutoff:
+def cutoff(row: Row, settings: Settings) -> Cutoff:
     """The exact cut that `sample` draws from."""
-    rule = _Rule(row, filters)
     top = from_key(row.top)
 
-    def from_shortlist(tokens: Shortlist, survive: jax.Array) -> Cutoff:
-        key = smallest(jnp.where(survive, tokens.keys, INT_MAX))
-        last = largest(jnp.where(survive & (tokens.keys == key), tokens.ids, -1))
-        return Cutoff(top, Cut(key, last), total(jnp.where(survive, row.weight(tokens.keys), 0.0)))
+    def greedy(best: jax.Array) -> Cutoff:
+        return Cutoff(top, Cut(row.top, best), jnp.float32(1))
 
-    def from_row(active: jax.Array) -> Cutoff:
-        whole = total(row.groups().masses)
-        filtered = active & ((filters.k < INT_MAX) | (filters.p < 1) | (filters.gap > -jnp.inf))
+    def filtered(rule: _Rule) -> Cutoff:
+        def by_search() -> Cutoff:
+            found = rule.exact_cut(cuts)
+            return Cutoff(top, found.cut, found.tally.mass)
 
-        def find() -> Cutoff:
-            cut, tally = rule.exact_cut(rule.budget(whole, filtered), filtered)
-            return Cutoff(top, cut, tally.mass)
+        def by_floor() -> Cutoff:
+            return Cutoff(top, Cut.at(rule.floor), row.within(Cut.at(rule.floor))[0].mass)
 
-        return row.when(filtered, find, Cutoff(top, Cut.at(MIN_FINITE_KEY), whole))
+        uncut = Cutoff(top, Cut.at(MIN_FINITE_KEY), rule.groups.whole)
+        if not rule.searches and settings.min_p is None:
+            return uncut
+        cuts = (rule.k < INT_MAX) | (rule.budget < jnp.inf) | (rule.floor > MIN_FINITE_KEY)
+        cuts &= rule.wanted
+        return row.when(cuts, by_search if rule.searches else by_floor, uncut)
 
     bad = Cutoff(jnp.float32(jnp.nan), Cut.at(INT_MAX), jnp.float32(1))
-    return rule.dispatch(from_shortlist, from_row, bad)
+    return _dispatch(row, settings, greedy, filtered, bad)
+
+
+def renormalises(settings: Settings, size: int) -> jax.Array | bool:
+    """Whether top-p is a share of what another filter leaves, and not of the whole row."""
+    if settings.top_p is None or (settings.top_k is None and not settings.min_p_first):
+        return False
+    after_another = settings.limit(size) < INT_MAX
+    if settings.min_p_first and settings.min_p is not None:
+        after_another |= settings.min_p > 0
+    return (settings.top_p < 1) & after_another
+
+
+def _dispatch(row: Row, settings: Settings, greedy: Any, otherwise: Any, bad: Any) -> Any:
+    """`greedy(best token)`, `otherwise(rule)` or `bad`, as suits the row."""
+    good = (row.top > -INF_KEY) & (row.top < INF_KEY) & settings.in_range()
+    if settings.greedy:
+        return select(good, greedy(_best(row)), bad)
+    result, k = bad, settings.limit(row.size)
+    if settings.temperature is not None or settings.top_k is not None:
+        result = row.when(good & (k == 1), lambda: greedy(_best(row)), bad)
+    wanted = good & (k > 1)
+    return row.when(wanted, lambda: otherwise(_Rule(row, settings, k, wanted)), result)
+
+
+def _best(row: Row) -> jax.Array:
+    group = row.first(row.maxima == row.top)
+    return group * GROUP + row.first(row.load(group) == row.top)
 
 
 class _Rule:
-    """Which tokens of one row survive its filters."""
+    """Which tokens of one row survive its filters.
 
-    def __init__(self, row: Row, filters: Filters) -> None:
-        self.row, self.filters = row, filters
-        top = from_key(row.top)
-        threshold = top + filters.gap
-        rounded_down = (threshold - top < filters.gap).astype(jnp.int32)
-        # The lowest key that min-p allows, and the lowest that top-p renormalises over.
-        self.floor = jnp.maximum(to_key(threshold) + rounded_down, MIN_FINITE_KEY)
-        self.base = jnp.where(filters.min_p_first > 0, self.floor, MIN_FINITE_KEY)
+    Attributes:
+      k: The most that do.
+      floor: The lowest key that does.
+      budget: Unless top-p renormalises, less than this mass ranks ahead of any that does.
+      races: Whether k is small enough for a race.
+      searches: Whether there is a filter whose cut takes a search. Static.
+    """
 
-    def dispatch(
-        self,
-        from_shortlist: Callable[[Shortlist, jax.Array], Any],
-        from_row: Callable[[jax.Array], Any],
-        bad: Any,
-    ) -> Any:
-        """Takes the path that suits the row. It depends on the parameters, never the backend."""
-        row, k = self.row, self.filters.k
-        good = (row.top > -INF_KEY) & (row.top < INF_KEY)
-        listed, unlisted = good & (k > 0) & (k <= MAX_K), good & (k > MAX_K)
+    def __init__(self, row: Row, settings: Settings, k: jax.Array, wanted: jax.Array) -> None:
+        self.row, self.settings, self.k, self.wanted = row, settings, k, wanted
+        self.floor = settings.floor(row.top)
+        self.races, self.renormalises = k <= MAX_RACE, renormalises(settings, row.size)
+        self.searches = settings.top_k is not None or settings.top_p is not None
+        self.groups: Groups = row.groups(wanted & ~(self.races | self.renormalises))
+        self.budget = self._share_of(self.groups.whole)
 
-        def rank() -> Any:
-            tokens = row.shortlist(k)
-            return from_shortlist(tokens, self.survivors(tokens))
+    def exact_cut(self, wanted: jax.Array) -> Any:
+        row, goal = self.row, Goal(self.k, self.budget, self.floor)
+        if self.renormalises is False:
+            return row.find(goal, row.nothing_found(), wanted)
 
-        return row.when(unlisted, lambda: from_row(unlisted), row.when(listed, rank, bad))
+        # First what top-p renormalises over, then top-p. In a loop, the search is compiled once.
+        def step(state: tuple[jax.Array, Goal, Any]) -> tuple[jax.Array, Goal, Any]:
+            left, goal, found = state
+            found = row.find(goal, found, left > 0)
+            floor = jnp.maximum(self.floor, found.cut.key)
+            return left - 1, Goal(self.k, self._share_of(found.tally.mass), floor), found
 
-    def survivors(self, tokens: Shortlist) -> jax.Array:
-        k, p = self.filters.k, self.filters.p
-        counted = (tokens.rank < k) & (tokens.keys >= self.base)
-        mass = total(jnp.where(counted, self.row.weight(tokens.keys), 0.0))
-        in_nucleus = (tokens.rank == 0) | (tokens.before < jnp.where(p < 1, p * mass, jnp.inf))
-        return counted & in_nucleus & (tokens.keys >= self.floor)
+        base = self.floor if self.settings.min_p_first else jnp.int32(MIN_FINITE_KEY)
+        first = select(self.renormalises, Goal(self.k, jnp.float32(jnp.inf), base), goal)
+        searches = jnp.where(wanted, 1 + jnp.int32(self.renormalises), 0)
+        return row.while_loop(lambda s: s[0] > 0, step, (searches, first, row.nothing_found()))[2]
 
-    def budget(self, whole: jax.Array, active: jax.Array) -> jax.Array:
-        """A token passes top-p if less than this mass ranks ahead of it."""
-        k, p = self.filters.k, self.filters.p
-        partial = active & (p < 1) & ((k < INT_MAX) | (self.base > MIN_FINITE_KEY))
-        mass = self.row.when(
-            partial,
-            lambda: self._search(lambda t: t.tokens >= k, self.base, partial)[1].mass,
-            whole,
-        )
-        return jnp.where(p < 1, p * mass, jnp.inf)
+    def leaves_room(self, ahead: Tally, margin: float) -> jax.Array:
+        """Whether a token survives top-k and top-p, given what ranks `ahead` of it."""
+        return ~Goal(self.k, self.budget * (1 + margin), self.floor).is_met(ahead)
 
-    def exact_cut(self, budget: jax.Array, active: jax.Array) -> tuple[Cut, Tally]:
-        def enough(t: Tally) -> jax.Array:
-            return (t.tokens >= self.filters.k) | ((t.tokens > 0) & (t.mass >= budget))
-
-        return self._search(enough, self.floor, active)
-
-    def _search(
-        self, enough: Callable[[Tally], jax.Array], floor: jax.Array, active: jax.Array
-    ) -> tuple[Cut, Tally]:
-        row = self.row
-        return search(
-            row.measure,
-            enough,
-            floor=floor,
-            top=row.top,
-            size=row.size,
-            dtype=row.dtype,
-            skip=~active,
-            while_loop=row.while_loop,
-        )
+    def _share_of(self, mass: jax.Array) -> jax.Array:
+        p = self.settings.top_p
+        return jnp.float32(jnp.inf) if p is None else jnp.where(p < 1, p * mass, jnp.inf)
 
 
-class _Attempt(NamedTuple):
-    rounds: jax.Array
-    cut: Cut  # Keeps every survivor.
-    exact: jax.Array  # Whether it keeps nothing else.
+class _Proposal(NamedTuple):
     token: jax.Array
+    key: jax.Array
     accepted: jax.Array
 
 
-def _reject(rule: _Rule, key: noise.Key, active: jax.Array) -> jax.Array:
-    row, k = rule.row, rule.filters.k
-    groups = row.groups()
-    budget = rule.budget(total(groups.masses), active)
-    safe_budget = budget * (1 - _MARGIN)
+class _Round(NamedTuple):
+    number: jax.Array
+    exact: jax.Array  # Whether it works from the exact cut.
+    proposal: _Proposal  # The last round's.
 
-    def attempt(s: _Attempt) -> _Attempt:
-        running = ~s.accepted
-        token, token_key = _propose(row, groups, key, s, running)
-        in_cut = s.cut.keeps(token_key, token)
 
-        # Only groups whose maximum reaches the token can hold anything that ranks above it.
-        reach = groups.keys >= token_key
-        mass_bound = total(jnp.where(reach, groups.masses, 0.0)) - row.weight(token_key)
-        certain = s.exact | ((total(reach) * GROUP <= k) & (mass_bound < safe_budget))
-        above = Cut(token_key, token - 1)
-        nothing = Tally(jnp.int32(0), jnp.float32(0))
-        ahead = row.when(running & in_cut & ~certain, lambda: row.measure(above), nothing)
-        accepted = in_cut & (
-            (ahead.tokens == 0) | ((ahead.tokens < k) & (ahead.mass < safe_budget))
-        )
+def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
+    row, settings = rule.row, rule.settings
+    everything, lowest = Cut.at(MIN_FINITE_KEY), Cut.at(rule.floor)
+    if not rule.searches and settings.min_p is None:
+        return _propose(row, key, jnp.int32(0), rule.groups.masses, everything)[0]
 
-        borderline = in_cut & (ahead.tokens < k) & (ahead.mass < budget * (1 + _MARGIN))
-        exact = running & ~accepted & (borderline | (s.rounds + 1 >= MAX_ROUNDS))
-        cut = row.when(
-            exact, lambda: rule.exact_cut(budget, exact)[0], select(in_cut, above, s.cut)
-        )
-        accepted |= s.exact | (exact & cut.keeps(token_key, token))
-        return _Attempt(s.rounds + 1, cut, exact, token, accepted)
+    def race(found: Any) -> _Proposal:
+        def score(keys: jax.Array, ids: jax.Array) -> jax.Array:
+            weights = jnp.where(found.cut.keeps(keys, ids), row.weight(keys), 0.0)
+            return weights * noise.speeds(key, jnp.int32(0), ids)
 
-    start = _Attempt(jnp.int32(0), Cut.at(rule.floor), jnp.bool_(False), jnp.int32(-1), ~active)
-    return row.while_loop(lambda s: ~s.accepted, attempt, start).token
+        return _Proposal(row.best_listed(found, score), jnp.int32(ABSENT), jnp.bool_(True))
+
+    def judge_exactly(proposal: _Proposal, wanted: jax.Array) -> tuple[Cut, _Proposal]:
+        found = rule.exact_cut(wanted)
+        proposal = proposal._replace(accepted=found.cut.keeps(proposal.key, proposal.token))
+        if settings.top_k is not None:
+            proposal = row.when(wanted & rule.races, lambda: race(found), proposal)
+        return found.cut, proposal
+
+    def one_round(s: _Round) -> _Round:
+        """Judges the last proposal, and if that is rejected makes another."""
+        last, running = s.proposal, ~s.proposal.accepted
+        # Only a token that reaches the floor needs judging. The next comes from above it.
+        pending = ~s.exact & (last.key >= rule.floor)
+        cut = select(pending, Cut(last.key, last.token - 1), lowest)
+        if rule.searches:
+            exact = running & s.exact
+            cut, last = row.when(exact, lambda: judge_exactly(last, exact), (cut, last))
+
+        # The first draw is from the whole of each group that reaches the floor, as the summary
+        # has those masses already.
+        rough = (s.number == 0) & ~s.exact
+        unweighed = Tally.empty(), jnp.where(row.maxima >= rule.floor, rule.groups.masses, 0.0)
+        ahead, masses = row.when(~last.accepted & ~rough, lambda: row.within(cut), unweighed)
+        last = last._replace(accepted=last.accepted | (pending & rule.leaves_room(ahead, -_MARGIN)))
+        borderline = pending & rule.leaves_room(ahead, _MARGIN)
+
+        def propose() -> _Proposal:
+            token, own = _propose(row, key, s.number, masses, select(rough, everything, cut))
+            return _Proposal(token, own, s.exact | _surely_survives(rule, own))
+
+        last = row.when(~last.accepted & ~borderline, propose, last)
+        return _Round(s.number + 1, borderline | (s.number + 1 >= MAX_ROUNDS), last)
+
+    nothing = _Proposal(jnp.int32(-1), jnp.int32(ABSENT), ~rule.wanted)
+    start = _Round(jnp.int32(0), rule.races | rule.renormalises, nothing)
+    return row.while_loop(lambda s: ~s.proposal.accepted, one_round, start).proposal.token
 
 
 def _propose(
-    row: Row, groups: Groups, key: noise.Key, s: _Attempt, running: jax.Array
+    row: Row, key: noise.Key, number: jax.Array, masses: jax.Array, cut: Cut
 ) -> tuple[jax.Array, jax.Array]:
-    """Draws a token and its key from within the cut.
+    """Draws a group by its mass, then a token of it that `cut` keeps. Returns its id and key."""
 
-    The first round draws from the whole of each group that reaches the cut, since the summary
-    has those masses already.
-    """
-    first_round = s.rounds == 0
-    whole = jnp.where(s.cut.keeps(groups.keys, groups.ids), groups.masses, 0.0), groups.ids
-    masses, firsts = row.when(running & ~first_round, lambda: row.masses_within(s.cut), whole)
-    keys, ids = row.load(row.winner(noise.race(key, 2 * s.rounds + 1, masses, firsts), firsts))
-    allowed = select(first_round, Cut.at(MIN_FINITE_KEY), s.cut).keeps(keys, ids)
-    weights = jnp.where(allowed, row.weight(keys), 0.0)
-    token = row.winner(noise.race(key, 2 * s.rounds + 2, weights, ids), ids)
-    return token, largest(jnp.where(ids == token, keys, ABSENT))
+    speeds = noise.speeds(key, number + 1, row.positions(2 - (-len(masses) // GROUP)))
+    # A column of the groups, and then a group of the column, takes a tenth of the random bits.
+    column = row.argmax(masses.sum(0) * speeds[:1].sum(0))
+    group = row.argmax(row.column(masses, column) * speeds[2:]) * GROUP + column
+    keys, ids = row.load(group), group * GROUP + row.lanes()
+    weights = jnp.where(cut.keeps(keys, ids), row.weight(keys), 0.0)
+    lane = row.argmax(weights * speeds[1:2].sum(0))
+    return group * GROUP + lane, row.pick(keys, lane)
+
+
+def _surely_survives(rule: _Rule, key: jax.Array) -> jax.Array:
+    """Judges a token by the summary: all that ranks above it is in the groups that reach it."""
+    if not rule.searches:
+        return key >= rule.floor
+    row = rule.row
+    reach = row.maxima >= key
+    groups, mass = row.tally(reach, rule.groups.masses)
+    ahead = Tally(groups * GROUP - 1, mass - row.weight(key))
+    return (key >= rule.floor) & rule.leaves_room(ahead, -_MARGIN)

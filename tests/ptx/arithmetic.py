@@ -110,6 +110,8 @@ _OPERATIONS = {
     "fma.rn": (lambda a, b, c: _fma(a, b, c).astype(a.dtype), "TTT"),
     "fma.rm": (lambda a, b, c: _round_down(_fma(a, b, c)), "TTT"),
     "ex2.approx.ftz": (lambda a: _flush(np.exp2(_flush(a))), "T"),
+    "ex2.approx": (np.exp2, "T"),
+    "rcp.approx": (np.reciprocal, "T"),
     "max": (np.fmax, "TT"),
     "min": (np.fmin, "TT"),
     "max.NaN": (np.maximum, "TT"),
@@ -120,6 +122,7 @@ _OPERATIONS = {
     "bfe": (_extract, "TUU"),
     "prmt": (_permute, "TTT"),
     "popc": (lambda a: np.bitwise_count(a).astype(_U32), "T"),
+    "clz": (lambda a: (8 * a.itemsize - np.frexp(a.astype(np.float64))[1]).astype(_U32), "T"),
     "shfl.sync.bfly": (_shuffle(lambda lane: _LANES ^ lane), "TUUU"),
     "shfl.sync.idx": (_shuffle(lambda lane: _LANES // WARP * WARP + lane), "TUUU"),
     "redux.sync.add": (_reduce(np.add), "TU"),
@@ -180,6 +183,9 @@ def _conversion(opcode, *parts):
         return lambda a: np.fmin(np.fmax(a, 0), 1), [source]
     if modifiers == ["rn"] and target.endswith("x2"):
         return lambda high, low: np.stack([low, high], 1).astype(dtype).ravel(), [source] * 2
+    if modifiers == ["rzi"] and target == "s32":  # It saturates, and takes NaN to 0.
+        bounds = -(2**31), 2**31 - 1
+        return lambda a: np.nan_to_num(np.float64(a).clip(*bounds)).astype(dtype), [source]
     if modifiers in ([], ["rn"]):
         return lambda a: a.astype(dtype), [source]
     raise Fault(f"unknown instruction {opcode}")

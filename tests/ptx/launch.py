@@ -20,7 +20,7 @@ def compile_kernel(function, *operands):
 
 @contextlib.contextmanager
 def emulated():
-    """Yields a log of each launch: the kernel's name, and each block's instructions per warp."""
+    """Yields a log of each launch: the kernel's name, and each block's `Cost`."""
     from pallas_kernels import tiles
 
     real_launch, log = tiles.launch, []
@@ -34,10 +34,10 @@ def emulated():
             out_types, tree = jax.tree.flatten(jax.eval_shape(function, *types))
 
             def run(*inputs):
-                outputs, counts = worker.submit(
+                outputs, costs = worker.submit(
                     kernel, list(map(np.array, inputs)), out_types
                 ).result()
-                log.append((kernel.name, counts))
+                log.append((kernel.name, costs))
                 return outputs
 
             return tree.unflatten(jax.pure_callback(run, out_types, *operands))

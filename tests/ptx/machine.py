@@ -8,6 +8,7 @@ import numpy as np
 
 from tests.ptx.arithmetic import TYPES, operation
 from tests.ptx.memory import GARBAGE, THREADS, WARP, Fault, GlobalMemory, SharedMemory
+from tests.ptx.trips import Trips
 
 _MAX_STEPS = 20_000_000  # Far more than any bounded search takes.
 _IDS = np.arange(THREADS)
@@ -17,7 +18,26 @@ _JUMPS = ("bra", "bra.uni", "ret")
 _WARP_WIDE = ("shfl.", "redux.", "elect.", "bar.warp.")
 _ACCESS = re.compile(r"(ld|st)(?:\.(global|shared))?(?:\.nc)?(?:\.v(\d))?\.(\w+)")
 
-Instruction = collections.namedtuple("Instruction", "opcode operands guard used text")
+# Instructions of a block's busiest warp, and its trips to global memory that wait on each other.
+Cost = collections.namedtuple("Cost", "instructions trips")
+
+
+class Instruction(collections.namedtuple("Instruction", "opcode operands guard used text")):
+    @functools.cached_property
+    def writes(self):
+        has_result = self.operands and self.operands[0][0] in "%{" and self.opcode != "bar.sync"
+        return re.findall(r"%\w+", self.operands[0]) if has_result else []
+
+    @functools.cached_property
+    def reads(self):
+        return re.findall(
+            r"%\w+", " ".join([self.guard or "", *self.operands[bool(self.writes) :]])
+        )
+
+    @functools.cached_property
+    def loads_global(self):
+        access = _ACCESS.fullmatch(self.opcode)
+        return bool(access) and access[1] == "ld" and access[2] != "shared"
 
 
 class Kernel:
@@ -30,7 +50,7 @@ class Kernel:
         self._steps = {}
 
     def __call__(self, inputs, out_types):
-        """Returns the outputs, and how many instructions each block's busiest warp ran."""
+        """Returns the outputs, and each block's `Cost`."""
         outputs = [np.zeros(t.shape, t.dtype) for t in out_types]
         memory = GlobalMemory([np.ascontiguousarray(x) for x in inputs], outputs)
         counts = [self.run_block(memory, block) for block in range(self.blocks)]
@@ -89,7 +109,7 @@ class _Block:
             "%tid.x": _IDS.astype(np.uint32),
             "%ctaid.x": np.full(THREADS, index, np.uint32),
         }
-        self.active = _ALL
+        self.active, self.trips = _ALL, Trips()
 
     def run(self):
         waiting, counts = {0: _ALL}, np.zeros(THREADS // WARP, int)
@@ -102,6 +122,7 @@ class _Block:
             opcode, operands, guard, *_ = self.kernel.code[pc - 1]
             paths = [(pc, threads)]
             if opcode in _JUMPS:
+                self.trips.note(self.kernel.code[pc - 1])
                 taken = threads & (_source(guard, "pred")(self) if guard else True)
                 paths = [
                     (pc, threads & ~taken),
@@ -111,7 +132,7 @@ class _Block:
                 if those.any():
                     those = those | waiting.get(to, False)
                     waiting[to] = _ALL if those.all() else those
-        return int(counts.max())
+        return Cost(int(counts.max()), self.trips.count)
 
     def _run_straight(self, pc, threads):
         """Runs up to and including a jump, or one instruction if others may be waiting."""
@@ -119,6 +140,7 @@ class _Block:
         try:
             while kernel.code[pc].opcode not in _JUMPS:
                 kernel.step(pc)(self)
+                self.trips.note(kernel.code[pc])
                 if threads is not _ALL:
                     break
                 pc += 1
@@ -203,6 +225,8 @@ def _decode(instruction):
         return lambda block: block.write(
             operands[0], np.full(THREADS, block.memory.address(block.kernel.arguments[index]))
         )
+    if opcode == "red.shared.add.s32":
+        return _decode_atomic_add(*operands)
     if match := _ACCESS.fullmatch(opcode):
         return _decode_access(instruction, *match.groups())
     if opcode.startswith("mov.") and "{" in "".join(operands):
@@ -246,10 +270,24 @@ def _decode_packing(bits, targets, operands):
     return move
 
 
+def _address(operand):
+    base, _, offset = operand.strip("[]").partition("+")
+    return _source(base, "s64"), int(offset or 0)
+
+
+def _decode_atomic_add(address, value):
+    (base, offset), value = _address(address), _source(value, "s32")
+
+    def add(block):
+        threads = _IDS[block.active]
+        block.shared.add(base(block)[threads] + offset, threads, value(block)[threads])
+
+    return add
+
+
 def _decode_access(instruction, direction, space, count, kind):
     data, address = instruction.operands[:: 1 if direction == "ld" else -1]
-    base, _, offset = address.strip("[]").partition("+")
-    base, offset, data = _source(base, "s64"), int(offset or 0), _parts(data)
+    (base, offset), data = _address(address), _parts(data)
     dtype, count = TYPES[kind], int(count or 1)
     used = instruction.used or dtype.itemsize * count
     sources = [_source(part, kind) for part in data] if direction == "st" else None

@@ -89,11 +89,12 @@ class SharedMemory:
     def barrier(self):
         # A bit for each warp that has touched each byte since. Most loads never meet a store, so
         # they wait in a list.
-        self.writers = self.users = None
+        self.writers = self.users = self.adders = None
         self.loads = []
 
     def load(self, offsets, threads, dtype, count, used):
         _check("shared memory", offsets, dtype.itemsize * count, used, self.size)
+        self._check_no_sum(offsets)
         if self.writers is not None:
             writers = self.writers[_bytes(offsets, used)]
             if ((writers > 0) & (writers & _WARP_BITS[threads] == 0)).any():
@@ -104,10 +105,8 @@ class SharedMemory:
     def store(self, offsets, threads, values):
         span = values.itemsize * len(values)
         _check("shared memory", offsets, span, span, self.size)
-        if self.writers is None:
-            self.writers, self.users = np.zeros((2, self.size), np.uint8)
-        while self.loads:
-            _mark(self.users, *self.loads.pop())
+        self._check_no_sum(offsets)
+        self._mark_loads()
         where, data = _bytes(offsets, span), _split(values)
         clash = (self.users[where] & ~_WARP_BITS[threads] > 0) & (self.buffer[where] != data)
         self.buffer[where] = data
@@ -115,6 +114,27 @@ class SharedMemory:
             raise Fault("race: shared memory is written with no barrier since another used it")
         for marks in (self.writers, self.users):
             _mark(marks, offsets, threads, span)
+
+    def add(self, offsets, threads, values):
+        """Atomic sums may meet each other, but no load or store."""
+        _check("shared memory", offsets, 4, 4, self.size)
+        self._mark_loads()
+        if (self.users[offsets] & ~_WARP_BITS[threads]).any():
+            raise Fault("race: shared memory is added to with no barrier since another used it")
+        if self.adders is None:
+            self.adders = np.zeros(self.size, bool)
+        self.adders[offsets] = True
+        np.add.at(self.buffer.view(np.int32), offsets // 4, values)
+
+    def _check_no_sum(self, offsets):
+        if self.adders is not None and self.adders[offsets].any():
+            raise Fault("race: shared memory is used with no barrier since it was added to")
+
+    def _mark_loads(self):
+        if self.writers is None:
+            self.writers, self.users = np.zeros((2, self.size), np.uint8)
+        while self.loads:
+            _mark(self.users, *self.loads.pop())
 
 
 def _same_but_for_rounding(a, b):

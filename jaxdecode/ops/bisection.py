@@ -1,0 +1,103 @@
+"""The shortest prefix of a ranking that meets a goal, by bisection: XLA's way to an exact cut."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.portable.ranking import Cut, Goal, Tally, from_key, midpoint, select, to_key
+
+# Probes that a search places by value, before it falls back on halving the range of keys.
+_PROBES_BY_VALUE = 20
+_BFLOAT16_SHIFT = 16
+
+
+class _Bracket(NamedTuple):
+    """`Cut(low, last)` is enough. `Cut.at(high)` and `Cut(low, too_early)` are not."""
+
+    low: jax.Array
+    last: jax.Array
+    high: jax.Array
+    too_early: jax.Array
+    tally: Tally  # Of the cut that is enough.
+    too_few: jax.Array  # Tokens in the longest cut that is not.
+    probes: jax.Array
+    unfinished: jax.Array
+
+
+def search(
+    measure: Callable[[Cut], Tally],
+    goal: Goal,
+    *,
+    top: jax.Array,
+    size: int,
+    dtype: Any,
+    skip: jax.Array | bool = False,
+    while_loop: Callable[..., Any] = lax.while_loop,
+) -> tuple[Cut, Tally]:
+    """Bisects first on keys, then on ids among the ties.
+
+    Whatever the data, it takes under `_PROBES_BY_VALUE + 40 + log2(size)` probes.
+
+    Args:
+      measure: Tallies a cut.
+      goal: Where the prefix ends.
+      top: The highest key.
+      size: A bound on the ids.
+      dtype: What the values were rounded to. Keys between two of its values are not probed.
+      skip: True for a row that is already done, but runs on under `vmap`.
+      while_loop: Stands in for `lax.while_loop`.
+    """
+    shift = jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant
+    grain = 1 << (_BFLOAT16_SHIFT - shift)
+    best = from_key(top)
+
+    def next_key(s: _Bracket) -> jax.Array:
+        # Half of all keys lie within 1 of zero, where halving them wastes probes. So walk down
+        # from the best value in doubling strides, which also keeps the prefixes short.
+        low, high = from_key(s.low << shift), from_key(s.high << shift)
+        by_value = to_key(jnp.maximum(0.5 * low + 0.5 * high, high - (best - high) - 1.0)) >> shift
+        by_key = midpoint(s.low, s.high)
+        usable = (s.probes < _PROBES_BY_VALUE) & (s.low < by_value) & (by_value < s.high)
+        key = jnp.where(s.probes == 1, s.high - 1, jnp.where(usable, by_value, by_key))
+        # float32 logits are often widened bfloat16, with long ties. So try those values first,
+        # and once two neighbours bracket the cut, see whether it falls on the lower.
+        coarse = key & -grain
+        on_grain = ((s.low & (grain - 1)) == 0) & (s.high - s.low <= grain)
+        return jnp.where(coarse > s.low, coarse, jnp.where(on_grain, s.low + 1, key))
+
+    def probe(s: _Bracket) -> _Bracket:
+        first = s.probes == 0
+        on_ties = s.low + 1 >= s.high
+        key = jnp.where(first | on_ties, s.low, next_key(s))
+        last = jnp.where(~first & on_ties, s.too_early + ((s.last - s.too_early) >> 1), s.last)
+        tally = measure(Cut(key << shift, last))
+        suffices = goal.is_met(tally)
+        s = select(
+            first | suffices,
+            s._replace(low=key, last=last, tally=tally),
+            s._replace(
+                high=jnp.where(on_ties, s.high, key),
+                too_early=jnp.where(on_ties, last, s.too_early),
+                too_few=tally.tokens,
+            ),
+        )
+        tight = s.tally.tokens <= s.too_few + 1
+        closed = (s.low + 1 >= s.high) & (s.too_early + 1 >= s.last)
+        return s._replace(probes=s.probes + 1, unfinished=~(tight | closed | (first & ~suffices)))
+
+    zero = jnp.int32(0)
+    start = _Bracket(
+        low=-(-goal.floor >> shift),
+        last=jnp.int32(size - 1),
+        high=(top >> shift) + 1,
+        too_early=jnp.int32(-1),
+        tally=Tally.empty(),
+        too_few=zero,
+        probes=zero,
+        unfinished=~jnp.asarray(skip),
+    )
+    end = while_loop(lambda s: s.unfinished, probe, start)
+    return Cut(end.low << shift, end.last), end.tally

@@ -1,0 +1,120 @@
+"""Radix selection: a sweep counts a bracket's tokens into 256 bins, and one becomes the bracket.
+
+A sweep settles 8 bits of the key whatever the data, so two reach a single bfloat16, three a
+float16 and four a float32. Masses are summed in fixed point, since integer atomics give the same
+sum in any order.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import threads, tiles
+from pallas_kernels.lists import Lister
+from pallas_kernels.order import Bracket, Order
+from pallas_kernels.portable.ranking import Goal, Tally, from_key
+from pallas_kernels.sweep import Slab, Source
+from pallas_kernels.tiles import THREADS, WORD, Ref, smallest, total
+
+_BITS = 8
+_BINS = 1 << _BITS
+_OWN = _BINS // THREADS  # Neighbouring bins that a thread reads.
+_COUNTS, _HIGH, _LOW = range(3)
+_RUN = 16  # Half a word's worth, which halves the code and still hides the loads.
+# A weight is cut into two integers. All the high parts sum to under 2**30, and 2**20 low parts fit
+# too. What is left out comes to under 2e-6 of the row's mass.
+_HIGH_BITS, _LOW_BITS = 30, 11
+_EXPONENT = 0x7F800000
+
+
+class Histogram(NamedTuple):
+    """Shared memory, with a row of counts and two of masses. Bin 0 has the highest keys."""
+
+    bins: Ref
+
+    @staticmethod
+    def scratch() -> "Histogram":
+        return Histogram(plgpu.SMEM((3, _BINS), jnp.int32))
+
+    def narrow(
+        self, source: Source, order: Order, lister: Lister, bracket: Bracket, goal: Goal
+    ) -> Bracket:
+        """The first bin that meets `goal`, or else the last that holds a token."""
+        span = (bracket.high - bracket.low).astype(jnp.uint32)
+        shift = jnp.maximum(WORD - _BITS - lax.clz(span | 1).astype(jnp.int32), order.grain_bits)
+        self._fill(source, order, bracket, span, shift)
+
+        bins = tiles.iota((_OWN, THREADS), 1) * _OWN + tiles.iota((_OWN, THREADS), 0)
+        counts = self._own(_COUNTS)
+        ahead, tokens = _prefix_sum(lister, counts)
+        before = Tally(ahead + bracket.above.tokens, bracket.above.mass)
+        through = Tally(before.tokens + counts, before.mass)
+        if order.mass is not None:
+            high, low = (self._own(row).astype(jnp.float32) for row in (_HIGH, _LOW))
+            summed = (high + low * 2.0**-_LOW_BITS) * _step(order.mass)
+            each = order.weight(from_key(bracket.high - (bins << shift)))
+            alike = jnp.where(counts > 0, counts.astype(jnp.float32) * each, 0.0)
+            masses = jnp.where(shift > order.grain_bits, summed, alike)
+            before = before._replace(mass=_prefix_sum(lister, masses)[0] + before.mass)
+            through = through._replace(mass=before.mass + masses)
+        ends = (counts > 0) & (goal.is_met(through) | (ahead + counts == tokens))
+        chosen = smallest(jnp.where(ends, bins, _BINS - 1))
+
+        def of_chosen(x: jax.Array) -> jax.Array:
+            return total(jnp.where(bins == chosen, x, 0)) if x.ndim else x
+
+        high = bracket.high - (chosen << shift)
+        extent = jnp.minimum((high - bracket.low).astype(jnp.uint32), _extent(shift, order))
+        low = high - extent.astype(jnp.int32)
+        return Bracket(low, high, self.bins[_COUNTS, chosen], Tally(*map(of_chosen, before)))
+
+    def _fill(
+        self, source: Source, order: Order, bracket: Bracket, span: jax.Array, shift: jax.Array
+    ) -> None:
+        unit = 0.0 if order.mass is None else 1 / _step(order.mass)
+
+        def add(slab: Slab, _: None) -> None:
+            depth = bracket.high - order.key(slab.values)  # A key above the bracket wraps round.
+            inside = depth.astype(jnp.uint32) < slab.if_valid(span + 1, 0)
+            bins = lax.shift_right_logical(depth, shift)
+            ones = tiles.down(tiles.fill(1), len(bins))
+            threads.scatter_add(self.bins, _COUNTS, bins, ones, inside)
+
+            def add_masses() -> None:
+                weights = order.weight(slab.values)
+                high = (weights * unit).astype(jnp.int32)
+                rest = weights * (unit * 2**_LOW_BITS) + high.astype(jnp.float32) * -(2**_LOW_BITS)
+                low = rest.astype(jnp.int32)
+                threads.scatter_add(self.bins, _HIGH, bins, high, inside)
+                threads.scatter_add(self.bins, _LOW, bins, low, inside)
+
+            if order.mass is not None:  # The mass of a bin of one key follows from its count.
+                pl.when(shift > order.grain_bits)(add_masses)
+
+        self.bins[...] = jnp.zeros(self.bins.shape, jnp.int32)
+        source.fold(bracket.low, add, None, _RUN)
+        threads.barrier()
+
+    def _own(self, row: int) -> jax.Array:
+        return threads.gather_run(self.bins.at[row], tiles.lanes() * _OWN, length=_OWN, step=_OWN)
+
+
+def _extent(shift: jax.Array, order: Order) -> jax.Array:
+    """From a bin's lowest key to its highest."""
+    return ((1 << shift) - order.grain).astype(jnp.uint32)
+
+
+def _step(mass: jax.Array) -> jax.Array:
+    """The weight of 1 in a high part. It is a power of two, so equal weights add up exactly."""
+    power = lax.bitcast_convert_type(mass, jnp.int32) & _EXPONENT
+    return lax.bitcast_convert_type(power, jnp.float32) * 2.0 ** (1 - _HIGH_BITS)
+
+
+def _prefix_sum(lister: Lister, pairs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sum of the bins before each, and of all, when every thread holds two neighbours."""
+    before, whole = lister.prefix_sum(pairs.sum(0))
+    return tiles.stack([before, before + pairs[:1].sum(0)]), whole

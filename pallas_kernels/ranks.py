@@ -1,0 +1,49 @@
+"""Ranks a short list in shared memory. The list is in order of id, which settles the ties."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import threads, tiles
+from pallas_kernels.tiles import THREADS, Ref
+
+_RUN = 8  # Keys compared in each turn of the loop: two 16-byte loads.
+
+
+def within_block(keys: Ref, start: Any, length: jax.Array) -> jax.Array:
+    """The rank of each of the 128 keys from `start` among them, by comparing all with all.
+
+    Those from `length` on are `ABSENT`, and their ranks mean nothing.
+    """
+    own = tiles.down(tiles.load_lanes(keys, start), _RUN)
+    own_run = tiles.lanes() & -_RUN
+
+    def run_at(first: jax.Array) -> jax.Array:
+        return threads.gather_run(keys, first + start, length=_RUN, step=4)
+
+    def compare(turn: jax.Array, rank: jax.Array) -> jax.Array:
+        # An equal key ranks ahead if its run is earlier.
+        first = tiles.fill(0) + turn * _RUN
+        beaten_by = own - tiles.down((first < own_run).astype(jnp.int32), _RUN)
+        return rank + (run_at(first) > beaten_by).astype(jnp.int32).sum(0)
+
+    earlier = tiles.iota(own.shape, 0) < tiles.down(tiles.lanes() - own_run, _RUN)
+    ties = (earlier & (run_at(own_run) == own)).astype(jnp.int32).sum(0)
+    return lax.fori_loop(0, tiles.steps(jnp.minimum(length, THREADS), _RUN), compare, ties)
+
+
+def in_other_blocks(sorted_keys: Ref, block: jax.Array, keys: jax.Array) -> jax.Array:
+    """How many keys of the other blocks rank ahead of each of one block's `keys`.
+
+    Every block of `sorted_keys` is sorted, so each thread makes a binary search of all at once.
+    """
+    shape = sorted_keys.shape[0] // THREADS, THREADS
+    other = tiles.iota(shape, 0)
+    beaten_by = tiles.down(keys, shape[0]) - (other < block).astype(jnp.int32)
+    first = end = other * THREADS
+    for stride in (64, 32, 16, 8, 4, 2, 1, 1):
+        ahead = threads.gather(sorted_keys, end + (stride - 1)) > beaten_by
+        end = lax.select(ahead, end + stride, end)
+    return jnp.where(other != block, end - first, 0).sum(0)

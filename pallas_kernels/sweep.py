@@ -1,0 +1,182 @@
+"""The two things that a block sweeps: rows of logits in global memory, and a list of their best.
+
+Both are read a slab at a time, in order of id. A slab gives each thread a run of neighbours.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import lists, threads, tiles
+from pallas_kernels.order import Order
+from pallas_kernels.portable.ranking import GROUP
+from pallas_kernels.tiles import THREADS, WORD, Ref, traced_once
+
+# Room in the list of groups beyond one row's, so that a request's beams can share slabs.
+_SPARE_GROUPS = 1024
+_LIST_RUN = 4  # One 16-byte load.
+
+
+class Slab(NamedTuple):
+    """`values[i]` is the entry at `first + i`, and counts only if bit `i` of `valid` is set."""
+
+    values: jax.Array
+    first: jax.Array
+    valid: jax.Array
+    ragged: bool  # False if each thread's bits are all alike.
+
+    def if_valid(self, value: jax.Array, otherwise: float) -> jax.Array:
+        """A tile with `value` for the entries that count, and `otherwise` for the rest."""
+        rows, values = len(self.values), tiles.fill(0, value.dtype) + value
+        if not self.ragged:
+            return tiles.down(jnp.where(self.valid != 0, values, otherwise), rows)
+        valid = (tiles.down(self.valid, rows) >> tiles.iota((rows, THREADS), 0)) & 1 != 0
+        return jnp.where(valid, tiles.down(values, rows), otherwise)
+
+
+_Step: TypeAlias = Callable[[Slab, Any], Any]
+_More: TypeAlias = Callable[[Any], jax.Array] | None
+
+
+class Source(Protocol):
+    def fold(self, low: Any, step: _Step, init: Any, run: int, more: _More = None) -> Any:
+        """Folds `step` over slabs of at most `run` rows, which hold every key from `low` up.
+
+        It may stop once `more(carry)` is false.
+        """
+
+
+class Rows:
+    """`segments` consecutive rows of `x`, from `first_row` on, with their group maxima.
+
+    An id is `segment * stride + token`. A subclass may rank by a `score` of each value, which
+    must not decrease with it.
+    """
+
+    def __init__(
+        self,
+        x: Ref,
+        maxima: Ref,
+        first_row: jax.Array,
+        order: Order,
+        scratch: Any,
+        segments: int = 1,
+    ) -> None:
+        self.order = order
+        self.x, self.maxima, self.first_row, self.segments = x, maxima, first_row, segments
+        self.lister, self.listed_groups = scratch.lister, scratch.groups
+        self.width, self.height = x.shape[1], maxima.shape[1] // THREADS
+        self.groups = pl.cdiv(self.width, GROUP)
+        self.stride = self.height * THREADS * GROUP
+
+    @staticmethod
+    def scratch(groups: int, segments: int) -> Any:
+        return plgpu.SMEM((groups + (_SPARE_GROUPS if segments > 1 else 0),), jnp.int32)
+
+    def score(self, segment: Any, values: jax.Array) -> jax.Array:
+        return values.astype(jnp.float32)
+
+    def split(self, ids: jax.Array) -> tuple[Any, jax.Array]:
+        """The segments and tokens of `ids`."""
+        if self.segments == 1:
+            return 0, ids
+        return lax.div(ids, self.stride), lax.rem(ids, self.stride)
+
+    def take(self, ids: jax.Array) -> jax.Array:
+        """The scores of `ids`."""
+        segment, token = self.split(ids)
+        if self.segments == 1:
+            return self.score(segment, threads.gather(self.x.at[self.first_row], token))
+        return self.score(segment, threads.gather(self.x, self.first_row + segment, token))
+
+    def fold(self, low: Any, step: _Step, init: Any, run: int, more: _More = None) -> Any:
+        """Reads only the groups whose maximum reaches `low`."""
+        shift = (GROUP // run).bit_length() - 1  # Threads that share a group, as a power of two.
+        lanes = tiles.lanes()
+
+        def sweep(groups: jax.Array, carry: Any) -> Any:
+            def unfinished(state: tuple[jax.Array, Any]) -> jax.Array:
+                return (state[0] < groups) & (more(state[1]) if more else True)
+
+            def one(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+                start, carry = state
+                slot = start + (lanes >> shift)
+                group = threads.gather(self.listed_groups, jnp.minimum(slot, groups - 1))
+                first = group * GROUP + (lanes & ((1 << shift) - 1)) * run
+                return start + run, step(self._load(first, run, slot < groups), carry)
+
+            threads.barrier()
+            return lax.while_loop(unfinished, one, (jnp.int32(0), carry))[1]
+
+        if self.segments == 1:
+            return sweep(self._list_groups(0, low, jnp.int32(0)), init)
+
+        def fill_and_sweep(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            segment, groups = lax.while_loop(
+                lambda s: (s[0] < self.segments) & (s[1] <= _SPARE_GROUPS),
+                lambda s: (s[0] + 1, self._list_groups(s[0], low, s[1])),
+                (state[0], jnp.int32(0)),
+            )
+            return segment, sweep(groups, state[1])
+
+        start = jnp.int32(0), init
+        return lax.while_loop(lambda s: s[0] < self.segments, fill_and_sweep, start)[1]
+
+    def _list_groups(self, segment: Any, low: jax.Array, length: jax.Array) -> jax.Array:
+        maxima = self.maxima.at[self.first_row + segment]
+        for start in range(0, self.height, WORD):
+            run = min(WORD, self.height - start)
+            first = start * THREADS + tiles.lanes() * run
+            values = threads.gather_run(maxima, first, length=run, step=math.gcd(run, 4))
+            word = lists.pack(self.order.reaches(self.score(segment, values), low))
+            word &= _low_bits(self.groups - first)
+            first += segment * (self.stride // GROUP)
+            length = self.lister.append(self.listed_groups, length, word, first)
+        return length
+
+    def _load(self, first: jax.Array, run: int, wanted: jax.Array) -> Slab:
+        segment, token = self.split(first)
+        # A run that hangs over the end of the row is moved back inside it.
+        valid = -wanted.astype(jnp.int32)
+        if self.width % GROUP:
+            back = jnp.maximum(token - (self.width - run), 0)
+            first, token, valid = (
+                first - back,
+                token - back,
+                jnp.where(back < run, valid & ~_low_bits(back), 0),
+            )
+        step = math.gcd(tiles.WIDEST_LOAD // self.x.dtype.itemsize, self.width)
+        where: tuple[Any, ...] = (self.x.at[self.first_row],)
+        if self.segments > 1:
+            where = self.x, self.first_row + segment
+        values = threads.gather_run(*where, token, length=run, step=step)
+        return Slab(self.score(segment, values), first, valid, self.width % run > 0)
+
+
+class Listed(NamedTuple):
+    """The start of a list of values in shared memory. A position in it stands for an id."""
+
+    values: Ref
+    length: jax.Array
+
+    def fold(self, low: Any, step: _Step, init: Any, run: int, more: _More = None) -> Any:
+        run = _LIST_RUN
+
+        def one(slab: jax.Array, carry: Any) -> Any:
+            first = (slab * THREADS + tiles.lanes()) * run
+            values = threads.gather_run(self.values, first, length=run, step=run)
+            return step(Slab(values, first, _low_bits(self.length - first), True), carry)
+
+        return lax.fori_loop(0, tiles.steps(self.length, run * THREADS), one, init)
+
+
+@traced_once
+def _low_bits(count: jax.Array) -> jax.Array:
+    """Words with the lowest `count` bits set, for any `count`."""
+    return jnp.where(count < WORD, (1 << jnp.maximum(count, 0)) - 1, -1)

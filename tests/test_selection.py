@@ -1,0 +1,135 @@
+"""The selection against float64 on hard rows, for k from 1 to V, at the widths of real models."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import jaxdecode
+from jaxdecode.bench import compiled
+from tests.hard_rows import hard_rows
+from tests.oracles import sampling, selection
+from tests.ptx.launch import emulated
+from tests.util import FULL, IMPLEMENTATIONS, wide
+
+F32, BF16, F16 = "float32", "bfloat16", "float16"
+# GPT-2, Llama 3, Qwen, Gemma, and SmolLM2.
+WIDTHS = (50257, 128256, 151936, 262144, 49152)
+TOLERANCE = 1e-5  # Of mass.
+
+
+def shapes(*usual):
+    every = [(width, dtype) for width in WIDTHS for dtype in (F32, BF16, F16)]
+    return parameterized.named_parameters((f"{w}_{t}", w, t) for w, t in (every if FULL else usual))
+
+
+def settings_for(rows, width, seed):
+    """Each k lies at a limit of a race, of the finalists or of the list. Rows take them in turn."""
+    ks = [1, 2, 50, 128, 129, 256, 257, 1024, 1025, 6145, 20000, width - 1, width]
+    rng = np.random.default_rng([width, seed])
+    return {
+        "temperature": np.float32(rng.choice([0.7, 1, 4], rows)),
+        "top_k": np.int32(np.resize(rng.permutation(ks), rows)),
+        "top_p": np.float32(rng.choice([1, 0.95, 0.5], rows)),
+        "min_p": np.float32(rng.choice([0, 0, 0, 1e-3], rows)),
+    }
+
+
+def logits_for(width, dtype):
+    rows = list(hard_rows(width).values())
+    return np.stack([*rows, rows[0]]).astype(jnp.dtype(dtype))  # One for each k.
+
+
+class Cases:
+    implementation = "xla"
+    seeds = 1
+
+    def check_survivors(self, width, dtype):
+        logits, how = logits_for(width, dtype), {"implementation": self.implementation}
+        for seed in range(self.seeds):
+            settings, key = settings_for(len(logits), width, seed), jax.random.key(seed)
+            kept = np.asarray(jaxdecode.filter_logits(logits, **settings, **how)) > -np.inf
+            tokens = np.asarray(jaxdecode.sample(key, logits, **settings, **how))
+            for i, row in enumerate(wide(logits)):
+                own = {name: values[i].item() for name, values in settings.items()}
+                row = np.where(abs(row) < np.finfo(np.float32).tiny, 0, row)
+                least, most = (sampling.survivors(row, **own, slack=s * TOLERANCE) for s in (-1, 1))
+                self.assertTrue((least <= kept[i]).all() and (kept[i] <= most).all(), (i, own))
+                self.assertTrue(tokens[i] >= 0 and kept[i, tokens[i]], (i, own))
+            expected = jaxdecode.sample(key, logits, **settings, implementation="xla")
+            np.testing.assert_array_equal(tokens, expected)
+
+    def check_top_k(self, width, dtype, k):
+        logits = logits_for(width, dtype)[:-1]
+        got = jaxdecode.top_k(logits, k, implementation=self.implementation)
+        values, indices = selection.top_k(logits, k)
+        np.testing.assert_array_equal(got.indices, indices)
+        np.testing.assert_array_equal(wide(got.values), wide(values))
+
+    def check_beams(self, width, dtype, k):
+        logits = logits_for(width, dtype)[:-1].reshape(4, 3, width)
+        scores = np.tile(np.float32([0, -2, 0]), (4, 1))
+        got = jaxdecode.beam_top_k(
+            logits, scores, k, normalize=False, implementation=self.implementation
+        )
+        expected = jaxdecode.beam_top_k(logits, scores, k, normalize=False, implementation="xla")
+        for a, b in zip(got, expected, strict=True):
+            np.testing.assert_array_equal(a, b)
+        for i in range(len(logits)):  # Sums that differ in float64 can tie in float32.
+            best = selection.beam_top_k(logits[i], scores[i], k, False)[0]
+            np.testing.assert_allclose(got.scores[i], best, atol=1e-5)
+
+
+class XlaTest(Cases, parameterized.TestCase):
+    seeds = 4
+
+    @shapes((50257, F32), (151936, BF16), (128256, F16))
+    def test_survivors(self, width, dtype):
+        self.check_survivors(width, dtype)
+
+    @shapes((50257, BF16))
+    def test_longest_lists(self, width, dtype):
+        self.check_top_k(width, dtype, 1024)
+        self.check_beams(width, dtype, 1024)
+
+
+@pytest.mark.kernel
+class KernelTest(Cases, parameterized.TestCase):
+    implementation = IMPLEMENTATIONS[1]
+
+    @shapes((50257, F32), (151936, BF16), (49152, F16))
+    def test_survivors(self, width, dtype):
+        self.check_survivors(width, dtype)
+
+    @shapes((49152, BF16))
+    def test_longest_lists(self, width, dtype):
+        self.check_top_k(width, dtype, 1024)
+        self.check_beams(width, dtype, 1024)
+
+
+@pytest.mark.kernel
+@pytest.mark.compiler
+class EmulatorTest(Cases, parameterized.TestCase):
+    implementation = "interpret"
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        if reason := compiled.unavailable():
+            pytest.skip(reason)
+        cls.log = cls.enterClassContext(emulated())
+
+    def tearDown(self):
+        self.assertNotEmpty(self.log)
+        self.log.clear()
+        super().tearDown()
+
+    @shapes((50257, F16), (151936, BF16), (128256, F32))
+    def test_survivors(self, width, dtype):
+        self.check_survivors(width, dtype)
+
+    @shapes((50257, F32))
+    def test_longest_lists(self, width, dtype):
+        self.check_top_k(width, dtype, 1024)
+        self.check_beams(width, dtype, 1024)
