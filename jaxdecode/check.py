@@ -29,6 +29,7 @@ _SETTINGS = (
     (2.0, 256, 1.0, 0.001),
     (3.0, 1000, 0.8, 0.0),
     (1.0, 0, 1.0, 0.0),
+    (5.0, 20000, 0.5, 0.0),
 )
 _MASS_TOLERANCE = 2e-5  # Each side may be 1e-5 from the true boundary of top-p.
 
@@ -61,6 +62,22 @@ def _beams(x: jax.Array, **how: Any) -> Any:
     return jaxdecode.beam_top_k(x.reshape(-1, 2, x.shape[1]), [-1.5, 0.0], 8, **how)
 
 
+def _long_top_k(x: jax.Array, **how: Any) -> Any:
+    return jaxdecode.top_k(x, min(1000, x.shape[1]), **how)
+
+
+def _shard(x: jax.Array, **how: Any) -> Any:
+    """The summary of a vocabulary shard, on a mesh of one device."""
+
+    def sample(x: jax.Array) -> jax.Array:
+        return jaxdecode.sample(jax.random.key(0), x, min_p=0.01, axis_name="v", **how)
+
+    mesh = jax.make_mesh((1,), ("v",), (jax.sharding.AxisType.Auto,))
+    return jax.jit(jax.shard_map(sample, mesh=mesh, in_specs=jax.P(None, "v"), out_specs=jax.P()))(
+        x
+    )
+
+
 def _round_trip(x: jax.Array, **how: Any) -> Any:
     lengths = np.arange(len(x) // 2)[::-1] % 3
     packed = jaxdecode.remove_padding(x.reshape(-1, 2, x.shape[1]), lengths, **how)
@@ -73,6 +90,14 @@ class _Check:
     agree: Callable[[Any, Any], bool] = _identical
     widths: tuple[int, ...] = _WIDTHS
 
+    def verdict(self, x: jax.Array, kernel: str) -> str:
+        try:
+            got = jax.device_get(self.call(x, implementation=kernel))
+            expected = jax.device_get(self.call(x, implementation="xla"))
+        except Exception as error:  # The other checks may still tell something.
+            return f"FAILED: {type(error).__name__}: {error}".splitlines()[0]
+        return "ok" if self.agree(got, expected) else "MISMATCH"
+
 
 _CHECKS = {
     "rebuild_padding": _Check(
@@ -81,6 +106,7 @@ _CHECKS = {
     "remove_padding": _Check(_round_trip),
     "min_p_filter": _Check(lambda x, **how: jaxdecode.min_p_filter(jax.nn.relu(x), 0.6, **how)),
     "top_k": _Check(lambda x, **how: jaxdecode.top_k(x, min(50, x.shape[1]), **how)),
+    "long_top_k": _Check(_long_top_k, widths=_SAMPLER_WIDTHS),
     "beam_top_k": _Check(_beams, _close),
     "sample": _Check(
         lambda x, **how: jaxdecode.sample(jax.random.key(0), x, **_sampling(x), **how),
@@ -91,6 +117,11 @@ _CHECKS = {
         _same_survivors,
         _SAMPLER_WIDTHS,
     ),
+    "greedy": _Check(
+        lambda x, **how: jaxdecode.sample(jax.random.key(0), x, temperature=0, **how),
+        widths=_SAMPLER_WIDTHS,
+    ),
+    "shard_summary": _Check(_shard, widths=_SAMPLER_WIDTHS),
 }
 
 
@@ -105,7 +136,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Prints a line for each check. Returns 1 on a mismatch, and 2 if no kernel can run."""
+    """Prints a line for each check. Returns 1 if any fails, and 2 if no kernel can run."""
     device = jax.devices()[0]
     kernel = "pallas" if device.platform == "gpu" else "interpret"
     where = f"on {device.device_kind}" if kernel == "pallas" else "in the interpreter (no GPU)"
@@ -125,9 +156,9 @@ def run(args: argparse.Namespace) -> int:
         for i, width in enumerate(args.width or (_WIDTHS if args.full else usual)):
             for dtype in _DTYPES if args.full else [_DTYPES[i % len(_DTYPES)]]:
                 x, start = _logits(_ROWS[kernel], width, dtype), time.perf_counter()
-                got, expected = (check.call(x, implementation=how) for how in (kernel, "xla"))
-                results.append(check.agree(*jax.device_get((got, expected))))
-                seconds, verdict = time.perf_counter() - start, "ok" if results[-1] else "MISMATCH"
+                verdict = check.verdict(x, kernel)
+                results.append(verdict == "ok")
+                seconds = time.perf_counter() - start
                 print(f"{name:<17}{x.shape!s:<15}{dtype:<10}{seconds:7.1f}  {verdict}", flush=True)
     print(f"\n{sum(results)} of {len(results)} agree.")
     return 0 if all(results) else 1

@@ -11,14 +11,15 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode.bench import baselines, command, inputs, measure, report, timing
+from jaxdecode.bench import baselines, command, compiled, inputs, measure, report, timing
 from jaxdecode.bench.case import TARGET_VOCAB, Case, Rival, Setup
-from jaxdecode.bench.sampling_suites import row_params
+from jaxdecode.bench.sample_suite import row_params
 from tests.oracles.decoding import log_softmax
 
 TINY = ("--quick", "--vocab", "300", "--dtype", "float32", "--batch", "1", "2")
@@ -52,6 +53,50 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual(status, 0)
         self.assertRegex(out, r"\| min_p_filter min_p=0.05 \| 2 .*% .*\| max, where .*x ")
         self.assertIn("batch size", path.read_text())
+
+    @parameterized.parameters(False, True)
+    def test_results_come_as_they_are_measured_and_a_failure_stops_nothing(self, as_json):
+        printed = []
+
+        def suite(setup):
+            def make():
+                printed.append(sys.stdout.getvalue())
+                return (np.ones(3, np.float32),)
+
+            for op, fn in (("before", jnp.sin), ("broken", jnp.linalg.inv), ("after", jnp.cos)):
+                yield Case(op, "", 1, "float32", fn, {"ones": make}, [])
+
+        with mock.patch.dict(command.SUITES, top_k=suite):
+            status, out, err = bench("top_k", *TINY, *["--json"] * as_json)
+        self.assertEqual(status, 1)
+        self.assertIn("before", printed[1])
+        self.assertIn("after", out)
+        self.assertIn("FAILED: broken, batch 1, float32: ValueError", err)
+        if as_json:
+            self.assertEqual([failure["op"] for failure in json.loads(out)["failures"]], ["broken"])
+
+    @pytest.mark.kernel
+    @pytest.mark.compiler
+    def test_compile_only(self):
+        if reason := compiled.unavailable():
+            self.skipTest(reason)
+        status, out, _ = bench("min_p_filter", "--compile-only", "--json", *TINY[:-1])
+        ours, stock, _ = (program["figures"] for program in json.loads(out)["programs"])
+        self.assertEqual((status, ours["launches"], ours["code"] % 16), (0, 2, 0))
+        self.assertGreater(min(ours["code"], ours["seconds"]), 0)
+        self.assertIsNone(stock["code"])
+
+    def test_flashinfer_gets_python_numbers_and_pays_for_its_softmax(self):
+        setup = Setup("gpu", 300, (1,), ("float32",), "xla", True)
+        [case] = [c for c in command.SUITES["sample"](setup) if c.setting == "k=1000 p=0.9"]
+        sampling, cake = mock.Mock(), mock.Mock()
+        modules = {"flashinfer.sampling": sampling, "flashinfer.cake_sampling": cake}
+        with mock.patch.dict(sys.modules, modules):
+            for rival in filter(lambda rival: rival.peer, case.rivals):
+                rival.fn(None, "logits", {})
+        sampling.softmax.assert_called_once_with("logits")
+        cake.top_k_top_p_sampling_from_probs.assert_called_once_with(sampling.softmax(), 1000, 0.9)
+        sampling.top_k_top_p_sampling_from_logits.assert_called_once_with("logits", 1000, 0.9)
 
     def test_a_missing_peer_is_reported_and_the_rest_runs(self):
         with mock.patch.dict(sys.modules, torch=None):
@@ -87,7 +132,8 @@ class VerdictTest(absltest.TestCase):
         comparisons = [measure.compare(Rival("it", print, **t), ours, theirs) for t in targets]
         self.assertEqual([c.target.met for c in comparisons], [True, False, True, False])
         results = [measure.Result("op", "", 1, "float32", "host", ours, None, comparisons, [], {})]
-        self.assertIn("| 8x      | 0.5x  | MISSED: 0.5x, needs 3x", report.results_table(results))
+        cells = [report.rows(results[0])[1][name] for name in ("speedup", "worst", "target")]
+        self.assertEqual(cells, ["8x", "0.5x", "MISSED: 0.5x, needs 3x"])
         self.assertStartsWith(report.summary(results), "2 of 4 targets met.")
 
     def test_memory_that_grows_too_fast_is_a_miss(self):
@@ -99,7 +145,7 @@ class VerdictTest(absltest.TestCase):
         case = Case("outer", "", 1, "float32", outer, large, [small], 400, bandwidth=0, memory=12)
         result = measure.measure(case, timing.Effort(1, 0.001, 1), 1e9, with_peers=False)
         self.assertEqual([target.met for target in result.targets], [True, False])
-        self.assertIn("MISSED: 91.8x its memory, limit 12x", report.results_table([result]))
+        self.assertIn("MISSED: 91.8x its memory, limit 12x", str(report.rows(result)))
 
     def test_the_sampler_has_its_targets_on_each_platform(self):
         def targets(platform, batch):
@@ -109,8 +155,9 @@ class VerdictTest(absltest.TestCase):
             return [r.speedup or r.cost for c in cases for r in c.rivals if r.speedup or r.cost]
 
         self.assertEqual(targets("cpu", 1), [100, 50, 8])
-        self.assertEqual(targets("cpu", 32), [100, 2, 50, 2, 8])
-        self.assertEqual(targets("gpu", 64), [10, 2, 1.5, 10, 1.5, 2, 2, 2, 1.5, 2, 1.5])
+        self.assertEqual(targets("cpu", 32), [100, 2, 2, 50, 8])
+        self.assertEqual(targets("gpu", 64), [10, 2, 2, 1.5, 2, 1.5, 2, 2, 10, 1.5, 2, 1.5, 2, 1.5])
+        self.assertEqual(targets("gpu", 128)[:6], [10, 2, 1.5, 1.5, 1.5, 1.5])
 
 
 class TimingTest(absltest.TestCase):
@@ -126,6 +173,17 @@ class TimingTest(absltest.TestCase):
         self.assertLen({copy.unsafe_buffer_pointer() for _, copy in copies}, 4)
         self.assertLen({int(jax.random.bits(key)) for key, _ in copies}, 4)
         np.testing.assert_array_equal([copy for _, copy in copies], [x] * 4)
+
+    def test_a_chain_makes_every_call(self):
+        calls = []
+
+        def counted(x):  # Pure, so the compiler would be free to make one call for all.
+            return jax.pure_callback(lambda x: calls.append(x) or x + 1, x, x)
+
+        x = np.float32(2)
+        self.assertEqual(timing.chain(counted)((x,)), 3)
+        self.assertLen(calls, timing.CHAIN)
+        self.assertGreater(timing.chained_seconds(counted, (x,), timing.Effort(rounds=1)), 0)
 
     def test_gpu_work_is_assigned_to_its_turn(self):
         def events(*spans):
@@ -161,6 +219,15 @@ class WorkloadTest(absltest.TestCase):
         for kind, nats in (("peaked", 1.5), ("flat", 7.4)):
             logprobs = log_softmax(inputs.logits(kind, (49152,), "float32"))
             self.assertAlmostEqual(-np.exp(logprobs) @ logprobs, nats, delta=0.2)
+
+    def test_the_best_logits_cluster_as_a_real_models_do(self):
+        """The groups that hold the 50 and the 1,000 best tokens, in two rows of SmolLM2."""
+        for kind, real in (("peaked", (37, 361)), ("flat", (13, 154))):
+            best_first = np.argsort(-inputs.logits(kind, (32, TARGET_VOCAB), "float32"))
+            groups = [
+                np.median([len(set(row[:k] // 128)) for row in best_first]) for k in (50, 1000)
+            ]
+            np.testing.assert_allclose(groups, real, rtol=0.25)
 
     def test_baselines_do_the_same_job(self):
         logits, params = inputs.logits("flat", (2, 300), "float32"), row_params((2,), top_p=0.7)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 TARGET_VOCAB = 151936
 # "No more than" and "about" in a target allow this factor, for timing noise.
 NOISE = 1.2
-# A CPU takes seconds to sort a larger batch, and the whole run has five minutes.
+# A CPU takes seconds to sort a larger batch, so a run would take too long.
 _CPU_BATCH = 8
 
 Inputs: TypeAlias = Callable[[], tuple[Any, ...]]
@@ -84,3 +84,7 @@ class Case:
     bytes_moved: int | None = None
     bandwidth: float | None = None
     memory: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {self.setting}".strip()

@@ -2,13 +2,13 @@
 
 import argparse
 import dataclasses
-import json
 import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -17,8 +17,10 @@ from jaxdecode.bench import (
     compile_only,
     compiled,
     growth_suite,
+    output,
     packing_suites,
     report,
+    sample_suite,
     sampling_suites,
     selection_suites,
     timing,
@@ -27,7 +29,7 @@ from jaxdecode.bench.case import TARGET_VOCAB, Case, Setup
 from jaxdecode.bench.measure import Result, measure
 
 SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
-    "sample": sampling_suites.sample,
+    "sample": sample_suite.sample,
     "logprobs": sampling_suites.logprobs,
     "penalties": sampling_suites.penalties,
     "generate": sampling_suites.generate,
@@ -42,16 +44,16 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "growth": growth_suite.growth,
 }
 # The batch sizes that the targets are set for.
-_CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 64, 256), (32,)
+_CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 64, 128, 256), (32,)
 _DTYPES = ("float32", "bfloat16", "float16")
 _QUICK = timing.Effort(rounds=1, turn_seconds=0.01, cache_bytes=1 << 16)
-_USAGE_ERROR = 2
+_FAILED, _USAGE_ERROR = 1, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)} (default: all)")
-    add("--batch", type=_positive, nargs="+", help="default: 1 32, and 64 256 too on a GPU")
+    add("--batch", type=_positive, nargs="+", help="default: 1 32, and 64 128 256 too on a GPU")
     add("--vocab", type=_positive, default=TARGET_VOCAB, help="targets apply at the default only")
     add("--dtype", choices=_DTYPES, nargs="+", default=_DTYPES[:2], help="default: the first two")
     add("--implementation", choices=("auto", "xla", "pallas"), default="auto")
@@ -64,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Runs the suites. A missed target is reported, and is not an error."""
+    """Runs the suites. A case that fails is an error, and a missed target is not."""
     if problem := _problem(args):
         print(f"jaxdecode bench: {problem}", file=sys.stderr)
         return _USAGE_ERROR
@@ -86,40 +88,73 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _compile(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
-    rows: list[compile_only.Row] = []
-    for name in names:
-        print(f"Compiling {name}", file=sys.stderr)
-        rows += compile_only.describe(SUITES[name](setup))
-    if args.json:
-        about = _about(setup) | {"device": compiled.H100.name}
-        print(json.dumps(about | {"programs": [dataclasses.asdict(row) for row in rows]}))
-    else:
-        print(compile_only.text(rows, setup.vocab))
-    return 0
+    about = _about(setup) | {"device": compiled.H100.name}
+    with _Run(output.Json(about, "programs") if args.json else output.Text()) as run:
+        run.out.text(compile_only.heading(setup.vocab))
+        for name in names:
+            cases = list(SUITES[name](setup))
+            table = compile_only.table_for(cases)
+            run.out.text(f"\n{table.header()}")
+            for case, program, fn in compile_only.distinct_programs(cases):
+                if row := run.attempt(case, partial(compile_only.describe, case, program, fn)):
+                    run.out.text(table.rows([row.cells()]))
+    return run.status
 
 
 def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
     effort = _QUICK if args.quick else timing.Effort()
     bandwidth = timing.copy_bandwidth(effort)
     about = _about(setup) | {"copy_bytes_per_second": bandwidth}
-    show = _ignore if args.json else _show
-    show(report.heading(about))
     results: list[Result] = []
-    for name in names:
-        print(f"Timing {name}", file=sys.stderr)
-        measured = [measure(case, effort, bandwidth, args.peers) for case in SUITES[name](setup)]
-        show(report.results_table(measured))
-        results += measured
-    show(report.summary(results))
-    if args.json:
-        print(json.dumps(about | {"results": [dataclasses.asdict(r) for r in results]}))
+    with _Run(output.Json(about, "results") if args.json else output.Text()) as run:
+        run.out.text(report.heading(about))
+        for name in names:
+            cases = list(SUITES[name](setup))
+            table = report.table_for(cases, chained=setup.platform != "cpu")
+            run.out.text(f"\n{table.header()}")
+            for case in cases:
+                if result := run.attempt(
+                    case, partial(measure, case, effort, bandwidth, args.peers)
+                ):
+                    run.out.text(table.rows(report.rows(result)))
+                    results.append(result)
+        run.out.text(f"\n{report.summary(results)}")
     if args.plot:
         from jaxdecode.bench import plot
 
         if not plot.draw(results, f"{about['device']}, V = {setup.vocab}", args.plot):
             print("jaxdecode bench: no plot, as nothing ran at two batch sizes", file=sys.stderr)
-            return _USAGE_ERROR
-    return 0
+            return run.status or _USAGE_ERROR
+    return run.status
+
+
+class _Run:
+    """Goes on after a case fails, since time on a GPU may be short."""
+
+    def __init__(self, out: output.Text) -> None:
+        self.out, self.status = out, 0
+        self._failures: list[dict[str, Any]] = []
+
+    def attempt(self, case: Case, work: Callable[[], Any]) -> Any:
+        """Records and returns the dataclass that `work` gives, or None if it raises."""
+        try:
+            result = work()
+        except Exception as error:
+            why, self.status = output.one_line(error), _FAILED
+            print(f"FAILED: {case.name}, batch {case.batch}, {case.dtype}: {why}", file=sys.stderr)
+            where = {name: getattr(case, name) for name in ("op", "setting", "batch", "dtype")}
+            self._failures.append(where | {"error": why})
+            return None
+        self.out.record(dataclasses.asdict(result))
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._failures:
+            self.out.text(f"{len(self._failures)} FAILED, and are missing above.")
+        self.out.close(self._failures)
 
 
 def _problem(args: argparse.Namespace) -> str | None:
@@ -159,11 +194,3 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
-
-
-def _show(text: str) -> None:
-    print(text, end="\n\n", flush=True)
-
-
-def _ignore(text: str) -> None:
-    pass

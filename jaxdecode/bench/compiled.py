@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,11 +80,13 @@ class Program:
     Attributes:
       launches: Kernels, fusions, copies and collectives. One inside a loop counts once.
       loops: XLA loops and branches, which may run their launches many times or never.
+      host_reads: Those of them whose predicate the host must wait for, at each turn.
       scratch: Bytes of temporary device memory.
       registers: The most that a thread of any Pallas kernel uses. None if `kernels` is empty.
       spills: Bytes that Pallas kernels spill, likewise.
       widest_load: Bytes in their widest load from global memory, likewise.
       collectives: Bytes in the result of each collective, on one device.
+      seconds: How long it took to trace, lower and compile.
       hlo: The optimised program.
       kernels: For each distinct Pallas kernel, its PTX, the report of `ptxas` and its launch code.
         Empty if one of them was first compiled outside `describe`, and so printed nothing.
@@ -91,11 +94,13 @@ class Program:
 
     launches: int
     loops: int
+    host_reads: int
     scratch: int
     registers: int | None
     spills: int | None
     widest_load: int | None
     collectives: tuple[int, ...]
+    seconds: float
     hlo: str = dataclasses.field(repr=False)
     kernels: tuple[str, ...] = dataclasses.field(repr=False)
 
@@ -151,13 +156,13 @@ def describe(fn: Callable[..., Any], *args: Any, mesh: Mesh | None = None) -> Pr
             sharding = NamedSharding(mesh, PartitionSpec())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    args = jax.tree.map(abstract, args)
+    args, start = jax.tree.map(abstract, args), time.perf_counter()
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(fn).trace(*args)
         # Mosaic GPU reads the architecture from the default device, and else assumes the H100's.
         with jax.default_device(device), _kernel_dumps() as dumps:
             compiled = traced.lower(lowering_platforms=("cuda",)).compile()
-    return _read(compiled, dumps[0])
+    return _read(compiled, dumps[0], time.perf_counter() - start)
 
 
 @contextlib.contextmanager
@@ -181,7 +186,7 @@ def _kernel_dumps() -> Iterator[list[str]]:
         dumps.append(file.read())
 
 
-def _read(compiled: Any, dump: str) -> Program:
+def _read(compiled: Any, dump: str, seconds: float) -> Program:
     hlo = compiled.as_text()
     # The bodies of fusions, reductions and comparators launch nothing of their own.
     inner = {
@@ -192,12 +197,14 @@ def _read(compiled: Any, dump: str) -> Program:
     }
     outer = "".join(body for name, body in _COMPUTATION.findall(hlo) if name not in inner)
     ops = [op for _, op, _ in _INSTRUCTION.findall(outer)]
+    loops = sum(op in _CONTROL_FLOW for op in ops)
     kernels = _reports(hlo, dump)
     text = "".join(kernels)
     spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", text)
     return Program(
         launches=sum(not _FREE.fullmatch(op) for op in ops),
-        loops=sum(op in _CONTROL_FLOW for op in ops),
+        loops=loops,
+        host_reads=loops - outer.count('"known_trip_count"'),
         scratch=compiled.memory_analysis().temp_size_in_bytes,
         registers=max(map(int, re.findall(r"Used (\d+) registers", text)), default=None),
         spills=sum(map(int, spills)) if spills else None,
@@ -207,6 +214,7 @@ def _read(compiled: Any, dump: str) -> Program:
             for shape, op, _ in _INSTRUCTION.findall(hlo)
             if _COLLECTIVE.fullmatch(op)
         ),
+        seconds=seconds,
         hlo=hlo,
         kernels=kernels,
     )

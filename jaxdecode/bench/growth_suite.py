@@ -10,10 +10,11 @@ import numpy as np
 import jaxdecode
 from jaxdecode.bench import inputs
 from jaxdecode.bench.case import NOISE, Case, Rival, Setup
-from jaxdecode.bench.sampling_suites import TOP_P, penalize, row_params, sampler, token_ids
+from jaxdecode.bench.sample_suite import TOP_P, row_params, sampler
+from jaxdecode.bench.sampling_suites import penalize, token_ids
 
 _FACTOR = 10
-_SMALL_K = 25  # Ten times this is still within the top-k kernel's range.
+_SMALL_K = 25  # Ten times this is still drawn by a race.
 _SMALL_HISTORY = 2000
 _SMALL_PROMPT = 100_000
 _ITEM_LEN, _PLACEHOLDER = 64, 1

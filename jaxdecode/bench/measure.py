@@ -9,6 +9,7 @@ import jax
 
 from jaxdecode.bench import peers, timing
 from jaxdecode.bench.case import Case, Inputs, Rival
+from jaxdecode.bench.output import one_line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Result:
     comparisons: list[Comparison]
     targets: list[Target]  # those on bandwidth and memory
     not_run: dict[str, str]  # peers, each with the reason
+    # On an accelerator, the wall time per call in a long compiled chain.
+    chained_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: bool) -> Result:
@@ -60,7 +63,7 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
     rivals = [rival for rival in case.rivals if with_peers or not rival.peer]
     ours: dict[str, float] = {}
     theirs: dict[str, dict[str, float]] = {}
-    not_run = {}
+    not_run, chained = {}, {}
     clocks = set()
     for kind, make in case.inputs.items():
         copies = timing.copies_of(make(), effort)
@@ -72,7 +75,7 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
                 try:
                     calls[rival.name] = _started(peers.call(rival.fn, copies))
                 except Exception as error:  # Not installed, or it cannot build its kernels.
-                    not_run[rival.name] = f"{type(error).__name__}: {error}".splitlines()[0]
+                    not_run[rival.name] = one_line(error)
             elif rival.inputs is None:
                 calls[rival.name] = timing.jax_call(rival.fn, rotation)
             else:
@@ -81,6 +84,8 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
         timings = timing.interleaved([timing.jax_call(case.fn, rotation), *calls.values()], effort)
         clocks.add(timings.clock)
         ours[kind] = timings.seconds[0]
+        if jax.default_backend() != "cpu":
+            chained[kind] = timing.chained_seconds(case.fn, copies[0], effort)
         for name, seconds in zip(calls, timings.seconds[1:], strict=True):
             theirs.setdefault(name, {})[kind] = seconds
 
@@ -96,6 +101,7 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
         [compare(rival, ours, theirs[rival.name]) for rival in rivals if rival.name in theirs],
         _other_targets(case, share),
         not_run,
+        chained,
     )
 
 

@@ -1,7 +1,7 @@
 """Rivals outside JAX: `torch.topk` and FlashInfer. Both are optional, and imported on first use.
 
 They read the very buffers that JAX does, through DLPack. Every case has temperature 1, so they are
-spared the division. The calls follow FlashInfer 0.6.13.
+spared the division. The calls follow FlashInfer 0.7.8.
 """
 
 import importlib
@@ -47,8 +47,15 @@ def beam_top_k(logits: Tensor, beam_scores: Tensor, k: int, select: Callable[...
     return select(logprobs.add_(beam_scores[..., None]).flatten(1), k)
 
 
-def flashinfer_top_k_top_p(key: None, logits: Tensor, params: dict[str, Tensor]) -> Tensor:
-    return _sampling().top_k_top_p_sampling_from_logits(logits, params["top_k"], params["top_p"])
+def flashinfer_cake(key: None, logits: Tensor, params: Any, k: int, p: float) -> Tensor:
+    """It takes float32 probabilities, so the softmax is part of its time."""
+    cake = importlib.import_module("flashinfer.cake_sampling")
+    return cake.top_k_top_p_sampling_from_probs(_sampling().softmax(logits), k, p)
+
+
+def flashinfer_top_k_top_p(key: None, logits: Tensor, params: Any, k: int, p: float) -> Tensor:
+    """Only a Python int for k takes its fast route."""
+    return _sampling().top_k_top_p_sampling_from_logits(logits, k, p)
 
 
 def flashinfer_top_p(key: None, logits: Tensor, params: dict[str, Tensor]) -> Tensor:

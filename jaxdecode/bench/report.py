@@ -1,29 +1,30 @@
-"""Prints results as plain-text tables, which are also valid Markdown."""
+"""Puts timed results into words and table cells."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxdecode.bench.case import Case
 from jaxdecode.bench.measure import Comparison, Result, Target
+from jaxdecode.bench.output import Table
+from jaxdecode.bench.timing import CHAIN
 
-_COLUMNS = (
-    *("op", "batch", "dtype", "time", "worst", "of copy"),
-    *("against", "its time", "speedup", "worst", "target"),
-)
 _LEGEND = (
     "time and speedup: on peaked logits. worst: the worse of peaked and flat, which decides each"
     " target.\nof copy: the least bytes that the op must move, per second, as a share of the copy"
     " bandwidth."
 )
+_CHAINED = f"\nchained: the worse wall time per call, over {CHAIN} calls in one compiled loop."
+_TIME_WIDTH, _TARGET_WIDTH = 7, 38
 
 
-def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns, without those that are empty in every row."""
-    kept = [i for i in range(len(columns)) if any(row[i] for row in rows)]
-    widths = {i: max(len(row[i]) for row in (columns, *rows)) for i in kept}
-    rule = ["-" * widths.get(i, 0) for i in range(len(columns))]
-    return "\n".join(
-        "| " + " | ".join(row[i].ljust(widths[i]) for i in kept) + " |"
-        for row in (columns, rule, *rows)
+def table_for(cases: Sequence[Case], *, chained: bool) -> Table:
+    rivals = [rival.name for case in cases for rival in case.rivals]
+    times = ("time", "worst time", "chained") if chained else ("time", "worst time")
+    return Table(
+        {"op": max(len(case.name) for case in cases), "batch": 0, "dtype": len("bfloat16")}
+        | dict.fromkeys(times, _TIME_WIDTH)
+        | {"of copy": 0, "against": max(map(len, rivals), default=0), "its time": _TIME_WIDTH}
+        | {"speedup": 0, "worst": _TIME_WIDTH, "target": _TARGET_WIDTH}
     )
 
 
@@ -33,11 +34,7 @@ def heading(about: Mapping[str, Any]) -> str:
         f"jaxdecode {about['jaxdecode']}, JAX {about['jax']}, {about['device']}, "
         f"V = {about['vocab']}, implementation {about['implementation']}.\n"
         f"Copy bandwidth: {_figure(gigabytes)} GB/s, read plus written.\n{_LEGEND}"
-    )
-
-
-def results_table(results: Sequence[Result]) -> str:
-    return table(_COLUMNS, [row for result in results for row in _rows(result)])
+    ) + (_CHAINED if about["platform"] != "cpu" else "")
 
 
 def summary(results: Sequence[Result]) -> str:
@@ -74,31 +71,31 @@ def _targets(result: Result) -> Iterator[tuple[str, Target]]:
     yield from (("", target) for target in result.targets)
 
 
-def _rows(result: Result) -> Iterator[list[str]]:
+def rows(result: Result) -> list[dict[str, str]]:
+    """A row for each comparison or target, the first with the library's own figures."""
     times = list(result.seconds.values())
-    ours = [
-        _name(result),
-        str(result.batch),
-        result.dtype,
-        duration(times[0]),
-        duration(max(times)) if len(times) > 1 else "",
-        "" if result.bandwidth_share is None else f"{result.bandwidth_share:.0%}",
-    ]
+    ours = {"op": _name(result), "batch": str(result.batch), "dtype": result.dtype}
+    ours["time"] = duration(times[0])
+    if len(times) > 1:
+        ours["worst time"] = duration(max(times))
+    if result.chained_seconds:
+        ours["chained"] = duration(max(result.chained_seconds.values()))
+    if result.bandwidth_share is not None:
+        ours["of copy"] = f"{result.bandwidth_share:.0%}"
     others = [_cells(comparison) for comparison in result.comparisons]
-    others += [["", "", "", "", _verdict(target)] for target in result.targets]
-    for index, cells in enumerate(others or [[""] * 5]):
-        yield (ours if index == 0 else [""] * len(ours)) + cells
+    first, *rest = others + [{"target": _verdict(target)} for target in result.targets] or [{}]
+    return [ours | first, *rest]
 
 
-def _cells(comparison: Comparison) -> list[str]:
+def _cells(comparison: Comparison) -> dict[str, str]:
     speedups = list(comparison.speedup.values())
-    return [
-        comparison.rival,
-        duration(next(iter(comparison.seconds.values()))),
-        f"{_figure(speedups[0])}x",
-        f"{_figure(min(speedups))}x" if len(speedups) > 1 else "",
-        _verdict(comparison.target) if comparison.target else "",
-    ]
+    return {
+        "against": comparison.rival,
+        "its time": duration(next(iter(comparison.seconds.values()))),
+        "speedup": f"{_figure(speedups[0])}x",
+        "worst": f"{_figure(min(speedups))}x" if len(speedups) > 1 else "",
+        "target": _verdict(comparison.target) if comparison.target else "",
+    }
 
 
 def _verdict(target: Target) -> str:

@@ -1,6 +1,5 @@
-"""The benchmarks of the ops that turn logits into tokens, with their targets."""
+"""The benchmarks of the ops around `sample`, with their targets."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,88 +9,23 @@ import jax
 import numpy as np
 
 import jaxdecode
-from jaxdecode.bench import baselines, inputs, peers
-from jaxdecode.bench.case import Case, Inputs, Rival, Setup
+from jaxdecode.bench import baselines, inputs
+from jaxdecode.bench.case import Case, Rival, Setup
+from jaxdecode.bench.sample_suite import (
+    LARGE_K,
+    TOP_K,
+    TOP_P,
+    label,
+    row_params,
+    sample_inputs,
+    sampler,
+)
 
-TOP_K, TOP_P, MIN_P = 50, 0.9, 0.05
 _TOP_LOGPROBS = 5
 _DRAFTS = 4
 _HISTORY = 1024
 _BIASES = 64
 _GENERATED = 16
-
-
-def row_params(shape: tuple[int, ...], **setting: float) -> dict[str, np.ndarray]:
-    """All four sampling parameters, one per row, so that they are traced as in a server."""
-    values = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | setting
-    return {
-        name: np.full(shape, value, np.int32 if name == "top_k" else np.float32)
-        for name, value in values.items()
-    }
-
-
-def sample_inputs(shape: tuple[int, int], dtype: str, **setting: float) -> dict[str, Inputs]:
-    params = row_params(shape[:1], **setting)
-    return inputs.each_kind(shape, dtype, lambda logits: (jax.random.key(0), logits, params))
-
-
-@functools.cache  # One function, so that every setting shares a compiled program.
-def sampler(implementation: Any) -> Callable[..., jax.Array]:
-    def run(key: jax.Array, logits: jax.Array, params: dict[str, Any]) -> jax.Array:
-        return jaxdecode.sample(key, logits, **params, implementation=implementation)
-
-    return run
-
-
-def sample(setup: Setup) -> Iterator[Case]:
-    static_top_k = partial(baselines.sample_static_top_k, k=min(TOP_K, setup.vocab))
-    for dtype, batch in itertools.product(setup.dtypes, setup.batches):
-        shape = (batch, setup.vocab)
-        for label, setting, rivals in _sample_settings(setup, batch, static_top_k):
-            yield Case(
-                "sample",
-                label,
-                batch,
-                dtype,
-                sampler(setup.implementation),
-                sample_inputs(shape, dtype, **setting),
-                rivals,
-                bytes_moved=inputs.size_in_bytes(shape, dtype),
-            )
-
-
-def _sample_settings(
-    setup: Setup, batch: int, static_top_k: Callable[..., Any]
-) -> list[tuple[str, dict[str, float], list[Rival]]]:
-    def target(cpu: float, gpu: float, cpu_batches: tuple[int, ...] = (1, 32)) -> float | None:
-        return setup.target(cpu=cpu if batch in cpu_batches else None, gpu=gpu)
-
-    def sort(cpu: float) -> Rival:
-        return Rival("sort, cumsum, categorical", baselines.sample_by_sorting, target(cpu, 10))
-
-    def flashinfer(fn: Callable[..., Any]) -> list[Rival]:
-        rival = Rival("FlashInfer", fn, setup.target(gpu=1.5), peer=True)
-        return [rival] if setup.platform == "gpu" else []
-
-    top_k = Rival("lax.top_k with static k, draw", static_top_k, target(2, 2, cpu_batches=(32,)))
-    categorical = Rival("categorical", baselines.sample_unfiltered, target(8, 2))
-    min_p = Rival("max, where, categorical", baselines.sample_min_p)
-    read = Rival("one read", _one_read, cost=setup.target(gpu={64: 2.0, 256: 1.5}.get(batch)))
-    return [
-        (
-            f"k={TOP_K} p={TOP_P}",
-            {"top_k": TOP_K, "top_p": TOP_P},
-            [sort(100), top_k, *flashinfer(peers.flashinfer_top_k_top_p)],
-        ),
-        (f"p={TOP_P}", {"top_p": TOP_P}, [sort(50), *flashinfer(peers.flashinfer_top_p)]),
-        (f"k={TOP_K}", {"top_k": TOP_K}, [top_k, read]),
-        (f"min_p={MIN_P}", {"min_p": MIN_P}, [min_p, read, *flashinfer(peers.flashinfer_min_p)]),
-        ("no filter", {}, [categorical, *flashinfer(peers.flashinfer_unfiltered)]),
-    ]
-
-
-def _one_read(key: jax.Array, logits: jax.Array, params: Any) -> jax.Array:
-    return baselines.one_read(logits)
 
 
 def logprobs(setup: Setup) -> Iterator[Case]:
@@ -100,15 +34,18 @@ def logprobs(setup: Setup) -> Iterator[Case]:
     params = row_params((batch,), top_k=TOP_K, top_p=TOP_P)
     n = min(_TOP_LOGPROBS, setup.vocab)
     options = {"implementation": setup.implementation}
-    yield Case(
-        "logprobs",
-        f"k={TOP_K} p={TOP_P}",
-        batch,
-        dtype,
-        lambda x, tokens, params: jaxdecode.logprobs(x, tokens, **params, **options),
-        inputs.each_kind(shape, dtype, lambda x: (x, x.argmax(-1).astype(np.int32), params)),
-        [Rival("sort, cumsum, log_softmax", baselines.logprobs_by_sorting)],
-    )
+
+    def score(x: jax.Array, tokens: jax.Array, params: Any) -> jax.Array:
+        return jaxdecode.logprobs(x, tokens, **params, **options)
+
+    def arguments(x: np.ndarray, setting: dict[str, Any]) -> tuple[Any, ...]:
+        return x, x.argmax(-1).astype(np.int32), row_params((batch,), **setting)
+
+    for k in (TOP_K, LARGE_K, 0):
+        setting: dict[str, Any] = {"top_k": k, "top_p": TOP_P}
+        made = inputs.each_kind(shape, dtype, partial(arguments, setting=setting))
+        rivals = [Rival("sort, cumsum, log_softmax", baselines.logprobs_by_sorting)]
+        yield Case("logprobs", label(**setting), batch, dtype, score, made, rivals)
     yield Case(
         "filter_logits",
         f"k={TOP_K} p={TOP_P}",
@@ -209,11 +146,11 @@ def draft(setup: Setup) -> Iterator[Case]:
 
     settings = {f"k={TOP_K} p={TOP_P}": {"top_k": TOP_K, "top_p": TOP_P}, "no filter": {}}
     dtype = setup.dtypes[0]
-    for batch, (label, setting) in itertools.product(setup.batches, settings.items()):
+    for batch, (name, setting) in itertools.product(setup.batches, settings.items()):
         shape = (batch, _DRAFTS + 1, setup.vocab)
         yield Case(
             "verify_draft",
-            f"{_DRAFTS} drafts {label}",
+            f"{_DRAFTS} drafts {name}",
             batch,
             dtype,
             verify,

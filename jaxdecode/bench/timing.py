@@ -1,17 +1,20 @@
 """Times several functions in turns, on inputs that are not in the cache."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 # A function that has used this many times its share of a round sits the later rounds out.
 _SLOW = 20
@@ -21,6 +24,7 @@ _MAX_COPIES = 512
 _MAX_CALLS = 100
 # Idle time around each turn, in case the GPU's clock and the host's differ slightly.
 _GUARD_SECONDS = 1e-3
+CHAIN = 100
 _TURN = "jaxdecode_bench_turn"
 
 
@@ -56,6 +60,32 @@ def jax_call(fn: Callable[..., Any], rotation: Iterator[tuple[Any, ...]]) -> Cal
     """A function that runs `fn`, compiled, on the next inputs and waits for it."""
     jitted = jax.jit(fn)
     return lambda: jax.block_until_ready(jitted(*next(rotation)))
+
+
+def chained_seconds(fn: Callable[..., Any], args: tuple[Any, ...], effort: Effort) -> float:
+    """The wall time per call, when one compiled loop makes many calls on the same inputs.
+
+    Unlike the profiler's time, it includes the gaps between launches and any waits for the host.
+    """
+    seconds = timeit.repeat(
+        lambda: jax.block_until_ready(chain(fn)(args)), number=1, repeat=1 + effort.rounds
+    )
+    return statistics.median(seconds[1:]) / CHAIN  # The first call compiles.
+
+
+@functools.lru_cache(maxsize=4)
+def chain(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled function of `args` that calls `fn(*args)` `CHAIN` times, one after another."""
+
+    def run(args: tuple[Any, ...]) -> Any:
+        # Passing through the barrier with the result, the inputs look new at each turn.
+        def step(_: jax.Array, carry: Any) -> Any:
+            return lax.optimization_barrier((carry[0], fn(*carry[0])))
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(fn, *args))
+        return lax.fori_loop(0, CHAIN, step, (args, blank))[1]
+
+    return jax.jit(run)
 
 
 def interleaved(functions: Sequence[Callable[[], Any]], effort: Effort) -> Timings:

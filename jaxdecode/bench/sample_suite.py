@@ -1,0 +1,124 @@
+"""The benchmark of `sample`, from its cheapest setting to its dearest, with the targets."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxdecode
+from jaxdecode.bench import baselines, inputs, peers
+from jaxdecode.bench.case import Case, Inputs, Rival, Setup
+
+TOP_K, TOP_P, MIN_P = 50, 0.9, 0.05
+LARGE_K = 1000
+_MIDDLE_K, _WIDE_P = 512, 0.95
+# Far more than a kernel's list holds, so top-k and then top-p each search the whole row.
+_COSTLY_K = 100_000
+_CAKE_BATCHES = (1, 32, 128)
+
+
+def row_params(shape: tuple[int, ...], **setting: Any) -> dict[str, np.ndarray]:
+    """All four sampling parameters, one per row, so that they are traced as in a server."""
+    values = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | setting
+    return {
+        name: np.full(shape, value, np.int32 if name == "top_k" else np.float32)
+        for name, value in values.items()
+    }
+
+
+def sample_inputs(shape: tuple[int, int], dtype: str, **setting: Any) -> dict[str, Inputs]:
+    params = row_params(shape[:1], **setting)
+    return inputs.each_kind(shape, dtype, lambda logits: (jax.random.key(0), logits, params))
+
+
+@functools.cache  # One function, so that every setting shares a compiled program.
+def sampler(implementation: Any) -> Callable[..., jax.Array]:
+    def run(key: jax.Array, logits: jax.Array, params: dict[str, Any]) -> jax.Array:
+        return jaxdecode.sample(key, logits, **params, implementation=implementation)
+
+    return run
+
+
+def label(top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> str:
+    parts = [f"k={top_k}"] * (top_k > 0) + [f"p={top_p}"] * (top_p < 1)
+    return " ".join(parts + [f"min_p={min_p}"] * (min_p > 0)) or "no filter"
+
+
+def sample(setup: Setup) -> Iterator[Case]:
+    ours = sampler(setup.implementation)
+
+    def greedy(key: jax.Array, logits: jax.Array, params: Any) -> jax.Array:
+        return jaxdecode.sample(key, logits, temperature=0, implementation=setup.implementation)
+
+    for dtype, batch in itertools.product(setup.dtypes, setup.batches):
+        shape = (batch, setup.vocab)
+        calls = [
+            (label(**setting), ours, setting, rivals) for setting, rivals in _settings(setup, batch)
+        ]
+        # The first case again, but for one row. On a GPU, a batch takes as long as its slowest.
+        costly = {"top_k": np.where(np.arange(batch) == 0, _COSTLY_K, TOP_K), "top_p": TOP_P}
+        calls.append((f"one row of k={_COSTLY_K}", ours, costly, []))
+        calls.append(("temperature=0, static", greedy, {}, [Rival("argmax", _argmax)]))
+        for name, fn, setting, rivals in calls:
+            made, size = sample_inputs(shape, dtype, **setting), inputs.size_in_bytes(shape, dtype)
+            yield Case("sample", name, batch, dtype, fn, made, rivals, bytes_moved=size)
+
+
+def _settings(setup: Setup, batch: int) -> list[tuple[dict[str, Any], list[Rival]]]:
+    def target(cpu: float, gpu: float, cpu_batches: tuple[int, ...] = (1, 32)) -> float | None:
+        return setup.target(cpu=cpu if batch in cpu_batches else None, gpu=gpu)
+
+    def sort(cpu: float) -> Rival:
+        return Rival("sort, cumsum, categorical", baselines.sample_by_sorting, target(cpu, 10))
+
+    def static(k: int, speedup: float | None = None) -> Rival:
+        return Rival("lax.top_k with static k, draw", _static_top_k(min(k, setup.vocab)), speedup)
+
+    def flashinfer(fn: Any, name: str = "FlashInfer", *, has_target: bool = True) -> list[Rival]:
+        rival = Rival(name, fn, setup.target(gpu=1.5) if has_target else None, peer=True)
+        return [rival] if setup.platform == "gpu" else []
+
+    def with_top_k(k: int, p: float, *rivals: Rival) -> tuple[dict[str, Any], list[Rival]]:
+        cake = partial(peers.flashinfer_cake, k=k, p=p)
+        older = partial(peers.flashinfer_top_k_top_p, k=k, p=p)
+        has_target = p == TOP_P and batch in _CAKE_BATCHES
+        return {"top_k": k, "top_p": p}, [
+            *rivals,
+            *flashinfer(cake, "FlashInfer cake_sampling", has_target=has_target),
+            *flashinfer(older, "FlashInfer's older route", has_target=p == TOP_P),
+        ]
+
+    def read(limits: dict[int, float]) -> Rival:
+        return Rival("one read", _one_read, cost=setup.target(gpu=limits.get(batch)))
+
+    top_k = static(TOP_K, target(2, 2, cpu_batches=(32,)))
+    categorical = Rival("categorical", baselines.sample_unfiltered, target(8, 2))
+    min_p = Rival("max, where, categorical", baselines.sample_min_p)
+    near, nearer = read({64: 2.0}), read({64: 2.0, 256: 1.5})
+    return [
+        with_top_k(TOP_K, TOP_P, sort(100), top_k, near),
+        with_top_k(_MIDDLE_K, _WIDE_P, static(_MIDDLE_K)),
+        with_top_k(LARGE_K, TOP_P, static(LARGE_K), near),
+        with_top_k(1, 1.0, Rival("argmax", _argmax)),
+        with_top_k(TOP_K, 1.0, top_k, nearer),
+        ({"top_p": TOP_P}, [sort(50), *flashinfer(peers.flashinfer_top_p)]),
+        ({"min_p": MIN_P}, [min_p, nearer, *flashinfer(peers.flashinfer_min_p)]),
+        ({}, [categorical, *flashinfer(peers.flashinfer_unfiltered)]),
+    ]
+
+
+@functools.cache
+def _static_top_k(k: int) -> Callable[..., jax.Array]:
+    return partial(baselines.sample_static_top_k, k=k)
+
+
+def _argmax(key: jax.Array, logits: jax.Array, params: Any) -> jax.Array:
+    return logits.argmax(-1)
+
+
+def _one_read(key: jax.Array, logits: jax.Array, params: Any) -> jax.Array:
+    return baselines.one_read(logits)
