@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import threads, tiles
+from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.lists import Lister
 from pallas_kernels.order import Bracket, Order
 from pallas_kernels.portable.ranking import Goal, Tally, from_key
@@ -48,7 +48,7 @@ class Histogram(NamedTuple):
         shift = jnp.maximum(WORD - _BITS - lax.clz(span | 1).astype(jnp.int32), order.grain_bits)
         self._fill(source, order, bracket, span, shift)
 
-        bins = tiles.iota((_OWN, THREADS), 1) * _OWN + tiles.iota((_OWN, THREADS), 0)
+        bins = tiles.down(tiles.lanes() * _OWN, _OWN) + intrinsics.row_numbers(_OWN)
         counts = self._own(_COUNTS)
         ahead, tokens = _prefix_sum(lister, counts)
         before = Tally(ahead + bracket.above.tokens, bracket.above.mass)

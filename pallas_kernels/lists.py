@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import threads, tiles
+from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.tiles import THREADS, WARP, Ref, traced_once
 
 
@@ -37,7 +37,7 @@ class Lister(NamedTuple):
         Returns the new length. Entries that fall outside `out` are counted and dropped, so a
         negative `length` skips that many. The caller owes a barrier before `out` is read.
         """
-        before, added = self.prefix_sum(threads.population_count(word))
+        before, added = self.prefix_sum(intrinsics.population_count(word))
         word &= lax.select(length + added > 0, -1, 0)  # Skipping then costs nothing.
         threads.scatter_bits(out, before + length, word, first)
         return length + added
@@ -46,14 +46,14 @@ class Lister(NamedTuple):
 @traced_once
 def pack(mask: jax.Array) -> jax.Array:
     """Each thread's column of a tile of up to 32 rows, as the bits of a word."""
-    return jnp.where(mask, 1 << tiles.iota(mask.shape, 0), 0).sum(0)
+    return jnp.where(mask, 1 << intrinsics.row_numbers(len(mask)), 0).sum(0)
 
 
 @traced_once
 def _prefix_sum_in_warp(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     before, lanes = tiles.fill(0, x.dtype), tiles.lanes()
     for distance in (1, 2, 4, 8, 16):
-        other = threads.shuffle(x, distance)
+        other = intrinsics.shuffle(x, distance)
         before, x = lax.select((lanes & distance) > 0, before + other, before), x + other
     return before, x
 

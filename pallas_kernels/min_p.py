@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
+from pallas_kernels import intrinsics, tiles
 from pallas_kernels.portable import min_p as rule
 from pallas_kernels.portable.ranking import GROUP, from_key, to_key
 from pallas_kernels.summary import load_summary, summarise
@@ -30,7 +30,7 @@ def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
     ) -> None:
         heads = load_summary(maxima, row)
         least = rule.threshold(from_key(largest(to_key(heads))), min_p[row])
-        firsts = tiles.positions(heads.shape[0]) * GROUP
+        firsts = intrinsics.positions(heads.shape[0]) * GROUP
 
         def visit(start: Any, size: int) -> None:
             span, layout = pl.ds(start, size), tiles.strided(size, width, x.dtype)

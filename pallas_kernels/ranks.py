@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import threads, tiles
+from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.tiles import THREADS, Ref
 
 _RUN = 8  # Keys compared in each turn of the loop: two 16-byte loads.
@@ -29,7 +29,7 @@ def within_block(keys: Ref, start: Any, length: jax.Array) -> jax.Array:
         beaten_by = own - tiles.down((first < own_run).astype(jnp.int32), _RUN)
         return rank + (run_at(first) > beaten_by).astype(jnp.int32).sum(0)
 
-    earlier = tiles.iota(own.shape, 0) < tiles.down(tiles.lanes() - own_run, _RUN)
+    earlier = intrinsics.row_numbers(len(own)) < tiles.down(tiles.lanes() - own_run, _RUN)
     ties = (earlier & (run_at(own_run) == own)).astype(jnp.int32).sum(0)
     return lax.fori_loop(0, tiles.steps(jnp.minimum(length, THREADS), _RUN), compare, ties)
 
@@ -40,7 +40,7 @@ def in_other_blocks(sorted_keys: Ref, block: jax.Array, keys: jax.Array) -> jax.
     Every block of `sorted_keys` is sorted, so each thread makes a binary search of all at once.
     """
     shape = sorted_keys.shape[0] // THREADS, THREADS
-    other = tiles.iota(shape, 0)
+    other = intrinsics.row_numbers(shape[0])
     beaten_by = tiles.down(keys, shape[0]) - (other < block).astype(jnp.int32)
     first = end = other * THREADS
     for stride in (64, 32, 16, 8, 4, 2, 1, 1):

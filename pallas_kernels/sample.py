@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import threads, threshold, tiles
+from pallas_kernels import intrinsics, threads, threshold, tiles
 from pallas_kernels.order import Order
 from pallas_kernels.portable import noise, sampler
 from pallas_kernels.portable.ranking import (
@@ -118,7 +118,7 @@ class _LogitOrder(Order):
         )
 
     def weight(self, values: jax.Array) -> jax.Array:
-        return threads.exp2((values - self.best) * self.rate)
+        return intrinsics.exp2((values - self.best) * self.rate)
 
 
 class _KernelRow(Row):
@@ -150,14 +150,14 @@ class _KernelRow(Row):
         return tiles.lanes()
 
     def positions(self, rows: int) -> jax.Array:
-        return tiles.positions(rows)
+        return intrinsics.positions(rows)
 
     def groups(self, wanted: jax.Array) -> Groups:
         return Groups(self.masses, self.whole)
 
     def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
         stage, height = self.scratch.values, len(masses)
-        threads.scatter(stage, tiles.positions(height), masses)
+        threads.scatter(stage, intrinsics.positions(height), masses)
         threads.barrier()
         column = threads.gather(stage, jnp.minimum(tiles.lanes(), height - 1) * THREADS + index)
         return tiles.down(jnp.where(tiles.lanes() < height, column, 0.0), 1)
@@ -169,15 +169,17 @@ class _KernelRow(Row):
 
     def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
         stage, order = self.scratch.values, self.order
-        places = tiles.positions(self.rows.height)
+        places = intrinsics.positions(self.rows.height)
         with_ties, without = order.least(cut.key), order.least(cut.key + 1)
 
         def add(slab: Slab, tokens: jax.Array) -> jax.Array:
-            ties = tiles.iota(slab.values.shape, 0) <= slab.if_valid(cut.last - slab.first, -1)
+            ties = intrinsics.row_numbers(len(slab.values)) <= slab.if_valid(
+                cut.last - slab.first, -1
+            )
             kept = slab.values >= jnp.where(ties, with_ties, slab.if_valid(without, jnp.inf))
             mass = jnp.where(kept, order.weight(slab.values), 0.0).sum(0)
             for distance in (1, 2, 4):  # Eight threads share a group.
-                mass += threads.shuffle(mass, distance)
+                mass += intrinsics.shuffle(mass, distance)
             leads = (tiles.lanes() & 7 == 0) & (slab.valid != 0)
             threads.scatter(stage, (slab.first + (_RUN - 1)) >> 7, mass, where=leads)
             return tokens + kept.astype(jnp.int32).sum(0)
@@ -222,7 +224,7 @@ class _KernelRow(Row):
         return largest(jnp.where(tiles.lanes() == lane, keys, ABSENT))
 
     def first(self, mask: jax.Array) -> jax.Array:
-        positions = tiles.lanes() if mask.ndim == 1 else tiles.positions(len(mask))
+        positions = tiles.lanes() if mask.ndim == 1 else intrinsics.positions(len(mask))
         return smallest(jnp.where(mask, positions, INT_MAX))
 
     def argmax(self, scores: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import lists, ranks, threads, tiles
+from pallas_kernels import intrinsics, lists, ranks, threads, tiles
 from pallas_kernels.histogram import Histogram
 from pallas_kernels.lists import Lister
 from pallas_kernels.order import Bracket
@@ -160,7 +160,7 @@ class Selector:
 
         @pl.loop(0, tiles.steps(length, _FETCHES * THREADS))
         def fetch(step: jax.Array) -> None:
-            slots = step * (_FETCHES * THREADS) + tiles.positions(_FETCHES)
+            slots = step * (_FETCHES * THREADS) + intrinsics.positions(_FETCHES)
             ids = threads.gather(s.ids, jnp.minimum(slots, length - 1))
             threads.scatter(s.values, slots, self.rows.take(ids))
 
@@ -246,7 +246,7 @@ class Selector:
 
     def _all_are_finalists(self, listed: Bracket) -> jax.Array:
         slots = self.scratch.slots
-        threads.scatter(slots, *[tiles.positions(slots.shape[0] // THREADS)] * 2)
+        threads.scatter(slots, *[intrinsics.positions(slots.shape[0] // THREADS)] * 2)
         threads.barrier()
         return listed.tokens
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import threads, tiles
+from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.portable.ranking import GROUP, from_key, to_key
 from pallas_kernels.tiles import THREADS, Ref
 
@@ -87,7 +87,7 @@ def load_summary(ref: Ref, row: jax.Array, turn: jax.Array | int = 0) -> jax.Arr
     """One row's maxima or masses as a tile, with its columns rotated by `turn`."""
     shape = ref.shape[1] // THREADS, THREADS
     columns = tiles.down((tiles.lanes() + turn) & (THREADS - 1), shape[0])
-    return threads.gather(ref.at[row], tiles.iota(shape, 0) * THREADS + columns)
+    return threads.gather(ref.at[row], intrinsics.row_numbers(shape[0]) * THREADS + columns)
 
 
 def of_shard(
@@ -120,8 +120,8 @@ def _stage_edge(row: Ref, start: jax.Array, stage: Ref) -> None:
         first = start + slab * (_SLAB * GROUP)
         windows = [lax.clamp(0, first + i * GROUP, width - GROUP) for i in range(_SLAB)]
         values = tiles.stack([tiles.load_lanes(row, window) for window in windows])
-        firsts = first + tiles.iota(values.shape, 0) * GROUP
-        ids = jnp.clip(firsts, 0, width - GROUP) + tiles.iota(values.shape, 1)
+        firsts = first + intrinsics.row_numbers(len(values)) * GROUP
+        ids = jnp.clip(firsts, 0, width - GROUP) + tiles.down(tiles.lanes(), _SLAB)
         own = (ids >= firsts) & (ids < firsts + GROUP)
         stage[pl.ds(slab * _SLAB, _SLAB)] = jnp.where(own, values, -jnp.inf)
 

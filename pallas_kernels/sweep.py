@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import lists, threads, tiles
+from pallas_kernels import intrinsics, lists, threads, tiles
 from pallas_kernels.order import Order
 from pallas_kernels.portable.ranking import GROUP
 from pallas_kernels.tiles import THREADS, WORD, Ref, traced_once
@@ -36,7 +36,7 @@ class Slab(NamedTuple):
         rows, values = len(self.values), tiles.fill(0, value.dtype) + value
         if not self.ragged:
             return tiles.down(jnp.where(self.valid != 0, values, otherwise), rows)
-        valid = (tiles.down(self.valid, rows) >> tiles.iota((rows, THREADS), 0)) & 1 != 0
+        valid = (tiles.down(self.valid, rows) >> intrinsics.row_numbers(rows)) & 1 != 0
         return jnp.where(valid, tiles.down(values, rows), otherwise)
 
 

@@ -83,11 +83,6 @@ def lanes() -> jax.Array:
     return iota((THREADS,), 0, LANES)
 
 
-def positions(rows: int) -> jax.Array:
-    """0, 1, 2... as `[rows, 128]`."""
-    return iota((rows, THREADS), 0) * THREADS + iota((rows, THREADS), 1)
-
-
 def fill(value: float, dtype: Any = jnp.int32) -> jax.Array:
     return plgpu.layout_cast(jnp.full((THREADS,), value, dtype), LANES)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels import threads, threshold, tiles
+from pallas_kernels import intrinsics, threads, threshold, tiles
 from pallas_kernels.order import Order
 from pallas_kernels.portable.ranking import ABSENT, INF_KEY, to_key
 from pallas_kernels.selector import Scratch, Selector
@@ -31,7 +31,7 @@ def top_k(x: jax.Array, *, k: int) -> tuple[jax.Array, jax.Array]:
 
         keys = to_key(load_summary(maxima, row))
         rows = Rows(x, maxima, row, Order(x.dtype, largest(keys)), scratch)
-        keys = jnp.where(tiles.positions(rows.height) < rows.groups, keys, ABSENT)
+        keys = jnp.where(intrinsics.positions(rows.height) < rows.groups, keys, ABSENT)
         guess = functools.partial(threshold.guess, rows.order, keys, rows.groups)
         Selector(rows, scratch, guess).best(k, -INF_KEY, write)
 

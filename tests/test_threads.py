@@ -15,7 +15,7 @@ pytestmark = pytest.mark.kernel
 if KERNELS_SUPPORTED:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from pallas_kernels import threads, tiles
+    from pallas_kernels import inline, intrinsics, threads, tiles
 
 RNG = np.random.default_rng(0)
 VALUES = RNG.integers(-(2**31), 2**31, 512, np.int32)
@@ -32,7 +32,7 @@ def shared(*shape):
 
 def sum_of_run(_, x, starts, out):
     run = threads.gather_run(x, load(starts), length=8, step=4)
-    out[...] = (run * (tiles.iota(run.shape, 0) + 1)).sum(0)
+    out[...] = (run * (intrinsics.row_numbers(len(run)) + 1)).sum(0)
 
 
 def permute(_, x, index, out, stage, *, barrier=True):
@@ -88,7 +88,7 @@ class Cases:
 
     def test_shuffle_and_population_count(self):
         def body(_, x, out):
-            out[...] = threads.population_count(threads.shuffle(load(x), 5))
+            out[...] = intrinsics.population_count(intrinsics.shuffle(load(x), 5))
 
         expected = np.bitwise_count(VALUES.view(np.uint32))[np.arange(128) ^ 5]
         np.testing.assert_array_equal(self.run_block(body, VALUES), expected)
@@ -99,7 +99,7 @@ class Cases:
 
 class InterpretedTest(Cases, parameterized.TestCase):
     def run_block(self, body, *inputs, scratch=()):
-        with threads.interpreted():
+        with inline.interpreted():
             return np.asarray(jax.jit(self.launch(body, scratch))(*inputs))
 
 

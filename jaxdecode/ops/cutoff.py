@@ -1,5 +1,6 @@
 """The cut that `sample` draws from, for the ops that report on its distribution."""
 
+import functools
 from typing import Any
 
 import jax
@@ -28,8 +29,8 @@ def scaled_logits(
     return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
 
 
-def _cutoff_xla(logits: jax.Array, settings: Settings, **shard: Any) -> Cutoff:
-    return map_rows(sampler.cutoff, logits, settings, **shard)
+def _cutoff_xla(logits: jax.Array, settings: Settings, **how: Any) -> Cutoff:
+    return map_rows(sampler.cutoff, logits, settings, **how)
 
 
 def _differentiable(
@@ -60,4 +61,5 @@ find_cutoff = Op(
     differentiable=_differentiable,
     sharded=_cutoff_xla,
     shares=True,
+    cpu=functools.partial(_cutoff_xla, cpu=True),
 )

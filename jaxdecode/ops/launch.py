@@ -79,7 +79,7 @@ class Kernel:
         return _vary_like(result, operands)
 
     def _interpret(self, *operands: jax.Array) -> Any:
-        with _INTERPRETER_LOCK, pkgutil.resolve_name("pallas_kernels.threads:interpreted")():
+        with _INTERPRETER_LOCK, pkgutil.resolve_name("pallas_kernels.inline:interpreted")():
             return jax.device_get(_jitted(self)(*map(np.asarray, operands)))
 
     def _result_shapes(self, operands: tuple[jax.Array, ...]) -> Any:

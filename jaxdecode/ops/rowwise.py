@@ -42,6 +42,7 @@ class Op:
       xla: The plain JAX implementation. Without a kernel it may call other ops, and it gets
         `implementation` if the caller passes one.
       kernel: `"module:function"`, imported on first use because Pallas is slow to load.
+      cpu: Stands in for `xla` beside the kernel, for arrays on the CPU of a machine with a GPU.
       limit: Given the operands and `static`, why the kernel does not cover them, or None.
       differentiable: Given the result and the operands, the result again as a cheap function
         that JAX can differentiate. The default is to differentiate `xla`.
@@ -62,6 +63,7 @@ class Op:
     sharded: Callable[..., Any] | None = None
     keeps_vocabulary: bool = False
     shares: bool = False
+    cpu: Callable[..., Any] | None = None
 
     def __call__(self, *operands: Any, axis_name: AxisName = None, **static: Any) -> Any:
         arrays, tree = jax.tree.flatten(operands)
@@ -198,8 +200,8 @@ class _Call:
             return kernel.compiled(*operands)
         if not launch.can_partition():
             return xla(*operands)
-        # Arrays may have been placed on the CPU of a machine that has a GPU.
-        return lax.platform_dependent(*operands, cuda=kernel.compiled, default=xla)
+        cpu = self.layout.on_rows(functools.partial(op.cpu or op.xla, **static))
+        return lax.platform_dependent(*operands, cuda=kernel.compiled, default=cpu)
 
 
 def _trailing(x: jax.Array, rank: int, batch: list[Any]) -> list[tuple[int, Any]]:

@@ -92,8 +92,8 @@ def row_keys(key: jax.Array, batch: tuple[int, ...]) -> noise.Keys:
     )
 
 
-def _sample_xla(logits: jax.Array, keys: noise.Keys, settings: Settings, **shard: Any) -> jax.Array:
-    return map_rows(sampler.sample, logits, settings, keys.of_each_row(), **shard)
+def _sample_xla(logits: jax.Array, keys: noise.Keys, settings: Settings, **how: Any) -> jax.Array:
+    return map_rows(sampler.sample, logits, settings, keys.of_each_row(), **how)
 
 
 sample_rows = Op(
@@ -105,4 +105,5 @@ sample_rows = Op(
     differentiable=lambda tokens, *_, **__: tokens,
     sharded=_sample_xla,
     shares=True,
+    cpu=functools.partial(_sample_xla, cpu=True),
 )

@@ -54,8 +54,12 @@ def map_rows(
     *others: Any,
     vocabulary: Vocabulary = WHOLE,
     implementation: str = "xla",
+    cpu: bool = False,
 ) -> Any:
-    """Calls `function(row, settings, *others)` on each row of `logits[rows, V]`."""
+    """Calls `function(row, settings, *others)` on each row of `logits[rows, V]`.
+
+    `cpu` asks for the CPU's way whatever the target. It is also the quicker to trace.
+    """
     settings, others = jax.tree.map(lambda x: jnp.broadcast_to(x, len(logits)), (settings, others))
     summarised = digest(logits, settings, vocabulary, implementation)
 
@@ -68,7 +72,8 @@ def map_rows(
         return function(XlaRow(logits, index, summarised, own.scale(), vocabulary), own, *rest)
 
     # An accelerator needs the rows together, and so do collectives.
-    if target(logits) != "cpu" or vocabulary != WHOLE or not len(logits) or settings.greedy:
+    together = vocabulary != WHOLE or not (cpu or target(logits) == "cpu")
+    if together or settings.greedy or not len(logits):
         return jax.vmap(among_others)(logits, summarised, settings, others)
     # On the CPU each row takes only its own branches.
     return lax.map(alone, jnp.arange(len(logits), dtype=jnp.int32))
