@@ -136,7 +136,7 @@ class XlaRow(Row):
         self.width, self.scale = batch.shape[1], scale
         self.size = self.width * vocabulary.shards
         self.maxima, self.axes = _at(digest.heads, index), vocabulary.row_axes(batch)
-        self.top = _at(self.maxima.ravel(), self.argmax(self.maxima))
+        self.top, self.listed = self.maxima.max(), digest.listed is not None
 
     def weight(self, keys: jax.Array) -> jax.Array:
         return jnp.exp((from_key(keys) - from_key(self.top)) * self.scale)
@@ -181,17 +181,14 @@ class XlaRow(Row):
             )
             return _Found(cut, tally)
 
-        if self.digest.listed is None:
+        if not self.listed:
             return bisect(wanted)
-        keys, ids, length = self._own(self.digest.listed)
-        tokens = jnp.arange(1, MAX_RACE + 1, dtype=jnp.int32)
-        through = Tally(tokens, jnp.cumsum(jnp.where(keys > ABSENT, self.weight(keys), 0.0)))
-        following = jnp.where(tokens < length, jnp.roll(keys, -1), INF_KEY)
-        ends = goal.ends(through, following)
-        last = self.first(ends)
-        found = _Found(Cut(keys[last], ids[last]), Tally(last + 1, through.mass[last]))
-        needed = wanted & ~(ends[last] & (last < length))
+        found, complete = self._search_list(goal)
+        needed = wanted & ~complete
         return self.when(needed, lambda: bisect(needed), found)
+
+    def find_listed(self, goal: Goal) -> _Found:
+        return self._search_list(goal)[0]
 
     def best_listed(self, found: _Found, score: Callable[..., jax.Array]) -> jax.Array:
         assert self.digest.listed is not None
@@ -226,6 +223,17 @@ class XlaRow(Row):
     def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
         return lax.while_loop(condition, lambda s: vary(body(s), self.axes), vary(init, self.axes))
 
+    def _search_list(self, goal: Goal) -> tuple[_Found, jax.Array]:
+        """The prefix of the list that meets `goal`, and whether one does."""
+        keys, ids, length = self._own(self.digest.listed)
+        tokens = jnp.arange(1, MAX_RACE + 1, dtype=jnp.int32)
+        through = Tally(tokens, jnp.cumsum(jnp.where(keys > ABSENT, self.weight(keys), 0.0)))
+        following = jnp.where(tokens < length, jnp.roll(keys, -1), INF_KEY)
+        ends = goal.ends(through, following)
+        last = self.first(ends)
+        found = _Found(Cut(keys[last], ids[last]), Tally(last + 1, through.mass[last]))
+        return found, ends[last] & (last < length)
+
     def _own(self, arrays: Any) -> Any:
         return jax.tree.map(lambda x: _at(x, self.index), arrays)
 
@@ -235,8 +243,11 @@ class XlaRow(Row):
     def _within(self, cut: Cut) -> Tally:
         """What `cut` keeps of each of this device's groups."""
         values = self._grouped()
-        group, lane = (lax.broadcasted_iota(jnp.int32, values.shape, axis) for axis in (0, 1))
-        ids = (self.vocabulary.offset(self.width) // GROUP + group) * GROUP + lane
+        # Ids count from each group's first. XLA would store a whole row of them for a bisection.
+        firsts = self.vocabulary.offset(self.width) & -GROUP
+        firsts += GROUP * jnp.arange(len(values), dtype=jnp.int32)
+        cut = Cut(cut.key, (cut.last - firsts)[:, None])
+        ids = lax.broadcasted_iota(jnp.int32, values.shape, 1)
         weights = jnp.exp((values - from_key(self.top)) * self.scale)
         return summary.tally(cut.keeps(logit_key(values), ids), weights)
 

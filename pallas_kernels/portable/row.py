@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels.portable.ranking import Cut, Goal, Tally
 
@@ -26,11 +27,13 @@ class Row(abc.ABC):
       size: The vocabulary's.
       maxima: The key of each group's best logit, and that of -inf past the last group.
       top: The key of the best logit, or at least `INF_KEY` if any is NaN.
+      listed: Whether a row that races has its best tokens in a list already. Static.
     """
 
     size: int
     maxima: jax.Array
     top: jax.Array
+    listed: bool = False
 
     @abc.abstractmethod
     def weight(self, keys: jax.Array) -> jax.Array:
@@ -54,6 +57,10 @@ class Row(abc.ABC):
 
         It may reuse the work in `earlier`: `nothing_found()`, or a prefix that is no shorter.
         """
+
+    def find_listed(self, goal: Goal) -> Any:
+        """`find`, if `listed`, for a goal of at most `MAX_RACE` tokens."""
+        return self.find(goal, self.nothing_found(), jnp.bool_(True))
 
     @abc.abstractmethod
     def nothing_found(self) -> Any:

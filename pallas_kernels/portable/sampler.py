@@ -141,17 +141,28 @@ class _Rule:
         def step(state: tuple[jax.Array, Goal, Any]) -> tuple[jax.Array, Goal, Any]:
             left, goal, found = state
             found = row.find(goal, found, left > 0)
-            floor = jnp.maximum(self.floor, found.cut.key)
-            return left - 1, Goal(self.k, self._share_of(found.tally.mass), floor), found
+            return left - 1, self._nucleus_of(found), found
 
-        base = self.floor if self.settings.min_p_first else jnp.int32(MIN_FINITE_KEY)
-        first = select(self.renormalises, Goal(self.k, jnp.float32(jnp.inf), base), goal)
+        first = select(self.renormalises, self._before_top_p(), goal)
         searches = jnp.where(wanted, 1 + jnp.int32(self.renormalises), 0)
         return row.while_loop(lambda s: s[0] > 0, step, (searches, first, row.nothing_found()))[2]
+
+    def listed_cut(self) -> Any:
+        """`exact_cut` with no branch, for a row that races and whose list is ready."""
+        found = self.row.find_listed(self._before_top_p())
+        return self.row.find_listed(self._nucleus_of(found))
 
     def leaves_room(self, ahead: Tally, margin: float) -> jax.Array:
         """Whether a token survives top-k and top-p, given what ranks `ahead` of it."""
         return ~Goal(self.k, self.budget * (1 + margin), self.floor).is_met(ahead)
+
+    def _before_top_p(self) -> Goal:
+        floor = self.floor if self.settings.min_p_first else jnp.int32(MIN_FINITE_KEY)
+        return Goal(self.k, jnp.float32(jnp.inf), floor)
+
+    def _nucleus_of(self, found: Any) -> Goal:
+        floor = jnp.maximum(self.floor, found.cut.key)
+        return Goal(self.k, self._share_of(found.tally.mass), floor)
 
     def _share_of(self, mass: jax.Array) -> jax.Array:
         p = self.settings.top_p
@@ -186,7 +197,7 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
     def judge_exactly(proposal: _Proposal, wanted: jax.Array) -> tuple[Cut, _Proposal]:
         found = rule.exact_cut(wanted)
         proposal = proposal._replace(accepted=found.cut.keeps(proposal.key, proposal.token))
-        if settings.top_k is not None:
+        if settings.top_k is not None and not row.listed:
             proposal = row.when(wanted & rule.races, lambda: race(found), proposal)
         return found.cut, proposal
 
@@ -215,8 +226,10 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
         last = row.when(~last.accepted & ~borderline, propose, last)
         return _Round(s.number + 1, borderline | (s.number + 1 >= MAX_ROUNDS), last)
 
-    nothing = _Proposal(jnp.int32(-1), jnp.int32(ABSENT), ~rule.wanted)
-    start = _Round(jnp.int32(0), rule.races | rule.renormalises, nothing)
+    first = _Proposal(jnp.int32(-1), jnp.int32(ABSENT), ~rule.wanted)
+    if settings.top_k is not None and row.listed:
+        first = row.when(rule.wanted & rule.races, lambda: race(rule.listed_cut()), first)
+    start = _Round(jnp.int32(0), rule.races | rule.renormalises, first)
     return row.while_loop(lambda s: ~s.proposal.accepted, one_round, start).proposal.token
 
 
