@@ -38,11 +38,12 @@ from pallas_kernels.tiles import THREADS, Ref, largest, smallest, total
 _RUN = 16  # Neighbours that a thread weighs at a time.
 
 
-def sample(logits: jax.Array, keys: noise.Keys, settings: Settings) -> jax.Array:
-    def draw(row: Row, settings: Settings, index: jax.Array, keys: noise.Keys) -> jax.Array:
-        words = _own_row(keys.words, index)
-        number = None if keys.number is None else _own_row(keys.number, index)[0]
-        return sampler.sample(row, settings, noise.row_key((words[0], words[1]), number))
+def sample(logits: jax.Array, keys: noise.Key, settings: Settings) -> jax.Array:
+    def draw(row: Row, settings: Settings, index: jax.Array, keys: noise.Key) -> jax.Array:
+        def read(ref: Ref) -> tuple[jax.Array, ...]:
+            return tuple(_own_row(ref, index)[word] for word in range(ref.shape[1]))
+
+        return sampler.sample(row, settings, jax.tree.map(read, keys))
 
     weighted = settings.top_p is not None
     return _map_rows(draw, jnp.int32, logits, settings, keys, weighted=weighted)

@@ -57,7 +57,8 @@ class SampleTest(parameterized.TestCase):
         masses = jnp.full(2049, 128 * np.exp(-20.5)).at[0].set(1.0)
 
         def tail_wins(key):
-            return (masses * noise.speeds(tuple(key), jnp.int32(1), jnp.arange(2049))).argmax() > 0
+            speeds = noise.speeds(noise.Key(key), jnp.int32(1), jnp.arange(2049))
+            return (masses * speeds).argmax() > 0
 
         keys = jax.random.bits(jax.random.key(3), (60000, 2))
         wins = jax.lax.map(tail_wins, keys, batch_size=100).sum()

@@ -89,6 +89,16 @@ class VerifyDraftTest(parameterized.TestCase):
         got = jaxdecode.verify_draft(KEY, np.stack([certain(1, 2)] * 2), [[1], [1]], probs)
         self.assertEqual(got.tokens.tolist(), [[-1, -1], [1, 2]])
 
+    @parameterized.parameters("one key", "a key per row", "split by the caller")
+    def test_the_draft_may_use_the_same_key(self, how):
+        p, q = np.array([0.1, 0.2, 0.3, 0.4]), np.array([0.6, 0.1, 0.25, 0.05])
+        key = KEY if how == "one key" else jax.random.split(KEY, DRAWS)
+        draft_key = jax.vmap(jax.random.split)(key)[:, 0] if how == "split by the caller" else key
+        probs = np.tile(q, (DRAWS, 1, 1))
+        draft = jaxdecode.sample(draft_key, np.log(probs[:, 0]))[:, None]
+        got = jaxdecode.verify_draft(key, np.log(np.tile(p, (DRAWS, 2, 1))), draft, probs)
+        self.assertLess(oracle.chi_square_z(got.tokens[:, 0], p), 4.0)
+
     def test_no_drafts(self):
         got = jaxdecode.verify_draft(KEY, certain(4), [])
         self.assertEqual((got.tokens.tolist(), int(got.count)), ([4], 1))

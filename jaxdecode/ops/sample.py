@@ -78,22 +78,21 @@ def sample(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def row_keys(key: jax.Array, batch: tuple[int, ...]) -> noise.Keys:
-    """The key's words, and if the rows share it their numbers. A kernel reads both as they are."""
+def row_keys(key: jax.Array, batch: tuple[int, ...]) -> noise.Key:
+    """The key's words, and each row's streams if they share it. A kernel reads both as they are."""
     words = jax.random.key_data(key)
     if words.shape[-1] > 2:  # "rbg" keys have four.
         first, second, *rest = jnp.unstack(words, axis=-1)
         words = jnp.stack(noise.threefry((first, second), *rest[:2]), axis=-1)
     if key.shape == batch:
-        return noise.Keys(words)
+        return noise.Key(words)
     # From 1, since XLA turns a constant that counts from 0 into an iota, which takes a launch.
-    return noise.Keys(
-        words, jnp.asarray(np.arange(1, math.prod(batch) + 1, dtype=np.uint32).reshape(*batch, 1))
-    )
+    numbers = np.arange(1, math.prod(batch) + 1, dtype=np.uint32).reshape(*batch, 1)
+    return noise.Key(words, jnp.asarray(numbers * noise.STREAMS))
 
 
-def _sample_xla(logits: jax.Array, keys: noise.Keys, settings: Settings, **how: Any) -> jax.Array:
-    return map_rows(sampler.sample, logits, settings, keys.of_each_row(), **how)
+def _sample_xla(logits: jax.Array, keys: noise.Key, settings: Settings, **how: Any) -> jax.Array:
+    return map_rows(sampler.sample, logits, settings, keys, **how)
 
 
 sample_rows = Op(

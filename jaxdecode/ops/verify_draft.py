@@ -16,9 +16,7 @@ from jaxdecode.ops.vocabulary import WHOLE
 from pallas_kernels.portable import noise
 from pallas_kernels.portable.settings import Settings
 
-# Counters that keep the keys of each position, and the coins that accept drafts, independent.
-_POSITION_STREAM = 0x7FFFFFFF
-_COIN_STREAM = 0x7FFFFFFE
+_KEY_STREAM, _COIN_STREAM = range(2)
 
 
 class VerifiedDraft(NamedTuple):
@@ -79,11 +77,11 @@ def verify_draft(
 
 
 def _fixed_rows(
-    logits: jax.Array, keys: noise.Keys, draft: jax.Array, settings: Settings, **static: Any
+    logits: jax.Array, keys: noise.Key, draft: jax.Array, settings: Settings, **static: Any
 ) -> VerifiedDraft:
     # Sampling the target and keeping what matches accepts a draft with probability p, and
     # otherwise draws from the rest: rejection sampling, at the price of `sample` alone.
-    keys = noise.Keys(jnp.stack(_derive(keys, logits.shape[1], _POSITION_STREAM), axis=-1))
+    keys = _position_keys(keys, logits.shape[1])
     drawn = sample_rows(logits, keys, _at_every_position(settings), **static)
     accepted = _prefix_length((drawn[:, :-1] == draft) & (draft >= 0))
     return _chain(draft, accepted, _at(drawn, accepted))
@@ -91,7 +89,7 @@ def _fixed_rows(
 
 def _drawn_rows(
     logits: jax.Array,
-    keys: noise.Keys,
+    keys: noise.Key,
     draft: jax.Array,
     settings: Settings,
     draft_probs: jax.Array,
@@ -115,7 +113,8 @@ def _drawn_rows(
     residual = jnp.maximum(p - q, 0)
     corrects = _at(drafted, accepted) & (residual > 0).any(-1)
     weights = jnp.where(corrects[:, None], residual, p)
-    token = sample_rows(jnp.log(weights), keys, Settings(), **static)
+    keys = _position_keys(keys, 1)
+    token = sample_rows(jnp.log(weights)[:, None], keys, Settings(), **static)[:, 0]
     return _chain(draft, accepted, jnp.where(_at(spoilt, accepted), -1, token))
 
 
@@ -123,13 +122,18 @@ def _at_every_position(settings: Settings) -> Settings:
     return jax.tree.map(lambda x: x[:, None], settings)
 
 
-def _derive(keys: noise.Keys, count: int, stream: int) -> noise.Key:
-    """64 fresh bits for each of `count` positions of each row."""
-    position = jnp.arange(count, dtype=jnp.uint32)
-    first, second = keys.of_each_row()
-    return noise.threefry(
-        (first[:, None], second[:, None]), position, jnp.full_like(position, stream)
-    )
+def _derive(keys: noise.Key, count: int, stream: int) -> noise.Words:
+    """64 fresh bits for each of `count` positions of each row.
+
+    The counters are negative, as those of `sample`, `split` and `fold_in` are not. So it does no
+    harm if the draft was drawn with the same key.
+    """
+    positions = ~jnp.arange(count, dtype=jnp.int32)
+    return jax.vmap(lambda key: key.bits(stream, positions))(keys)
+
+
+def _position_keys(keys: noise.Key, count: int) -> noise.Key:
+    return noise.Key(jnp.stack(_derive(keys, count, _KEY_STREAM), axis=-1))
 
 
 def _prefix_length(mask: jax.Array) -> jax.Array:

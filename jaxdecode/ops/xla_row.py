@@ -60,7 +60,9 @@ def map_rows(
 
     `cpu` asks for the CPU's way whatever the target. It is also the quicker to trace.
     """
-    settings, others = jax.tree.map(lambda x: jnp.broadcast_to(x, len(logits)), (settings, others))
+    settings, others = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
+    )
     summarised = digest(logits, settings, vocabulary, implementation)
 
     def among_others(x: jax.Array, digest: Digest, settings: Settings, others: Any) -> Any:

@@ -5,30 +5,31 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-Key: TypeAlias = tuple[jax.Array, jax.Array]  # Two uint32 words.
+Words: TypeAlias = tuple[jax.Array, jax.Array]  # 64 bits, as two uint32s.
 
+STREAMS = 8  # Of random numbers, for each row. A draw uses one, and a row makes at most six.
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 _SERIES_BELOW = 2.0**-5  # Where four terms of the series for -log(1 - u) reach float32 precision.
 
 
-class Keys(NamedTuple):
-    """The keys of a batch: two words for each row, or two for all and a number for each."""
+class Key(NamedTuple):
+    """A PRNG key's words. Rows that share them differ in the first stream that they use."""
 
-    words: jax.Array  # [..., 2]
-    number: jax.Array | None = None  # [..., 1]
+    words: jax.Array  # uint32[..., 2]
+    first_stream: jax.Array | None = None  # uint32[..., 1]
 
-    def of_each_row(self) -> Key:
-        number = None if self.number is None else self.number[..., 0]
-        return row_key((self.words[..., 0], self.words[..., 1]), number)
-
-
-def row_key(key: Key, number: jax.Array | None) -> Key:
-    return key if number is None else threefry(key, number & 0, number)
+    def bits(self, stream: jax.Array | int, positions: jax.Array) -> Words:
+        """64 bits for each of one row's `positions`."""
+        counter = positions.astype(jnp.uint32)  # A bitcast would stay signed in Mosaic GPU.
+        stream = jnp.asarray(stream).astype(jnp.uint32)
+        if self.first_stream is not None:
+            stream += self.first_stream[0]
+        return threefry((self.words[0], self.words[1]), counter, (counter & 0) + stream)
 
 
 @jax.jit
-def threefry(key: Key, x: jax.Array, y: jax.Array) -> Key:
+def threefry(key: Words, x: jax.Array, y: jax.Array) -> Words:
     """Threefry-2x32 with 20 rounds, the hash behind `jax.random`, of the counter `(x, y)`."""
     schedule = (*key, key[0] ^ key[1] ^ jnp.uint32(_PARITY))
     x, y = x + schedule[0], y + schedule[1]
@@ -55,5 +56,4 @@ def exponential(high: jax.Array, low: jax.Array) -> jax.Array:
 
 def speeds(key: Key, stream: jax.Array, ids: jax.Array) -> jax.Array:
     """For a race: `weights * speeds` is largest at each entry in proportion to its weight."""
-    counter = ids.astype(jnp.uint32)  # A bitcast would stay signed in Mosaic GPU.
-    return 1 / exponential(*threefry(key, counter, (counter & 0) + stream.astype(jnp.uint32)))
+    return 1 / exponential(*key.bits(stream, ids))
