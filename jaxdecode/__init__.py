@@ -1,14 +1,14 @@
 """The decode step of language models: all between the last layer and the next input."""
 
 from jaxdecode import paddle
-from jaxdecode.loops.batching import Batcher, StepReport
-from jaxdecode.loops.beam_search import beam_search
-from jaxdecode.loops.beams import BeamResult, BeamState, beam_finalize, beam_init, beam_step
+from jaxdecode.core import export as _export
+from jaxdecode.loops.batcher.batcher import Batcher, StepReport
+from jaxdecode.loops.batcher.request import ItemEncoder, Request
+from jaxdecode.loops.batcher.slots import PackedBatch
+from jaxdecode.loops.beam.search import beam_search
+from jaxdecode.loops.beam.step import BeamResult, BeamState, beam_finalize, beam_init, beam_step
 from jaxdecode.loops.generate import Generation, generate
-from jaxdecode.loops.request import ItemEncoder, Request
-from jaxdecode.loops.slots import PackedBatch
 from jaxdecode.loops.stopping import Finish
-from jaxdecode.ops import export as _export
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
 from jaxdecode.ops.logprobs import TopLogprobs, filter_logits, logprobs, top_logprobs
 from jaxdecode.ops.min_p import min_p_filter

@@ -20,7 +20,7 @@ ALLOWED = {
     "jaxdecode.paddle": ("jaxdecode.ops",),
     "jaxdecode.demo": (PUBLIC,),
     "jaxdecode.bench": (PUBLIC,),
-    "jaxdecode.check": (PUBLIC,),
+    "jaxdecode.cli.check": (PUBLIC,),
     "tests.oracles": (),
 }
 

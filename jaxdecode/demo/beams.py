@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode
-from jaxdecode.demo import attention
-from jaxdecode.demo.layers import Params
-from jaxdecode.demo.llama import Cache, Llama
 from jaxdecode.demo.model import Job, Model, cache_length
+from jaxdecode.demo.models import attention
+from jaxdecode.demo.models.layers import Params
+from jaxdecode.demo.models.llama import Cache, Llama
 from jaxdecode.demo.result import Beam, Result
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from jaxdecode.demo.errors import InputError, suggest
-from jaxdecode.demo.llama import Llama
+from jaxdecode.demo.models.llama import Llama
 from jaxdecode.demo.table import SHOWN_CHARS, Table
 
 DTYPES = ("float32", "bfloat16", "float16")

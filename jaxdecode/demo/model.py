@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxdecode.demo.config import Config, RequestConfig
 from jaxdecode.demo.errors import InputError
-from jaxdecode.demo.layers import Params, Weights
-from jaxdecode.demo.llama import Llama
+from jaxdecode.demo.models.layers import Params, Weights
+from jaxdecode.demo.models.llama import Llama
 
 if TYPE_CHECKING:
-    from jaxdecode.demo.pretrained import Pretrained
+    from jaxdecode.demo.models.pretrained import Pretrained
 
 _CACHE_STEP = 16  # Cache lengths are rounded up to this, which keeps rows aligned for vector loads.
 
@@ -48,7 +48,7 @@ class Model:
             self.llama = config.model
             return
 
-        from jaxdecode.demo import pretrained  # Random weights need none of the demo extra.
+        from jaxdecode.demo.models import pretrained  # Random weights need no demo extra.
 
         self.pretrained = pretrained.Pretrained(config.model, split_images=config.split_images)
         checkpoint = self.pretrained.checkpoint

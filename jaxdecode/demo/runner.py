@@ -9,16 +9,17 @@ from typing import Any
 import jax
 
 import jaxdecode
-from jaxdecode.demo import beams, report
+from jaxdecode.cli import report
+from jaxdecode.cli.terminal import Stopwatch, note, progress
+from jaxdecode.cli.trace import draw_trace
+from jaxdecode.demo import beams
 from jaxdecode.demo.config import parse_config, read_toml
 from jaxdecode.demo.errors import InputError
-from jaxdecode.demo.layers import Params
 from jaxdecode.demo.model import Job, Model
+from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.ops import run_ops
 from jaxdecode.demo.result import Result
 from jaxdecode.demo.sampled import SampledRequests
-from jaxdecode.demo.terminal import Stopwatch, note, progress
-from jaxdecode.demo.trace import draw_trace
 
 
 def run(path: Path, *, as_json: bool, trace: bool, implementation: Any) -> int:

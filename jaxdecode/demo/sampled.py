@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 import jaxdecode
-from jaxdecode.demo import attention
-from jaxdecode.demo.layers import Params
-from jaxdecode.demo.llama import Cache, Llama
 from jaxdecode.demo.model import Job, Model, cache_length
+from jaxdecode.demo.models import attention
+from jaxdecode.demo.models.layers import Params
+from jaxdecode.demo.models.llama import Cache, Llama
 from jaxdecode.demo.result import Result
 
 # Up to about this many rows, a step takes the time to read the weights, so a narrower step for

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxdecode.ops.checks import Checks
+from jaxdecode.core.checks import Checks
 
 # (state, tokens[rows]) -> (logits[rows, V], state)
 StepFn: TypeAlias = Callable[[Any, jax.Array], tuple[jax.Array, Any]]

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
+from jaxdecode.core.settings import Sampling, Settings, as_keywords, check_sampling
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
 from jaxdecode.loops.rows import ban_eos, check_eos_ids, check_prefill, each_row
 from jaxdecode.loops.stopping import Finish, finish_reason
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.ops.logprobs import logprobs
 from jaxdecode.ops.penalties import MIN_REPETITION, apply_penalties
 from jaxdecode.ops.sample import sample
-from jaxdecode.ops.sampling_params import Sampling, Settings, as_keywords, check_sampling
 
 
 @jax.tree_util.register_dataclass

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.rowwise import Op
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.op import Op
 
 T = TypeVar("T")
 

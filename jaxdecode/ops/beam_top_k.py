@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.ops import summary
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.implementation import Implementation
-from jaxdecode.ops.limits import too_wide
-from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.selection import best_tokens
-from jaxdecode.ops.vocabulary import AxisName, Vocabulary
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.vocabulary import AxisName, Vocabulary
+from jaxdecode.xla import summary
+from jaxdecode.xla.selector import best_tokens
 from pallas_kernels.portable.beams import beam_offset, continuation
 from pallas_kernels.portable.ranking import ABSENT, INF_KEY, from_key, to_key
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.ops.limits import too_wide
-from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.vocabulary import Vocabulary
-from jaxdecode.ops.xla_row import map_rows
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.vocabulary import Vocabulary
+from jaxdecode.xla.row import map_rows
 from pallas_kernels.portable import sampler
 from pallas_kernels.portable.ranking import Cut, logit_key
 from pallas_kernels.portable.sampler import Cutoff

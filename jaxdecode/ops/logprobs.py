@@ -5,14 +5,14 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.ops.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation, choose
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.settings import Sampling, check_sampling
+from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
 from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
-from jaxdecode.ops.implementation import Implementation, choose
-from jaxdecode.ops.limits import too_wide
-from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.sampling_params import Sampling, check_sampling
 from jaxdecode.ops.top_k import top_k
-from jaxdecode.ops.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
 from pallas_kernels.portable.settings import Settings
 
 

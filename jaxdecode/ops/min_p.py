@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.ops import summary
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.implementation import Implementation
-from jaxdecode.ops.limits import too_wide
-from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.vocabulary import AxisName, Vocabulary
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.vocabulary import AxisName, Vocabulary
+from jaxdecode.xla import summary
 from pallas_kernels.portable import min_p as rule
 from pallas_kernels.portable.ranking import from_key, to_key
 

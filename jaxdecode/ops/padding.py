@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.ops.checks import INT32_MAX, ArrayLike, Checks
-from jaxdecode.ops.implementation import Implementation, choose
-from jaxdecode.ops.rowwise import Op
+from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation, choose
+from jaxdecode.core.op import Op
 from pallas_kernels.portable.padding import BAD, EMPTY, last_row, poison
 from pallas_kernels.portable.ranking import GROUP
 

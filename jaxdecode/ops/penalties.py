@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.rowwise import Op
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.op import Op
 
 # A positive logit is divided by the repetition penalty, which must therefore stay clear of 0.
 MIN_REPETITION = 1e-6

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.implementation import Implementation
-from jaxdecode.ops.limits import too_wide
-from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.sampling_params import check_sampling
-from jaxdecode.ops.vocabulary import AxisName, shard_count
-from jaxdecode.ops.xla_row import map_rows
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.settings import check_sampling
+from jaxdecode.core.vocabulary import AxisName, shard_count
+from jaxdecode.xla.row import map_rows
 from pallas_kernels.portable import noise, sampler
 from pallas_kernels.portable.settings import Settings
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.ops.checks import INT32_MAX, ArrayLike, Checks
-from jaxdecode.ops.cutting import Items, cut, gather_items
-from jaxdecode.ops.rowwise import Op
+from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
+from jaxdecode.core.op import Op
+from jaxdecode.ops.chunk_rule import Items, cut, gather_items
 
 
 class StepPlan(NamedTuple):

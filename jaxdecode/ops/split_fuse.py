@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.cutting import Items, cut, gather_items
-from jaxdecode.ops.rowwise import Op
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.op import Op
+from jaxdecode.ops.chunk_rule import Items, cut, gather_items
 
 
 class ItemStarts(NamedTuple):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.ops import summary
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.implementation import Implementation
-from jaxdecode.ops.limits import too_wide
-from jaxdecode.ops.rowwise import Op
-from jaxdecode.ops.selection import best, best_tokens
-from jaxdecode.ops.vocabulary import AxisName, Vocabulary, shard_count
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
+from jaxdecode.xla import summary
+from jaxdecode.xla.selector import best, best_tokens
 from pallas_kernels.portable.ranking import to_key
 
 

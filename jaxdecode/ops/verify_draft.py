@@ -5,14 +5,14 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.ops.checks import ArrayLike, Checks
-from jaxdecode.ops.implementation import Implementation, choose
-from jaxdecode.ops.limits import too_wide
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation, choose
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.settings import Sampling, check_sampling
+from jaxdecode.core.vocabulary import WHOLE
 from jaxdecode.ops.logprobs import filter_rows
-from jaxdecode.ops.rowwise import Op
 from jaxdecode.ops.sample import row_keys, sample_rows
-from jaxdecode.ops.sampling_params import Sampling, check_sampling
-from jaxdecode.ops.vocabulary import WHOLE
 from pallas_kernels.portable import noise
 from pallas_kernels.portable.settings import Settings
 

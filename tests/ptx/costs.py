@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench import inputs
-from jaxdecode.bench.sample_suite import label, row_params
+from jaxdecode.bench.suites.sample import label, row_params
 from tests.hard_rows import hard_rows
 from tests.oracles.decoding import log_softmax
 from tests.ptx.launch import emulated

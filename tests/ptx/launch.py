@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxdecode.bench import compiled
-from jaxdecode.ops import launch
+from jaxdecode.core import launch
 from tests.ptx.machine import Kernel
 
 

@@ -1,0 +1,220 @@
+"""The serving benchmark: a config's requests through the batching loop, beside transformers.
+
+All requests arrive at once, decode greedily and run to `max_new_tokens`, whatever their settings,
+so that both engines do the same work. Compilation and loading are not timed.
+"""
+
+import dataclasses
+import importlib.util
+import json
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxdecode
+from jaxdecode.cli.terminal import note, printable
+from jaxdecode.demo.config import Config
+from jaxdecode.demo.errors import InputError, first_line
+from jaxdecode.demo.model import Job, Model
+from jaxdecode.demo.models.layers import Params, Weights
+from jaxdecode.demo.result import Timeline
+from jaxdecode.demo.sampled import new_batcher
+
+_SCHEDULER_SLOTS = 64
+_SCHEDULER_CALLS = 200
+_DECODE_STEPS = 7
+_PROMPT_LEN = 32  # Of the requests that the scheduler is timed on.
+
+
+def run(config: Config, *, rounds: int, as_json: bool) -> int:
+    """Measures and prints. Returns the exit status."""
+    results = measure(config, rounds)
+    print(json.dumps(results) if as_json else printable(_format(results)))
+    return 0
+
+
+def measure(config: Config, rounds: int) -> dict[str, Any]:
+    """Runs the engines in turns, and keeps the median round of each."""
+    model = Model(config)
+    jobs = _jobs(model)
+    note(f"Loading {model.name} in {config.dtype}")
+    weights = model.weights()
+    params = model.llama.params(weights, config.dtype)
+    engines: dict[str, Callable[[], Timeline]] = {"jaxdecode": lambda: _serve(model, params, jobs)}
+    devices = {"jaxdecode": jax.devices()[0].device_kind}
+    versions, not_run = {"jaxdecode": jaxdecode.__version__, "jax": jax.__version__}, {}
+    try:
+        peer = _transformers(model, weights)
+    except ImportError as error:
+        not_run["transformers"] = first_line(error)
+    else:
+        engines["transformers"] = lambda: peer.serve(jobs, config.max_slots)
+        devices["transformers"] = peer.device_name
+        versions |= peer.versions
+
+    note("Compiling")
+    _warm_up(model, params, jobs)
+    timelines: dict[str, list[Timeline]] = {name: [] for name in engines}
+    for round_ in range(rounds):
+        for name, serve in engines.items():
+            note(f"Round {round_ + 1} of {rounds}: {name}")
+            timelines[name].append(serve())
+    medians = {
+        name: sorted(runs, key=lambda t: t.seconds)[rounds // 2] for name, runs in timelines.items()
+    }
+    note("Timing the scheduler")
+    results = {
+        "model": model.name,
+        "dtype": config.dtype,
+        "requests": len(jobs),
+        "prompt_tokens": sum(len(job.ids) for job in jobs),
+        "new_tokens": sum(job.request.max_new_tokens for job in jobs),
+        "token_budget": config.token_budget,
+        "max_slots": config.max_slots,
+        "rounds": rounds,
+        "versions": versions,
+        "engines": {name: {"device": devices[name]} | _rates(t) for name, t in medians.items()},
+        "not_run": not_run,
+        "scheduler": _scheduler_share(model, params),
+    }
+    if theirs := medians.get("transformers"):
+        ours = medians["jaxdecode"]
+        results["speedup"] = theirs.seconds / ours.seconds
+        results["same_tokens"] = sum(
+            a == b for a, b in zip(ours.tokens, theirs.tokens, strict=True)
+        )
+    return results
+
+
+def _jobs(model: Model) -> list[Job]:
+    jobs = []
+    for index, request in enumerate(model.config.requests):
+        try:
+            if request.beams or request.images:
+                raise InputError("the serving benchmark takes neither beams nor images.")
+            jobs.append(model.prepare(index, request))
+        except InputError as error:
+            raise InputError(f"request {index + 1}: {error}") from None
+    return jobs
+
+
+def _transformers(model: Model, weights: Weights) -> Any:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise ImportError("pip install torch transformers")
+    from jaxdecode.bench.serving_peer import Transformers
+
+    return Transformers(model.llama, weights, model.config.dtype, jax.default_backend() == "gpu")
+
+
+def _greedy(ids: Sequence[int], max_new_tokens: int) -> jaxdecode.Request:
+    return jaxdecode.Request(list(ids), max_new_tokens=max_new_tokens, temperature=0.0)
+
+
+def _warm_up(model: Model, params: Params, jobs: Sequence[Job]) -> None:
+    """Compiles the step with a prefill and the step without."""
+    batcher = new_batcher(model, params, jobs)
+    batcher.submit(_greedy([0], 2))
+    while batcher.pending:
+        batcher.step()
+
+
+def _serve(model: Model, params: Params, jobs: Sequence[Job]) -> Timeline:
+    batcher = new_batcher(model, params, jobs)
+    jax.block_until_ready(batcher.cache)
+    timeline = Timeline([[] for _ in jobs], [[] for _ in jobs])
+    start = time.perf_counter()
+    for job in jobs:
+        batcher.submit(_greedy(job.ids, job.request.max_new_tokens))
+    while batcher.pending:
+        for request_id, token, finish in batcher.step().events:
+            if finish == jaxdecode.Finish.ERROR:
+                raise InputError(f"request {request_id + 1}: the model's logits were not finite.")
+            timeline.tokens[request_id].append(token)
+            timeline.times[request_id].append(time.perf_counter() - start)
+    return timeline
+
+
+def _rates(timeline: Timeline) -> dict[str, Any]:
+    def spread(seconds: Sequence[float]) -> dict[str, float] | None:
+        if not len(seconds):
+            return None
+        return {"median": float(np.median(seconds)), "p95": float(np.percentile(seconds, 95))}
+
+    return {
+        "seconds": timeline.seconds,
+        "tokens_per_second": sum(map(len, timeline.tokens)) / timeline.seconds,
+        "first_token_seconds": spread([times[0] for times in timeline.times]),
+        "between_tokens_seconds": spread([gap for t in timeline.times for gap in np.diff(t)]),
+    }
+
+
+def _scheduler_share(model: Model, params: Params) -> dict[str, Any]:
+    """A plan with many prefills, dispatch included, against the cheapest step: an upper bound."""
+    slots, budget = _SCHEDULER_SLOTS, max(model.config.token_budget, 2 * _SCHEDULER_SLOTS)
+    order = np.arange(slots, dtype=np.int32)
+    past_lens = np.where(order % 2, _PROMPT_LEN, 0).astype(np.int32)  # Half of them decode.
+    state = jax.device_put((np.full_like(order, _PROMPT_LEN), past_lens, order, 0 * order))
+    plan = jax.jit(lambda *state: jaxdecode.schedule_step(*state, token_budget=budget))
+    plan_seconds = _median_seconds(lambda: jax.block_until_ready(plan(*state)), _SCHEDULER_CALLS)
+
+    request = dataclasses.replace(model.config.requests[0], max_new_tokens=_DECODE_STEPS + 2)
+    jobs = [Job(index, request, [0], []) for index in range(slots)]
+    batcher = new_batcher(model, params, jobs, max_slots=slots, token_budget=slots)
+    for job in jobs:
+        batcher.submit(_greedy(job.ids, request.max_new_tokens))
+    batcher.step()
+    step_seconds = _median_seconds(batcher.step, _DECODE_STEPS)
+    return {
+        "slots": slots,
+        "schedule_seconds": plan_seconds,
+        "step_seconds": step_seconds,
+        "share": plan_seconds / step_seconds,
+    }
+
+
+def _median_seconds(function: Callable[[], Any], calls: int) -> float:
+    function()  # The first call compiles.
+    seconds = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        function()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def _format(results: dict[str, Any]) -> str:
+    def milliseconds(spread: dict[str, float] | None) -> str:
+        return f"{spread['median'] * 1e3:.1f} / {spread['p95'] * 1e3:.1f}" if spread else "-"
+
+    rows = [["engine", "device", "tokens/s", "first token, ms", "between tokens, ms"]]
+    for name, engine in results["engines"].items():
+        latencies = engine["first_token_seconds"], engine["between_tokens_seconds"]
+        rate = f"{engine['tokens_per_second']:.1f}"
+        rows.append([name, engine["device"], rate, *map(milliseconds, latencies)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = [
+        "{model} in {dtype}: {requests} requests, {prompt_tokens} prompt tokens, {new_tokens} new "
+        "tokens, {max_slots} slots, token budget {token_budget}".format(**results),
+        ", ".join(f"{name} {version}" for name, version in results["versions"].items()),
+        "",
+        *("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows),
+        "",
+        f"Latencies are median / 95th percentile, in the median round of {results['rounds']}.",
+        *(f"Not run: {name} ({why})" for name, why in results["not_run"].items()),
+    ]
+    if "speedup" in results:
+        lines.append(
+            "{speedup:.2f}x the tokens per second of transformers, with the same tokens in "
+            "{same_tokens} of {requests} requests.".format(**results)
+        )
+    scheduler = results["scheduler"]
+    lines.append(
+        f"Scheduling {scheduler['slots']} slots: {scheduler['schedule_seconds'] * 1e6:.0f} us, "
+        f"or {scheduler['share']:.2%} of a decode step of {scheduler['step_seconds'] * 1e3:.1f} ms."
+    )
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The cases that `jaxdecode bench` times, with their rivals and targets."""

@@ -1,0 +1,81 @@
+"""Each op against itself at a tenth of one size: time and memory may grow about tenfold."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxdecode
+from jaxdecode.bench import inputs
+from jaxdecode.bench.case import NOISE, Case, Rival, Setup
+from jaxdecode.bench.suites.sample import TOP_P, row_params, sampler
+from jaxdecode.bench.suites.sampling import penalize, token_ids
+
+_FACTOR = 10
+_SMALL_K = 25  # Ten times this is still drawn by a race.
+_SMALL_HISTORY = 2000
+_SMALL_PROMPT = 100_000
+_ITEM_LEN, _PLACEHOLDER = 64, 1
+
+
+def growth(setup: Setup) -> Iterator[Case]:
+    dtype, limit = setup.dtypes[0], setup.target(cpu=NOISE * _FACTOR, gpu=NOISE * _FACTOR)
+    base = {"batch": -(-max(setup.batches) // _FACTOR), "vocab": setup.vocab, "k": _SMALL_K}
+    base |= {"history": _SMALL_HISTORY, "prompt": _SMALL_PROMPT}
+
+    def case(op: str, size: str, fn: Callable[..., Any], make: Callable[..., Any]) -> Case:
+        """`fn` and `make` both take the sizes first."""
+        small = base | {"vocab": -(-setup.vocab // _FACTOR)} if size == "vocab" else base
+        large = small | {size: small[size] * _FACTOR}
+        rival = Rival(
+            f"{size}={small[size]}", partial(fn, small), cost=limit, inputs=partial(make, small)
+        )
+        return Case(
+            op,
+            f"{size}={large[size]}",
+            large["batch"],
+            dtype,
+            partial(fn, large),
+            {"flat": partial(make, large)},
+            [rival],
+            memory=limit,
+        )
+
+    def logits(sizes: dict[str, int]) -> tuple[Any, ...]:
+        return (inputs.logits("flat", (sizes["batch"], sizes["vocab"]), dtype),)
+
+    def sample_args(sizes: dict[str, int]) -> tuple[Any, ...]:
+        params = row_params((sizes["batch"],), top_k=sizes["k"], top_p=TOP_P)
+        return jax.random.key(0), *logits(sizes), params
+
+    def penalty_args(sizes: dict[str, int]) -> tuple[Any, ...]:
+        history = token_ids(sizes["batch"], sizes["history"] // 2, sizes["vocab"])
+        return *logits(sizes), history, history
+
+    def top_k(sizes: dict[str, int], x: jax.Array) -> Any:
+        return jaxdecode.top_k(x, min(sizes["k"], x.shape[-1]), implementation=setup.implementation)
+
+    for size in ("batch", "vocab", "k"):
+        yield case("sample", size, lambda _, *a: sampler(setup.implementation)(*a), sample_args)
+        yield case("top_k", size, top_k, logits)
+    yield case("apply_penalties", "history", lambda _, *args: penalize(*args), penalty_args)
+    yield case("locate_items, split_fuse", "prompt", _chunk_prompts, _prompts)
+
+
+def _prompts(sizes: dict[str, int]) -> tuple[Any, ...]:
+    """Prompts with an image in every thousand tokens."""
+    ids = np.zeros((sizes["batch"], sizes["prompt"] // 1000, 1000), np.int32)
+    ids[..., :_ITEM_LEN] = _PLACEHOLDER
+    return ids.reshape(len(ids), -1), np.full(ids.shape[:2], _ITEM_LEN, np.int32)
+
+
+def _chunk_prompts(sizes: dict[str, int], input_ids: jax.Array, item_lens: jax.Array) -> Any:
+    def chunk(input_ids: jax.Array, item_lens: jax.Array) -> Any:
+        starts, _ = jaxdecode.locate_items(input_ids, item_lens, placeholder_id=_PLACEHOLDER)
+        length, budget = sizes["prompt"], 2048
+        max_chunks = length // (budget - _ITEM_LEN) + 1
+        return jaxdecode.split_fuse(length, starts, item_lens, budget=budget, max_chunks=max_chunks)
+
+    return jax.vmap(chunk)(input_ids, item_lens)

@@ -1,0 +1,186 @@
+"""The arguments of `jaxdecode bench`, and the run itself."""
+
+import argparse
+import dataclasses
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+import jaxdecode
+from jaxdecode.bench import compile_only, compiled, output, report, timing
+from jaxdecode.bench.case import TARGET_VOCAB, Case, Setup
+from jaxdecode.bench.measure import Result, measure
+from jaxdecode.bench.suites import growth, packing, sample, sampling, selection
+
+SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
+    "sample": sample.sample,
+    "logprobs": sampling.logprobs,
+    "penalties": sampling.penalties,
+    "generate": sampling.generate,
+    "verify_draft": sampling.draft,
+    "top_k": selection.top_k,
+    "beam_top_k": selection.beam_top_k,
+    "beam_step": selection.beam_step,
+    "min_p_filter": selection.min_p_filter,
+    "rebuild_padding": packing.rebuild_padding,
+    "split_fuse": packing.split_fuse,
+    "schedule_step": packing.schedule_step,
+    "growth": growth.growth,
+}
+# The batch sizes that the targets are set for.
+_CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 64, 128, 256), (32,)
+_DTYPES = ("float32", "bfloat16", "float16")
+_QUICK = timing.Effort(rounds=1, turn_seconds=0.01, cache_bytes=1 << 16)
+_FAILED, _USAGE_ERROR = 1, 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)} (default: all)")
+    add("--batch", type=_positive, nargs="+", help="default: 1 32, and 64 128 256 too on a GPU")
+    add("--vocab", type=_positive, default=TARGET_VOCAB, help="targets apply at the default only")
+    add("--dtype", choices=_DTYPES, nargs="+", default=_DTYPES[:2], help="default: the first two")
+    add("--implementation", choices=("auto", "xla", "pallas"), default="auto")
+    add("--peers", action="store_true", help="also time torch.topk, and FlashInfer on a GPU")
+    add("--quick", action="store_true", help="one short round on cached inputs, with no targets")
+    add("--json", action="store_true", help="print one JSON object in place of the tables")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--plot", type=Path, metavar="FILE", help="draw time against batch size (matplotlib)")
+    mode("--compile-only", action="store_true", help="describe the H100 programs; needs no GPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Runs the suites. A case that fails is an error, and a missed target is not."""
+    if problem := _problem(args):
+        print(f"jaxdecode bench: {problem}", file=sys.stderr)
+        return _USAGE_ERROR
+    backend = "gpu" if args.compile_only else jax.default_backend()
+    batches = _CPU_BATCHES if backend == "cpu" else _ACCELERATOR_BATCHES
+    setup = Setup(
+        backend,
+        args.vocab,
+        tuple(args.batch or (_COMPILED_BATCHES if args.compile_only else batches)),
+        tuple(args.dtype),
+        args.implementation,
+        has_targets=args.vocab == TARGET_VOCAB and not args.quick,
+    )
+    names = list(dict.fromkeys(args.suites or SUITES))
+    if args.compile_only:
+        # Growth compares times, and its programs are those of the other suites.
+        return _compile([n for n in names if n != "growth" or args.suites], setup, args)
+    return _time(names, setup, args)
+
+
+def _compile(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
+    about = _about(setup) | {"device": compiled.H100.name}
+    with _Run(output.Json(about, "programs") if args.json else output.Text()) as run:
+        run.out.text(compile_only.heading(setup.vocab))
+        for name in names:
+            cases = list(SUITES[name](setup))
+            table = compile_only.table_for(cases)
+            run.out.text(f"\n{table.header()}")
+            for case, program, fn in compile_only.distinct_programs(cases):
+                if row := run.attempt(case, partial(compile_only.describe, case, program, fn)):
+                    run.out.text(table.rows([row.cells()]))
+    return run.status
+
+
+def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
+    effort = _QUICK if args.quick else timing.Effort()
+    bandwidth = timing.copy_bandwidth(effort)
+    about = _about(setup) | {"copy_bytes_per_second": bandwidth}
+    results: list[Result] = []
+    with _Run(output.Json(about, "results") if args.json else output.Text()) as run:
+        run.out.text(report.heading(about))
+        for name in names:
+            cases = list(SUITES[name](setup))
+            table = report.table_for(cases, chained=setup.platform != "cpu")
+            run.out.text(f"\n{table.header()}")
+            for case in cases:
+                if result := run.attempt(
+                    case, partial(measure, case, effort, bandwidth, args.peers)
+                ):
+                    run.out.text(table.rows(report.rows(result)))
+                    results.append(result)
+        run.out.text(f"\n{report.summary(results)}")
+    if args.plot:
+        from jaxdecode.bench import plot
+
+        if not plot.draw(results, f"{about['device']}, V = {setup.vocab}", args.plot):
+            print("jaxdecode bench: no plot, as nothing ran at two batch sizes", file=sys.stderr)
+            return run.status or _USAGE_ERROR
+    return run.status
+
+
+class _Run:
+    """Goes on after a case fails, since time on a GPU may be short."""
+
+    def __init__(self, out: output.Text) -> None:
+        self.out, self.status = out, 0
+        self._failures: list[dict[str, Any]] = []
+
+    def attempt(self, case: Case, work: Callable[[], Any]) -> Any:
+        """Records and returns the dataclass that `work` gives, or None if it raises."""
+        try:
+            result = work()
+        except Exception as error:
+            why, self.status = output.one_line(error), _FAILED
+            print(f"FAILED: {case.name}, batch {case.batch}, {case.dtype}: {why}", file=sys.stderr)
+            where = {name: getattr(case, name) for name in ("op", "setting", "batch", "dtype")}
+            self._failures.append(where | {"error": why})
+            return None
+        self.out.record(dataclasses.asdict(result))
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._failures:
+            self.out.text(f"{len(self._failures)} FAILED, and are missing above.")
+        self.out.close(self._failures)
+
+
+def _problem(args: argparse.Namespace) -> str | None:
+    """What would spoil the run, found before its minutes are spent."""
+    for name in args.suites:
+        if name not in SUITES:
+            return f"there is no suite {name!r}. Choose from: {', '.join(SUITES)}"
+    if args.compile_only:
+        return compiled.unavailable()
+    if args.implementation == "pallas":
+        try:
+            jaxdecode.min_p_filter([1.0], 0.5, implementation="pallas")
+        except ValueError as error:
+            return str(error)
+    if args.plot:
+        try:
+            from jaxdecode.bench import plot
+        except ImportError:
+            return "--plot needs matplotlib: pip install matplotlib"
+        if args.plot.suffix[1:].lower() not in plot.FORMATS:
+            return f"--plot needs a name that ends in one of: {', '.join(plot.FORMATS)}"
+        if not os.access(args.plot.parent, os.W_OK) or args.plot.is_dir():
+            return f"--plot cannot write {args.plot}"
+    return None
+
+
+def _about(setup: Setup) -> dict[str, Any]:
+    device = jax.devices()[0].device_kind
+    if setup.platform == "cpu":
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        device = f"{platform.machine()} CPU, {cores} cores"
+    versions = {"jaxdecode": jaxdecode.__version__, "jax": jax.__version__}
+    return versions | {"device": device, **dataclasses.asdict(setup)}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)

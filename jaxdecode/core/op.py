@@ -1,0 +1,223 @@
+"""Turns a function of `[rows, ...]` arrays, and its kernel, into an op that JAX can transform.
+
+From the outside in, a call passes through:
+
+    jit, named after the op
+    shard_map over rows      when an operand is sharded on an Explicit mesh
+    broadcast and pcast      so that all operands share their batch and varying axes
+    custom_jvp               tangents come from plain JAX, so there are no backward kernels
+    custom_vmap              a mapped axis becomes one more batch axis, and the call starts over
+    fold, then the kernel or the XLA function
+
+An op with no kernel is plain JAX, and skips the two custom rules.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxdecode.core import launch
+from jaxdecode.core.implementation import choose
+from jaxdecode.core.vocabulary import AxisName, Vocabulary, check_axis, vary
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """An operation on independent rows.
+
+    Call it as `op(*operands, **static)`, with checked arrays whose leading axes broadcast. An
+    operand after the first may be a pytree of arrays of one rank. The functions below get
+    `[rows, *core]` operands and `static`, and return a pytree of `[rows, ...]` arrays.
+
+    Attributes:
+      name: Shown in errors and profiles.
+      ranks: How many trailing axes of each operand belong to one row.
+      xla: The plain JAX implementation. Without a kernel it may call other ops, and it gets
+        `implementation` if the caller passes one.
+      kernel: `"module:function"`, imported on first use because Pallas is slow to load.
+      cpu: Stands in for `xla` beside the kernel, for arrays on the CPU of a machine with a GPU.
+      limit: Given the operands and `static`, why the kernel does not cover them, or None.
+      differentiable: Given the result and the operands, the result again as a cheap function
+        that JAX can differentiate. The default is to differentiate `xla`.
+      sharded: Runs in place of both implementations when the last axis of the first operand is
+        split over devices. It gets `vocabulary` and `implementation` too; `differentiable` gets
+        `vocabulary`, split or not.
+      keeps_vocabulary: Whether the result ends in that axis too.
+      shares: Whether an array that is the same for all rows comes as `[1, *core]`. To broadcast it
+        for a kernel would take a launch.
+    """
+
+    name: str
+    ranks: tuple[int, ...]
+    xla: Callable[..., Any]
+    kernel: str | None = None
+    limit: Callable[..., str | None] | None = None
+    differentiable: Callable[..., Any] | None = None
+    sharded: Callable[..., Any] | None = None
+    keeps_vocabulary: bool = False
+    shares: bool = False
+    cpu: Callable[..., Any] | None = None
+
+    def __call__(self, *operands: Any, axis_name: AxisName = None, **static: Any) -> Any:
+        arrays, tree = jax.tree.flatten(operands)
+        if axis_name is not None:
+            check_axis(self.name, axis_name, *arrays)
+        implementation = None
+        if self.kernel:
+            asked = static.pop("implementation")
+            limit = self.limit(*operands, **static) if self.limit else None
+            implementation = choose(self.name, asked, operands[0], limit)
+        call = _Call(self, tree, implementation, axis_name, tuple(static.items()))
+        return self._jitted(call, *arrays)
+
+    @functools.cache  # noqa: B019  # Ops live as long as their module.
+    def with_ranks(self, *ranks: int) -> "Op":
+        """The same op for operands of other core ranks."""
+        return dataclasses.replace(self, ranks=ranks)
+
+    @functools.cached_property
+    def _jitted(self) -> Callable[..., Any]:
+        def run(call: _Call, *operands: jax.Array) -> Any:
+            return call.on_mesh(*operands)
+
+        run.__name__ = run.__qualname__ = self.name
+        return jax.jit(run, static_argnums=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """An op with its static arguments. Each method is one layer, and calls the next."""
+
+    op: Op
+    tree: Any  # The methods take the operands' leaves.
+    implementation: str | None
+    axis_name: AxisName
+    static: tuple[tuple[str, Hashable], ...]
+
+    @property
+    def layout(self) -> launch.Layout:
+        pairs = zip(self.op.ranks, self.tree.children(), strict=True)
+        return launch.Layout(self.tree, tuple(r for r, t in pairs for _ in range(t.num_leaves)))
+
+    def on_mesh(self, *operands: jax.Array) -> Any:
+        shardings = [jax.typeof(x).sharding for x in operands]
+        split = [s for s in shardings if any(axis is not None for axis in s.spec)]
+        if not split:
+            return self.aligned(*operands)
+
+        # The vocabulary stays split if the op knows how; any other core axis is gathered.
+        vocabulary = shardings[0].spec[-1] if self.op.sharded and not self.axis_name else None
+        rows = _batch_spec(operands, self.layout.ranks, taken=vocabulary)
+        specs = [
+            PartitionSpec(*(a if n > 1 else None for n, a in _trailing(x, rank, rows)))
+            for x, rank in zip(operands, self.layout.ranks, strict=True)
+        ]
+        if vocabulary:
+            specs[0] = PartitionSpec(*specs[0], *[None] * (self.op.ranks[0] - 1), vocabulary)
+        mesh = split[0].mesh
+        operands = jax.reshard(operands, tuple(NamedSharding(mesh, spec) for spec in specs))
+        axes = set(jax.tree.leaves([rows, vocabulary]))
+        if not axes:
+            return self.aligned(*operands)
+        return jax.shard_map(
+            dataclasses.replace(self, axis_name=self.axis_name or vocabulary).aligned,
+            mesh=mesh,
+            # Callbacks need every axis mapped. An empty set asks for all that no vmap has taken.
+            axis_names=axes if mesh.auto_axes or mesh.manual_axes else set(),
+            in_specs=tuple(specs),
+            out_specs=PartitionSpec(*rows, *[vocabulary] * self.op.keeps_vocabulary),
+        )(*operands)
+
+    def aligned(self, *operands: jax.Array) -> Any:
+        if self.op.sharded:
+            # Selection compares one reading of the logits with another. If XLA fused their
+            # producer into the readers, each might round them differently.
+            operands = (lax.optimization_barrier(operands[0]), *operands[1:])
+        pairs = list(zip(operands, self.layout.ranks, strict=True))
+        batch = jnp.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))
+        axes = Vocabulary(self.axis_name).row_axes(*operands)
+
+        def align(index: int, x: jax.Array, rank: int) -> jax.Array:
+            core = x.shape[x.ndim - rank :]
+            shared = self.op.shares and index > 0 and x.size == math.prod(core) > 0
+            return vary(x.reshape(core) if shared else jnp.broadcast_to(x, batch + core), axes)
+
+        operands = tuple(align(index, *pair) for index, pair in enumerate(pairs))
+        if not self.op.kernel:
+            return self.folded(*operands)
+
+        batched = jax.custom_batching.custom_vmap(self.folded)
+        batched.def_vmap(self.vmap_rule)
+        differentiable = jax.custom_jvp(batched)
+        differentiable.defjvp(functools.partial(self.jvp_rule, differentiable))
+        return differentiable(*operands)
+
+    def vmap_rule(self, size: int, mapped: Any, *operands: jax.Array) -> tuple[Any, Any]:
+        del size  # Unmapped operands lack the leading axis, so they broadcast.
+        batch_rank = operands[0].ndim - self.op.ranks[0] - mapped[0]
+        operands = tuple(
+            lax.expand_dims(x, range(1, batch_rank + 1)) if is_mapped and x.ndim == rank + 1 else x
+            for x, rank, is_mapped in zip(operands, self.layout.ranks, mapped, strict=True)
+        )
+        result = self.op._jitted(self, *operands)
+        return result, jax.tree.map(lambda _: True, result)
+
+    def jvp_rule(self, forward: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+        result = forward(*primals)
+        function = functools.partial(self.op.xla, **dict(self.static))
+        if self.op.differentiable:
+            rank = primals[0].ndim - self.op.ranks[0]
+            known = jax.tree.map(lambda x: launch.fold(lax.stop_gradient(x), rank), result)
+            extra = {"vocabulary": Vocabulary(self.axis_name)} if self.op.sharded else {}
+            function = functools.partial(
+                self.op.differentiable, known, **extra, **dict(self.static)
+            )
+        return result, jax.jvp(self.layout.on_rows(function), primals, tangents)[1]
+
+    def folded(self, *operands: jax.Array) -> Any:
+        op, static = self.op, dict(self.static)
+        if self.axis_name is not None and op.sharded:
+            if op.kernel:
+                static["implementation"] = self.implementation
+            sharded = functools.partial(op.sharded, vocabulary=Vocabulary(self.axis_name), **static)
+            return self.layout.on_rows(sharded)(*operands)
+
+        xla = self.layout.on_rows(functools.partial(op.xla, **static))
+        empty = any(math.prod(x.shape) == 0 for x in operands)
+        if not op.kernel or self.implementation == "xla" or empty:
+            return xla(*operands)
+        kernel = launch.Kernel(op.name, op.kernel, self.layout, self.static)
+        if self.implementation == "interpret":
+            return kernel.interpreted(*operands)
+        if self.implementation == "pallas":
+            return kernel.compiled(*operands)
+        if not launch.can_partition():
+            return xla(*operands)
+        cpu = self.layout.on_rows(functools.partial(op.cpu or op.xla, **static))
+        return lax.platform_dependent(*operands, cuda=kernel.compiled, default=cpu)
+
+
+def _trailing(x: jax.Array, rank: int, batch: list[Any]) -> list[tuple[int, Any]]:
+    """Pairs each batch dimension of `x` with its entry in `batch`, aligned as in broadcasting."""
+    shape = x.shape[: x.ndim - rank]
+    return list(zip(shape, batch[len(batch) - len(shape) :], strict=True))
+
+
+def _batch_spec(operands: tuple[jax.Array, ...], ranks: tuple[int, ...], taken: Any) -> list[Any]:
+    """The mesh axes of each batch dimension. Where operands disagree, the earlier one decides."""
+    ndims = [x.ndim - rank for x, rank in zip(operands, ranks, strict=True)]
+    spec: list[Any] = [None] * max(ndims)
+    used = set(jax.tree.leaves(taken))
+    for x, ndim in zip(operands, ndims, strict=True):
+        for i, axes in enumerate(tuple(jax.typeof(x).sharding.spec)[:ndim], len(spec) - ndim):
+            if spec[i] is None and used.isdisjoint(jax.tree.leaves(axes)):
+                spec[i] = axes
+                used.update(jax.tree.leaves(axes))
+    return spec

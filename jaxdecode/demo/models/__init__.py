@@ -1,0 +1,1 @@
+"""The networks, and the loading of their weights, tokenizers and images."""

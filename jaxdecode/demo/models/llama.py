@@ -1,0 +1,174 @@
+"""A Llama that runs the packed tokens of many requests in one step."""
+
+import dataclasses
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdecode.demo.models import attention
+from jaxdecode.demo.models.layers import Params, Shapes, Weights, as_matrix, as_vector, linear
+from jaxdecode.demo.table import Table
+
+Cache: TypeAlias = list[attention.LayerCache]
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama:
+    """A Llama's sizes, under their names in `config.json`. The weights are passed in."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope_theta: float
+    tie_word_embeddings: bool
+
+    @classmethod
+    def from_table(cls, table: Table) -> "Llama":
+        """Reads the sizes, with transformers' defaults for those that are left out."""
+        width, heads = table.integer("hidden_size"), table.integer("num_attention_heads")
+        rope = table.table("rope_parameters", {})  # Where transformers 5 writes rope_theta.
+        llama = cls(
+            vocab_size=table.integer("vocab_size"),
+            hidden_size=width,
+            intermediate_size=table.integer("intermediate_size"),
+            num_hidden_layers=table.integer("num_hidden_layers"),
+            num_attention_heads=heads,
+            num_key_value_heads=table.integer("num_key_value_heads", heads),
+            head_dim=table.integer("head_dim", max(width // heads, 1)),
+            max_position_embeddings=table.integer("max_position_embeddings", 2048),
+            rms_norm_eps=table.number("rms_norm_eps", 1e-6, low=0),
+            rope_theta=rope.number("rope_theta", table.number("rope_theta", 1e4, low=1), low=1),
+            tie_word_embeddings=table.flag("tie_word_embeddings", False),
+        )
+        if heads % llama.num_key_value_heads:
+            raise table.wrong("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+        if llama.head_dim % 2:
+            raise table.error(
+                f"head_dim, by default hidden_size / num_attention_heads, must be even; "
+                f"got {llama.head_dim}."
+            )
+        return llama
+
+    def weight_shapes(self) -> Shapes:
+        width, inner = self.hidden_size, self.intermediate_size
+        q_width = self.num_attention_heads * self.head_dim
+        kv_width = self.num_key_value_heads * self.head_dim
+        layer = {
+            "input_layernorm": (width,),
+            "self_attn.q_proj": (q_width, width),
+            "self_attn.k_proj": (kv_width, width),
+            "self_attn.v_proj": (kv_width, width),
+            "self_attn.o_proj": (width, q_width),
+            "post_attention_layernorm": (width,),
+            "mlp.gate_proj": (inner, width),
+            "mlp.up_proj": (inner, width),
+            "mlp.down_proj": (width, inner),
+        }
+        shapes: Shapes = {"model.embed_tokens": (self.vocab_size, width), "model.norm": (width,)}
+        if not self.tie_word_embeddings:
+            shapes["lm_head"] = (self.vocab_size, width)
+        for i in range(self.num_hidden_layers):
+            shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
+        return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+    def random_weights(self) -> Weights:
+        """Seeded weights, scaled so that activations stay near 1."""
+        rng = np.random.default_rng(0)
+        return {
+            name: rng.standard_normal(shape, np.float32) * shape[1] ** -0.5
+            if len(shape) == 2
+            else np.ones(shape, np.float32)
+            for name, shape in self.weight_shapes().items()
+        }
+
+    def params(self, weights: Weights, dtype: str) -> Params:
+        """Moves the weights to the device, joining the matrices that share an input."""
+
+        def layer(prefix: str) -> Params:
+            def matrix(*names: str) -> jax.Array:
+                return as_matrix(
+                    *(weights[f"{prefix}.{n}_proj.weight"] for n in names), dtype=dtype
+                )
+
+            return {
+                "attention_norm": as_vector(weights[f"{prefix}.input_layernorm.weight"]),
+                "qkv": matrix("self_attn.q", "self_attn.k", "self_attn.v"),
+                "out": matrix("self_attn.o"),
+                "mlp_norm": as_vector(weights[f"{prefix}.post_attention_layernorm.weight"]),
+                "gate_up": matrix("mlp.gate", "mlp.up"),
+                "down": matrix("mlp.down"),
+            }
+
+        embedding = head = as_matrix(weights["model.embed_tokens.weight"], dtype=dtype)
+        if not self.tie_word_embeddings:
+            head = as_matrix(weights["lm_head.weight"], dtype=dtype)
+        return {
+            "embedding": embedding,
+            # A list, not a stack to scan over: XLA would copy each layer's slice on every step.
+            "layers": [layer(f"model.layers.{i}") for i in range(self.num_hidden_layers)],
+            "norm": as_vector(weights["model.norm.weight"]),
+            "head": head,
+        }
+
+    def new_cache(self, slots: int, max_len: int, dtype: str) -> Cache:
+        shape = (slots, self.num_key_value_heads, max_len, self.head_dim)
+        return [
+            attention.LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+            for _ in range(self.num_hidden_layers)
+        ]
+
+    def embed(self, params: Params, tokens: jax.Array) -> jax.Array:
+        return params["embedding"][tokens].astype(jnp.float32)
+
+    def forward(
+        self, params: Params, cache: Cache, x: jax.Array, layout: attention.Layout
+    ) -> tuple[jax.Array, Cache]:
+        """Runs the embeddings `x[T, D]` through the layers, and adds them to the cache."""
+        exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim
+        angles = layout.positions[:, None, None] * (1 / self.rope_theta**exponents)
+        # Without the barrier, XLA computes the sines again in every layer.
+        rotation = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+        new_cache = []
+        for layer, layer_cache in zip(params["layers"], cache, strict=True):
+            x, layer_cache = self._layer(layer, layer_cache, x, layout, rotation)
+            new_cache.append(layer_cache)
+        return x, new_cache
+
+    def logits(self, params: Params, hidden: jax.Array) -> jax.Array:
+        return linear(self._rms_norm(hidden, params["norm"]), params["head"])
+
+    @jax.jit(static_argnums=0)  # So that one trace serves all the layers.
+    def _layer(
+        self,
+        layer: Params,
+        cache: attention.LayerCache,
+        x: jax.Array,
+        layout: attention.Layout,
+        rotation: tuple[jax.Array, jax.Array],
+    ) -> tuple[jax.Array, attention.LayerCache]:
+        rows, heads, kv_heads = len(x), self.num_attention_heads, self.num_key_value_heads
+        qkv = linear(self._rms_norm(x, layer["attention_norm"]), layer["qkv"])
+        qk, values = jnp.split(qkv.reshape(rows, -1, self.head_dim), [heads + kv_heads], axis=1)
+        queries, keys = jnp.split(_rotate(qk, *rotation), [heads], axis=1)
+        cache = attention.write(cache, layout, keys, values)
+        mixed = attention.attend(cache, layout, queries.reshape(rows, kv_heads, -1, self.head_dim))
+        x += linear(mixed.reshape(rows, -1), layer["out"])
+
+        gate, up = jnp.split(linear(self._rms_norm(x, layer["mlp_norm"]), layer["gate_up"]), 2, 1)
+        return x + linear(jax.nn.silu(gate) * up, layer["down"]), cache
+
+    def _rms_norm(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.rms_norm_eps) * scale
+
+
+def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    low, high = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)

@@ -1,0 +1,1 @@
+"""Continuous batching: requests, the slots that hold them, and the loop that runs them."""

@@ -1,0 +1,241 @@
+"""A request to the batching loop, and the checks that turn it into a slot's row."""
+
+import dataclasses
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.settings import check_traced
+from jaxdecode.loops.batcher.slots import Slots
+from jaxdecode.ops.penalties import MIN_REPETITION
+from jaxdecode.ops.split_fuse import locate_items
+
+_MAX_SEED = 2**32 - 1  # Wider seeds would give other keys with jax_enable_x64 than without.
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """One prompt for a `Batcher`, with its own settings.
+
+    Attributes:
+        prompt: The token ids, with one placeholder for each token of each item.
+        max_new_tokens: The most tokens to generate, at least 1.
+        items: A `(length, payload)` pair for each item, in the prompt's order. The payload is
+            anything that the batcher's `ItemEncoder` understands.
+        temperature: As for `sample`, like `top_k`, `top_p` and `min_p`.
+        repetition: As for `apply_penalties`, like `frequency` and `presence`.
+        seed: A PRNG key, or an int that stands for `jax.random.key(seed)`. The default is the
+            request's id. Token `n` is drawn with `fold_in(key, n)`, as in `generate`.
+        eos_ids: An id, or several, that end the request.
+        stop: Sequences of ids that end the request.
+
+    Example:
+        >>> import jaxdecode
+        >>> request = jaxdecode.Request([5, 9, 2], max_new_tokens=16, top_p=0.9, stop=[[7, 8]])
+        >>> request.temperature
+        1.0
+    """
+
+    prompt: ArrayLike
+    max_new_tokens: int
+    _: dataclasses.KW_ONLY
+    items: Sequence[tuple[int, Any]] = ()
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+    seed: int | jax.Array | None = None
+    eos_ids: ArrayLike = ()
+    stop: Sequence[ArrayLike] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class ItemEncoder:
+    """How a `Batcher` turns items, such as image tiles, into rows of the model's input.
+
+    Attributes:
+        encode_fn: `(params, payload) -> [length, width]`. The host calls it once for each item,
+            at the start of the step that runs the item. Apply `jax.jit` to it yourself.
+        placeholder_id: The id that stands for one token of an item in a prompt.
+        width: The width of an encoded row.
+        dtype: The dtype of `PackedBatch.item_rows`.
+        max_items: The most items in one request.
+        item_budget: The most items in one step. None means as many as fit the token budget.
+
+    Example:
+        >>> import jaxdecode
+        >>> encoder = jaxdecode.ItemEncoder(
+        ...     lambda params, patches: patches @ params["vision"], placeholder_id=9, width=576
+        ... )
+        >>> encoder.max_items
+        64
+    """
+
+    encode_fn: Callable[[Any, Any], jax.Array]
+    placeholder_id: int
+    width: int
+    dtype: jax.typing.DTypeLike = jnp.float32
+    _: dataclasses.KW_ONLY
+    max_items: int = 64
+    item_budget: int | None = None
+
+
+class Limits(NamedTuple):
+    """What a batcher has room for."""
+
+    max_len: int
+    token_budget: int
+    vocab_size: int
+    max_items: int
+    max_stops: int
+    max_stop_len: int
+    placeholder_id: int  # -1 without an encoder.
+
+
+def idle_row(limits: Limits) -> Slots:
+    """The row of a slot with no request, which also gives every field's full shape."""
+    zero, check = np.zeros((), np.int32), Checks("Batcher")
+    no_tokens = np.full(limits.max_len, -1, np.int32)
+    no_items = np.zeros(limits.max_items, np.int32)
+    return Slots(
+        prompt=no_tokens,
+        prompt_len=zero,
+        item_starts=no_items,
+        item_lens=no_items,
+        **_settings(check, Request((), 1), default_seed=0),
+        eos_ids=np.full(limits.max_stops, -1, np.int32),
+        stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
+        limit=zero,
+        output=no_tokens,
+        output_len=zero,
+        past_len=zero,
+        arrival=zero,
+        waited=zero,
+    )
+
+
+def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) -> Slots:
+    """Checks a request and returns its row, unpadded so that a long queue stays small."""
+    check = Checks("Batcher.submit")
+    if not isinstance(request, Request):
+        raise check.type_error("request", type(request).__name__, "a jaxdecode.Request")
+    for name, value in (("items", request.items), ("stop", request.stop)):
+        if not isinstance(value, Sized):
+            raise check.type_error(name, type(value).__name__, "a sequence, which may be empty")
+    prompt = _ids(check, "prompt", request.prompt, limits)
+    if not prompt.size:
+        raise check.error("prompt", "an empty one", "at least one token long")
+    limit = check.static_int("max_new_tokens", request.max_new_tokens, low=1)
+    if prompt.size + limit > limits.max_len:
+        got, need = f"{prompt.size} + {limit} tokens", f"at most max_len = {limits.max_len}"
+        raise check.error("the prompt plus max_new_tokens", got, need)
+    eos_ids = [request.eos_ids] if jnp.isscalar(request.eos_ids) else request.eos_ids
+    eos_ids = _ids(check, "eos_ids", eos_ids, limits)
+    _check_room(check, "eos_ids", eos_ids.size, "max_stops", limits.max_stops)
+    item_starts, item_lens = _items(check, request.items, prompt, limits, idle)
+    return idle._replace(
+        prompt=prompt,
+        prompt_len=np.int32(prompt.size),
+        item_starts=item_starts,
+        item_lens=item_lens,
+        **_settings(check, request, default_seed=request_id & _MAX_SEED),
+        eos_ids=eos_ids,
+        stop=_stops(check, request.stop, limits),
+        limit=np.int32(limit),
+    )
+
+
+def pad_like(value: np.ndarray, padding: np.ndarray) -> np.ndarray:
+    """A copy of `padding` with `value` in its leading corner."""
+    padded = padding.copy()
+    padded[tuple(map(slice, value.shape))] = value
+    return padded
+
+
+def _ids(check: Checks, name: str, value: ArrayLike, limits: Limits) -> np.ndarray:
+    ids = jax.device_get(Checks(check.op).ints(name, value, "L"))
+    known = (ids >= 0) & ((ids < limits.vocab_size) | (ids == limits.placeholder_id))
+    if not known.all():
+        need = f"ids from 0 to vocab_size - 1 = {limits.vocab_size - 1}"
+        raise check.error(name, str(ids[~known][0]), need)
+    return ids
+
+
+def _check_room(check: Checks, name: str, size: int, option: str, room: int) -> None:
+    if size > room:
+        raise check.error(name, f"a length of {size}", f"no longer than {option} = {room}")
+
+
+def _settings(check: Checks, request: Request, default_seed: int) -> dict[str, Any]:
+    """The fields of a row that decide its draws."""
+
+    def given(name: str) -> Any:
+        return jax.device_get(getattr(request, name))  # Ranges are checked on the host only.
+
+    check.ints("max_new_tokens", request.max_new_tokens)  # Fixes the batch's shape as ().
+    names = "temperature", "top_k", "top_p", "min_p"
+    settings = {
+        "sampling": check_traced(check, **{name: given(name) for name in names}),
+        "penalties": {
+            "repetition": check.reals("repetition", given("repetition"), low=MIN_REPETITION),
+            "frequency": check.reals("frequency", given("frequency")),
+            "presence": check.reals("presence", given("presence")),
+        },
+        "key_data": _key_data(check, default_seed if request.seed is None else request.seed),
+    }
+    return jax.device_get(settings)
+
+
+def _key_data(check: Checks, seed: Any) -> jax.Array:
+    if isinstance(seed, int | np.integer):
+        number = check.static_int("seed", seed, high=_MAX_SEED)
+        seed = jax.random.key(jax.device_put(np.uint32(number)))
+    key = check.keys("seed", seed)
+    if str(jax.random.key_impl(key)) != jax.config.jax_default_prng_impl:
+        raise check.type_error("seed", f"a {key.dtype}", "a key of JAX's default kind")
+    return jax.random.key_data(key)
+
+
+def _stops(check: Checks, stops: Sequence[ArrayLike], limits: Limits) -> np.ndarray:
+    _check_room(check, "stop", len(stops), "max_stops", limits.max_stops)
+    table = np.full((len(stops), limits.max_stop_len), -1, np.int32)
+    for index, stop in enumerate(stops):
+        ids = _ids(check, f"stop[{index}]", stop, limits)
+        _check_room(check, f"stop[{index}]", ids.size, "max_stop_len", limits.max_stop_len)
+        table[index, : ids.size] = ids
+    return table
+
+
+def _items(
+    check: Checks, items: Sequence[tuple[int, Any]], prompt: np.ndarray, limits: Limits, idle: Slots
+) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and lengths of a request's items."""
+    if len(items) and limits.placeholder_id < 0:
+        raise check.error("items", f"{len(items)}", "empty, since the batcher has no encoder")
+    _check_room(check, "items", len(items), "the encoder's max_items", limits.max_items)
+    lens = idle.item_lens.copy()
+    for index, item in enumerate(items):
+        name = f"items[{index}]"
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise check.type_error(name, type(item).__name__, "a (length, payload) pair")
+        lens[index] = check.static_int(f"the length of {name}", item[0], low=1)
+        _check_room(check, name, lens[index], "token_budget", limits.token_budget)
+
+    found, wanted = np.count_nonzero(prompt == limits.placeholder_id), lens.sum()
+    name = f"the placeholders (id {limits.placeholder_id}) in the prompt"
+    if found != wanted:
+        raise check.error(name, str(found), f"as many as the {wanted} tokens of its items")
+    if not wanted:
+        return idle.item_starts, idle.item_lens
+    padded = pad_like(prompt, idle.prompt)  # One shape, and so one compilation, for all prompts.
+    starts, ok = jax.device_get(locate_items(padded, lens, placeholder_id=limits.placeholder_id))
+    if not ok:
+        raise check.error(name, "text inside an item", "contiguous within each item")
+    return starts, lens

@@ -1,0 +1,158 @@
+"""Beam search around any model function, in one `lax.while_loop`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
+from jaxdecode.loops.beam.reorder import ByAxes, ByFunction, check_axes, repeat_rows
+from jaxdecode.loops.beam.step import (
+    BeamResult,
+    BeamState,
+    EarlyStopping,
+    beam_finalize,
+    beam_step,
+    start_beams,
+)
+from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
+from jaxdecode.loops.rows import ban_eos, check_prefill
+
+
+def beam_search(
+    step_fn: StepFn,
+    state: Any,
+    logits: ArrayLike,
+    *,
+    num_beams: int,
+    max_new_tokens: int,
+    eos_ids: ArrayLike = (),
+    length_penalty: ArrayLike = 1.0,
+    early_stopping: EarlyStopping = False,
+    min_new_tokens: ArrayLike = 0,
+    processor: Processor | None = None,
+    processor_state: Any = None,
+    state_axes: Any = 0,
+    processor_state_axes: Any = 0,
+    reorder_fn: Callable[[Any, jax.Array], Any] | None = None,
+    implementation: Implementation = "auto",
+) -> BeamResult:
+    """Finds the beams that transformers would, in one compiled loop.
+
+    Requests finish independently. The model sees `B * K` rows, where row `b * K + k` is beam k of
+    request b, and is not called after the last step.
+
+    Args:
+        step_fn: `(state, tokens[B * K]) -> (logits[B * K, V], state)`. A row with no live beam is
+            fed token 0. If it is a pytree, like `jax.tree_util.Partial(fn, weights)`, its arrays
+            are traced. Those it only closes over are compiled in, and later changes go unseen.
+        state: Any pytree of arrays, as one prefill per request left it. It is expanded to
+            `B * K` rows, and reordered before each call of `step_fn`.
+        logits: float[B, V], from the prefill.
+        num_beams: The static number K of beams per request.
+        max_new_tokens: The static length N of the output. It ends a beam as an EOS does.
+        eos_ids: An id, int[E] or int[B, E], padded with -1.
+        length_penalty: Per request. A beam's score is its summed logprobs over
+            `(new tokens, EOS included) ** length_penalty`.
+        early_stopping: When a request with K finished beams is done. True: at once. False: when
+            its best live beam, scored at its present length, does not beat the worst of them.
+            `"never"`: the same, but scored at length N if the penalty is positive.
+        min_new_tokens: Per request, the tokens that must come before an EOS.
+        processor: `(own_state, logprobs[B * K, V], tokens[B * K, N], lengths[B * K]) ->
+            (logprobs, own_state)`, called before each step. Its result is not renormalised.
+        processor_state: The processor's first state, with B rows. It follows the beams as `state`
+            does.
+        state_axes: The batch axis of each leaf of `state`, or None for a leaf that has none, as a
+            prefix of the tree like `vmap`'s `in_axes`. Scalars never have one.
+        processor_state_axes: The same for `processor_state`.
+        reorder_fn: `(state, rows[B * K]) -> state`, in place of `state_axes`: new row i continues
+            old row `rows[i]`. Its first call expands the B rows of the prefill.
+        implementation: As in `beam_top_k`.
+
+    Returns:
+        A `BeamResult`. With fewer possible outputs than beams, the rest are unfilled. A request is
+        not `ok` if a live beam's logits hold NaN or +inf, or if every beam runs out of tokens.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxdecode
+        >>> logits = jnp.log(jnp.array([[0.75, 0.25]]))
+        >>> def step_fn(state, tokens):
+        ...     return jnp.tile(logits, (len(tokens), 1)), state
+        >>> result = jaxdecode.beam_search(step_fn, None, logits, num_beams=3, max_new_tokens=2)
+        >>> result.tokens.tolist()
+        [[[0, 0], [0, 1], [1, 0]]]
+    """
+    check = Checks("beam_search")
+    logits = check_prefill(check, logits)
+    beams = start_beams(
+        check, num_beams, max_new_tokens, eos_ids, length_penalty, early_stopping, min_new_tokens
+    )
+    search = _Search(
+        Callback.of(check, "step_fn", step_fn),
+        check_axes(check, "state", state, state_axes, len(logits))
+        if reorder_fn is None
+        else ByFunction(Callback.of(check, "reorder_fn", reorder_fn)),
+        None if processor is None else Callback.of(check, "processor", processor),
+        check_axes(check, "processor_state", processor_state, processor_state_axes, len(logits)),
+        check.choice("implementation", implementation, IMPLEMENTATIONS),
+    )
+    return _beam_search(search, beams, logits, state, processor_state)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    model: Callback
+    model_rows: ByAxes | ByFunction
+    processor: Callback | None
+    processor_rows: ByAxes
+    implementation: Any = dataclasses.field(metadata={"static": True})
+
+    def step(self, beams: BeamState, logits: jax.Array, own_state: Any) -> tuple[BeamState, Any]:
+        if self.processor is None:
+            return beam_step(beams, logits, implementation=self.implementation), own_state
+        _, num_beams, size = beams.tokens.shape
+        eos_ids, too_short, lengths = (
+            repeat_rows(x, num_beams)
+            for x in (beams.eos_ids, beams.length < beams.min_new_tokens, beams.length)
+        )
+        logprobs = ban_eos(_log_softmax(logits), eos_ids, too_short)
+        args = (own_state, logprobs, beams.tokens.reshape(len(logits), size), lengths)
+        logprobs, own_state = call_for_logits(
+            "beam_search", "processor", self.processor, logits.shape, *args
+        )
+        beams = beam_step(beams, logprobs, normalize=False, implementation=self.implementation)
+        return beams, self.processor_rows.reorder(own_state, beams.parents)
+
+
+@jit_when_eager
+def _beam_search(
+    search: _Search, beams: BeamState, logits: jax.Array, state: Any, own_state: Any
+) -> BeamResult:
+    batch, num_beams = beams.scores.shape
+    logits = repeat_rows(logits, num_beams)
+
+    def advance(carry: tuple[Any, BeamState, Any]) -> tuple[Any, BeamState, Any]:
+        state, beams, own_state = carry
+        args = (search.model_rows.reorder(state, beams.parents), beams.next_tokens.reshape(-1))
+        new_logits, state = call_for_logits(
+            "beam_search", "step_fn", search.model, logits.shape, *args
+        )
+        return state, *search.step(beams, new_logits, own_state)
+
+    own_state = search.processor_rows.expand(own_state, batch, num_beams)
+    start = (
+        search.model_rows.expand(state, batch, num_beams),
+        *search.step(beams, logits, own_state),
+    )
+    _, beams, _ = jax.lax.while_loop(lambda carry: ~carry[1].done.all(), advance, start)
+    return beam_finalize(beams)
+
+
+def _log_softmax(logits: jax.Array) -> jax.Array:
+    """As in `beam_top_k`, a beam with every token banned offers nothing, and is not an error."""
+    banned = (logits == -jnp.inf).all(-1, keepdims=True)
+    return jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits.astype(jnp.float32)))

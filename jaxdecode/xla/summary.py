@@ -1,0 +1,101 @@
+"""A row's summary in XLA: the maximum and the mass of each group of tokens.
+
+Groups are cut by global token id. On a shard, `phase` is how far into a group its first token is.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from pallas_kernels.portable.ranking import GROUP, INF_KEY, INT_MAX, NAN_KEY, Tally, from_key
+
+
+def grouped(x: jax.Array, phase: jax.Array | None = None) -> jax.Array:
+    """`[..., V]` as float32 `[..., groups, GROUP]`, filled out with -inf."""
+    *batch, width = x.shape
+    x = x.astype(jnp.float32)
+    groups = -(-(width if phase is None else width + GROUP - 1) // GROUP)
+    if phase is None:
+        padding = [(0, 0)] * len(batch) + [(0, groups * GROUP - width)]
+        x = jnp.pad(x, padding, constant_values=-jnp.inf)
+    else:
+        blank = jnp.full_like(x, -jnp.inf, shape=(*batch, groups * GROUP))
+        x = lax.dynamic_update_slice_in_dim(blank, x, phase, axis=-1)
+    return x.reshape(*batch, groups, GROUP)
+
+
+# On the CPU, XLA stores the operand of a plain reduction in memory first, but fuses that of a
+# reduction with two results. So these have two, which makes them two to five times faster.
+# It also compiles them as one loop, where a plain reduction becomes up to three.
+
+
+def heads(groups: jax.Array) -> jax.Array:
+    """The key of each group's best entry."""
+    bits = lax.bitcast_convert_type(groups, jnp.int32)
+    magnitude = bits & INT_MAX
+    signed = jnp.where(bits < 0, -magnitude, magnitude)
+    best, greatest = _reduce(lax.max, (signed, magnitude), (np.int32(-INT_MAX), np.int32(0)))
+    return jnp.where(greatest > INF_KEY, NAN_KEY, best)
+
+
+def tally(kept: jax.Array, weights: jax.Array) -> Tally:
+    """The number and the weight of each group's kept entries."""
+    terms = jnp.where(kept, weights, 0.0), kept.astype(jnp.int32)
+    mass, tokens = _reduce(lax.add, terms, (np.float32(0), np.int32(0)))
+    return Tally(tokens, mass)
+
+
+def total(tokens: jax.Array, masses: jax.Array) -> Tally:
+    """The sums of two `[height, 128]` arrays, a row at a time to keep rounding small."""
+    sums = masses, tokens.astype(jnp.int32)
+    for _ in range(2):
+        sums = _reduce(lax.add, sums, (np.float32(0), np.int32(0)))
+    return Tally(sums[1], sums[0])
+
+
+def _reduce(op: Callable[..., jax.Array], arrays: Any, identities: Any) -> Any:
+    return lax.reduce(arrays, identities, lambda a, b: tuple(map(op, a, b)), (arrays[0].ndim - 1,))
+
+
+def maxima(groups: jax.Array) -> jax.Array:
+    """Each group's best logit, or +inf if it holds a NaN, which a float maximum may drop."""
+    return from_key(jnp.minimum(heads(groups), INF_KEY))
+
+
+def masses(groups: jax.Array, best: jax.Array, scale: jax.Array | float) -> jax.Array:
+    """Each group's sum of `exp((logit - best) * scale)`."""
+    tokens, mass = tally(groups > -jnp.inf, jnp.exp((groups - best[..., None]) * scale))
+    return jnp.where(tokens > 0, mass, 0.0)
+
+
+def of_shard(
+    logits: jax.Array,
+    implementation: str,
+    scale: jax.Array | None = None,
+    phase: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Maxima and masses. A shard does its one pass over the logits here, and finishes in XLA."""
+    return _of_shard(
+        logits,
+        jnp.float32(1) if scale is None else scale,
+        jnp.int32(0) if phase is None else phase,
+        shifted=phase is not None,
+        implementation=implementation,
+    )
+
+
+def _summarise(
+    logits: jax.Array, scale: jax.Array, phase: jax.Array, *, shifted: bool
+) -> tuple[jax.Array, jax.Array]:
+    groups = jax.vmap(grouped)(logits, phase if shifted else None)
+    best = maxima(groups)
+    return best, masses(groups, best, scale[:, None, None])
+
+
+_of_shard = Op("summarise", (1, 0, 0), _summarise, "pallas_kernels.summary:of_shard", too_wide)

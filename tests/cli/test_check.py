@@ -1,0 +1,88 @@
+"""`jaxdecode check`, and that faults in a kernel do not go unnoticed."""
+
+import argparse
+import contextlib
+import io
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from absl.testing import absltest, parameterized
+
+import jaxdecode
+from jaxdecode.cli import check
+from tests.util import IMPLEMENTATIONS
+
+
+def run(*argv):
+    parser = argparse.ArgumentParser()
+    check.add_arguments(parser)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        return check.run(parser.parse_args(argv)), output.getvalue()
+
+
+class CheckTest(parameterized.TestCase):
+    @pytest.mark.kernel
+    def test_agreement(self):
+        status, output = run("--op", "rebuild_padding", "--width", "129")
+        self.assertEqual(status, 0)
+        self.assertIn(f"JAX {jax.__version__}", output)
+        self.assertRegex(output, r"(?s)Kernels (on|in the interpreter).* ok\n\n1 of 1 agree")
+
+    @pytest.mark.kernel
+    def test_mismatch(self):
+        def disagree(x, *args, implementation):
+            return jnp.float32(implementation == "xla")
+
+        with mock.patch.object(jaxdecode, "top_k", disagree):
+            status, output = run("--op", "top_k", "--width", "1")
+        self.assertEqual(status, 1)
+        self.assertIn("MISMATCH", output)
+
+    @pytest.mark.kernel
+    def test_it_goes_on_after_a_failure(self):
+        with mock.patch.object(jaxdecode, "top_k", side_effect=RuntimeError("no luck\nat all")):
+            status, output = run("--op", "top_k", "--op", "shard_summary", "--width", "129")
+        self.assertEqual(status, 1)
+        self.assertRegex(output, r"FAILED: RuntimeError: no luck\nshard_summary .* ok\n\n1 of 2")
+
+    def test_too_old_a_jax(self):
+        with mock.patch.object(jax, "__version_info__", (0, 10, 2)):
+            status, output = run()
+        self.assertEqual(status, 2)
+        self.assertIn("need JAX 0.11.2", output)
+
+    @pytest.mark.kernel
+    @absltest.skipIf("interpret" not in IMPLEMENTATIONS, "there is a GPU")
+    def test_the_interpreter_reports_a_race(self):
+        from jaxdecode.core.launch import Kernel, Layout
+
+        layout = Layout(jax.tree.structure((0,)), ranks=(1,))
+        racy = Kernel("racy", f"{__name__}:racy_kernel", layout, ())
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            try:
+                jax.block_until_ready(racy.interpreted(jnp.ones((2, 128))))
+            except jax.errors.JaxRuntimeError as error:  # From JAX 0.12 it raises.
+                print(str(error).upper())
+                reset_interpreter()
+        self.assertIn("RACE", output.getvalue())
+
+
+def racy_kernel(x):
+    from pallas_kernels import tiles
+
+    def every_block_writes_row_0(row, x, out):
+        out[0] = x[row]
+
+    return tiles.launch(every_block_writes_row_0, jax.typeof(x), {"row": len(x)})(x)
+
+
+def reset_interpreter():
+    from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
+
+    interpret_pallas_call.reset_gpu_interpret_mode_state()
+
+
+if __name__ == "__main__":
+    absltest.main()

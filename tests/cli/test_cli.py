@@ -1,0 +1,165 @@
+"""The command line: help, exits, pipes, the ops config and the serving benchmark."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import pytest
+from absl.testing import parameterized
+
+import jaxdecode
+from jaxdecode.demo import config, ops
+from tests.demo.util import SIZES, DemoTestCase, main
+
+WITHOUT_DEMO_EXTRA = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
+for name in ("huggingface_hub", "jinja2", "PIL", "rich", "safetensors", "tokenizers"):
+    sys.modules[name] = None
+from jaxdecode.cli import main
+sys.exit(main())
+"""
+
+
+def stderr_of(process):
+    """Less what the CUDA plugin, which the compile tests need, logs when it finds no driver."""
+    return re.sub(r"(?m)^.*(absl::InitializeLog|cudart_stub).*\n", "", process.stderr.read())
+
+
+class CommandLineTest(DemoTestCase):
+    def start(self, *argv, **options):
+        env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "HF_HUB_OFFLINE": "1"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        process = subprocess.Popen(
+            [sys.executable, *argv], cwd=self.folder, env=env, text=True, **pipes
+        )
+        self.enterContext(process)
+        self.addCleanup(process.kill)
+        return process
+
+    @parameterized.parameters("--help", "run --help", "bench --help", "check --help", "")
+    def test_help(self, argv):
+        outcome = main(*argv.split())
+        self.assertEqual(outcome.status, 0)
+        self.assertIn("examples:\n  jaxdecode ", outcome.stdout)
+
+    def test_version(self):
+        self.assertStartsWith(main("--version").stdout, f"jaxdecode {jaxdecode.__version__} ")
+
+    def test_lists_the_shipped_configs(self):
+        for name in config.shipped_configs():
+            self.assertRegex(main("run").stdout, rf"\n  {name} +\w")
+
+    @parameterized.parameters(
+        ("rn demo", "Did you mean 'run'?"),
+        ("greedy", "Did you mean 'jaxdecode run greedy'?"),
+        ("run demo --implementation fast", "invalid choice"),
+        ("bench --serving --batch 2", "--serving takes only"),
+        ("bench --model a/b", "only with --serving"),
+        ("bench --serving beams --model absent/../x", "neither a folder nor a hub name"),
+    )
+    def test_bad_arguments(self, argv, message):
+        self.assert_one_line(main(*argv.split()), message)
+
+    def test_kernels_that_cannot_run_fail_before_the_download(self):
+        if jax.default_backend() == "gpu":
+            self.skipTest("the kernels may run here")
+        path = self.config([{"prompt": "x"}], model="a/b")
+        with mock.patch("jaxdecode.demo.runner.Model", side_effect=AssertionError):
+            self.assert_one_line(
+                main("run", path, "--implementation", "pallas"), "the kernels need"
+            )
+
+    def test_out_of_memory(self):
+        error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 TB\nand a table")
+        with mock.patch("jaxdecode.demo.runner.run", side_effect=error):
+            outcome = main("run", "demo")
+        self.assertEqual(outcome.status, 1)
+        self.assertRegex(outcome.stderr, r"\Ajaxdecode: out of memory.*9 TB.*\n\Z")
+
+    def test_missing_demo_extra(self):
+        process = self.start("-c", WITHOUT_DEMO_EXTRA, "run", "demo")
+        self.assertRegex(stderr_of(process), r"\Ajaxdecode: .*'jaxdecode\[demo\]'.\n\Z")
+        self.assertEqual(process.wait(), 2)
+
+    def test_offline_without_the_model(self):
+        pytest.importorskip("jaxdecode.demo.models.pretrained")
+        process = self.start("-m", "jaxdecode", "run", self.config([{"prompt": "x"}], model="a/b"))
+        self.assertRegex(stderr_of(process), r"\Ajaxdecode: cannot download the model .*\n\Z")
+        self.assertEqual(process.wait(), 2)
+
+    def test_closed_pipe(self):
+        reader, writer = os.pipe()
+        os.close(reader)
+        process = self.start("-m", "jaxdecode", "run", stdout=writer)
+        os.close(writer)
+        self.assertEqual((stderr_of(process), process.wait()), ("", 141))
+
+    def test_ctrl_c_without_the_demo_extra(self):
+        path = self.config([{"prompt_length": 8, "max_new_tokens": 100}] * 200, model=SIZES)
+        process = self.start("-c", WITHOUT_DEMO_EXTRA, "run", path)
+        self.assertTrue(any(line.startswith("Generating") for line in process.stderr))
+        process.send_signal(signal.SIGINT)
+        self.assertEqual((stderr_of(process), process.wait()), ("jaxdecode: interrupted.\n", 130))
+
+
+class OpsConfigTest(DemoTestCase):
+    def test_prints_what_each_op_returns(self):
+        path = self.folder / "ops.toml"
+        path.write_text(
+            '[[op]]\nname = "apply_token_mask"\nlogits = [1.0, 0.1]\nbitmask = [2]\n'
+            '[[op]]\nname = "top_k"\nx = [1.0, 7.0, 3.0]\nk = 1\n'
+        )
+        self.assertIn("    bitmask = [2]\n -> result = [-inf, 0.1]\n", main("run", path).stdout)
+        masked, best = main("run", path, "--json").results
+        self.assertEqual(masked["result"][0], "-inf")
+        self.assertEqual(best, {"op": "top_k", "values": [7], "indices": [1]})
+
+    def test_shipped(self):
+        results = {result.pop("op"): result for result in main("run", "ops", "--json").results}
+        self.assertCountEqual(results, ops.OPS)
+        self.assertEqual(results["top_k"], {"values": [7, 7, 3], "indices": [1, 3, 2]})
+        self.assertEqual(results["split_fuse"]["lens"], [3, 4, 2, 0])
+        self.assertEqual(results["filter_logits"]["result"], [0, -0.5, "-inf", "-inf"])
+        self.assertIn(
+            "    min_p = 0.4\n -> result = [0.5, 0.3, 0.0, 0.0]", main("run", "ops").stdout
+        )
+
+    @parameterized.parameters(
+        ('name = "topk"', "Did you mean 'top_k'?"),
+        ('name = "top_k"\nx = [1.0]', "k is missing"),
+        ('name = "top_k"\nx = [1.0]\nk = "one"', "k must be an int"),
+        ('name = "top_k"\nx = [[1.0], []]\nk = 1', "x must be an array"),
+        ('name = "sample"\nlogits = [1.0]\ntop_q = 1', "Did you mean 'top_p'?"),
+    )
+    def test_bad_call(self, table, message):
+        (self.folder / "ops.toml").write_text(f"[[op]]\n{table}")
+        self.assert_one_line(main("run", self.folder / "ops.toml"), "op 1: ", message)
+
+
+class ServingBenchmarkTest(DemoTestCase):
+    def test_measures_every_token(self):
+        requests = [{"prompt_length": n, "max_new_tokens": n} for n in (1, 7, 4)]
+        path = self.config(requests, model=SIZES, token_budget=4, max_slots=2)
+        results = json.loads(main("bench", "--serving", path, "--json").stdout)
+        self.assertEqual((results["prompt_tokens"], results["new_tokens"]), (12, 12))
+        for engine in results["engines"].values():
+            self.assertAlmostEqual(engine["tokens_per_second"] * engine["seconds"], 12)
+            self.assertBetween(engine["first_token_seconds"]["median"], 0, engine["seconds"])
+        self.assertCountEqual(
+            [*results["engines"], *results["not_run"]], ["jaxdecode", "transformers"]
+        )
+        if not results["not_run"]:
+            self.assertEqual(results["same_tokens"], 3)
+        self.assertEqual(results["scheduler"]["slots"], 64)
+        self.assertRegex(main("bench", "--serving", path).stdout, r"(?s)\| jaxdecode .*64 slots")
+
+    def test_refuses_beams(self):
+        path = self.config([{"prompt_length": 2, "num_beams": 2}], model=SIZES)
+        self.assert_one_line(main("bench", "--serving", path), "request 1", "neither beams")

@@ -1,0 +1,211 @@
+"""Every op under JAX's transformations, against its own plain call."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxdecode
+from jaxdecode.core import implementation as dispatch
+from jaxdecode.xla import row as xla_row
+from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, make_mesh, wide
+
+ROWS, WIDTH = 4, 300
+X = jnp.asarray(awkward_logits(0, ROWS, WIDTH))
+N = jnp.array([0, 1, 2, 3])  # A parameter that differs by row.
+
+
+def row_key(n):
+    return jax.random.fold_in(jax.random.key(0), n)
+
+
+def sampling(n):
+    return {"top_k": n * 95, "top_p": 0.9}
+
+
+# Each op as a function of one row and its parameter.
+OPS = {
+    "min_p_filter": lambda x, n, **kw: jaxdecode.min_p_filter(jnp.exp(x), n / 4, **kw),
+    "top_k": lambda x, n, **kw: jaxdecode.top_k(x, 3, **kw),
+    "beam_top_k": lambda x, n, **kw: jaxdecode.beam_top_k(
+        x.reshape(2, -1), jnp.stack([n, -n]) / 2, 3, **kw
+    ),
+    "rebuild_padding": lambda x, n, **kw: jaxdecode.rebuild_padding(
+        x.reshape(6, -1), jnp.stack([n, 3 - n]), **kw
+    ),
+    "remove_padding": lambda x, n, **kw: jaxdecode.remove_padding(
+        x.reshape(2, 3, -1), jnp.stack([n, 3 - n]), **kw
+    ),
+    "restore_padding": lambda x, n, **kw: jaxdecode.restore_padding(
+        x.reshape(6, -1), jnp.stack([n, 3 - n]), max_len=3, **kw
+    ),
+    "sample": lambda x, n, **kw: jaxdecode.sample(row_key(n), x, **sampling(n), **kw),
+    "top_logprobs": lambda x, n, **kw: jaxdecode.top_logprobs(x, 2, **sampling(n), **kw),
+    "verify_draft": lambda x, n, **kw: jaxdecode.verify_draft(
+        row_key(n), x.reshape(2, -1), n[None], **sampling(n), **kw
+    ),
+}
+# All ops go through one mechanism, and these are slow to compile.
+SLOW = ("top_logprobs", "verify_draft", "restore_padding")
+each_op = parameterized.named_parameters(
+    [
+        (f"{name}_{implementation}", name, implementation)
+        for name in OPS
+        for implementation in IMPLEMENTATIONS
+        if FULL or (name == "min_p_filter" if implementation == "interpret" else name not in SLOW)
+    ]
+)
+
+
+def assert_same(got, expected):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(wide(a), wide(b), rtol=1e-5, atol=1e-6)
+        assert a.dtype == b.dtype, (a.dtype, b.dtype)
+
+
+def bound(name, implementation):
+    """The op, and its results from one plain call for each row."""
+
+    def op(x, n):
+        return OPS[name](x, n, implementation=implementation)
+
+    return op, jax.tree.map(lambda *rows: np.stack(rows), *map(op, X, N))
+
+
+class TransformsTest(parameterized.TestCase):
+    @each_op
+    def test_nested_vmap_and_loops(self, name, implementation):
+        op, expected = bound(name, implementation)
+
+        def in_loop(x, n):
+            blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(op, x, n))
+            return lax.while_loop(lambda s: s[0] <= n, lambda s: (s[0] + 2, op(x, n)), (0, blank))[
+                1
+            ]
+
+        every_pair = jax.vmap(jax.vmap(in_loop, (None, 0)), (1, None))
+        _, got = lax.scan(lambda _, x: (None, every_pair(x, N)), None, X.T[None])
+        assert_same(jax.tree.map(lambda y: y[0, N, N], got), expected)
+
+    @each_op
+    def test_rows_on_a_mesh(self, name, implementation):
+        op, expected = bound(name, implementation)
+        for kind in ("shard_map", "explicit", "auto")[: 3 if FULL or name != "sample" else 2]:
+            axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
+            mesh = make_mesh(
+                (2, 2), ("rows", "unused"), (axis_type,) * 2, implementation=implementation
+            )
+            function = jax.vmap(op)
+            if kind == "shard_map":
+                function = jax.shard_map(function, in_specs=P("rows"), out_specs=P("rows"))
+            with jax.set_mesh(mesh):
+                got = jax.jit(function)(*jax.device_put((X, N), NamedSharding(mesh, P("rows"))))
+            assert_same(got, expected)
+
+    @each_op
+    def test_x64(self, name, implementation):
+        op, expected = bound(name, implementation)
+        with jax.enable_x64(True):
+            got = jax.vmap(op)(X, N)
+        assert_same(got, expected)
+
+    def test_explicit_rows_without_a_mesh_context(self):
+        x = jax.device_put(X, NamedSharding(make_mesh((4,), ("rows",)), P("rows")))
+        key = jax.random.key(1)
+        got = jaxdecode.sample(key, x, top_k=N)
+        self.assertEqual(got.sharding.spec, P("rows"))
+        assert_same(got, jaxdecode.sample(key, X, top_k=N))
+
+    def test_rows_together_as_on_an_accelerator(self):
+        op, expected = bound("sample", "xla")
+        with mock.patch.object(xla_row, "target", return_value="TPU v5") as target:
+            # Another batch shape, so that it is traced afresh.
+            got = jax.vmap(jax.vmap(op))(X[:, None], N[:, None])
+        target.assert_called()
+        assert_same(got[:, 0], expected)
+
+    def test_second_derivatives_under_vmap(self):
+        def score(x):
+            return jaxdecode.beam_top_k(x[None], [0.0], 1).scores[0]
+
+        x = X[:2, :4]
+        expected = jax.vmap(jax.hessian(lambda x: jax.nn.log_softmax(x).max()))(x.at[1].add(N / 9))
+        assert_same(jax.vmap(jax.hessian(score))(x.at[1].add(N / 9)), expected)
+
+    def test_more_rows_than_a_grid_dimension_holds(self):
+        x = np.random.default_rng(0).random((4, 65536, 64), np.float32)
+        got = jax.vmap(lambda x: jaxdecode.top_k(x, 1).indices)(x)
+        np.testing.assert_array_equal(got[..., 0], x.argmax(-1))
+
+    def test_empty_batches(self):
+        for name in ("min_p_filter", "top_k", "beam_top_k", "sample"):
+            for part in jax.tree.leaves(jax.vmap(OPS[name])(X[:0], N[:0])):
+                self.assertLen(part, 0)
+
+    def test_numpy_inputs(self):
+        strided = np.asarray(X, np.float64)[::-1, ::2]
+        assert_same(jaxdecode.top_k(strided, np.int64(3)), jaxdecode.top_k(X[::-1, ::2], 3))
+        self.assertEqual(jaxdecode.top_k(np.arange(5), 1).values.tolist(), [4.0])
+
+    def test_new_parameter_values_do_not_recompile(self):
+        """Python values compile once more when they move to or from off or greedy. Arrays never."""
+        key = jax.random.key(0)
+        off = {"temperature": np.float32(0), "top_k": np.int32(0), "top_p": np.float32(1)}
+        jaxdecode.sample(key, X, temperature=0.5, top_k=3, top_p=0.9)
+        with jax.no_tracing(), jax.transfer_guard("disallow"):
+            best = jaxdecode.sample(key, X, temperature=2, top_k=7, top_p=0)
+            greedy = jaxdecode.sample(key, X, **off)
+        np.testing.assert_array_equal([best, greedy], [X.argmax(-1)] * 2)
+
+
+class ImplementationTest(parameterized.TestCase):
+    def choose(self, implementation, kind="NVIDIA H100 80GB HBM3", limit=None):
+        with mock.patch.object(dispatch, "target", return_value=kind):
+            return dispatch.choose("op", implementation, X, limit)
+
+    @pytest.mark.kernel
+    def test_auto_takes_the_kernel_only_where_it_fits(self):
+        self.assertEqual(self.choose("auto"), "auto")
+        for kind in ("cpu", "TPU v5", "Tesla T4", "AMD Instinct MI300X", "NVIDIA A10G"):
+            self.assertEqual(self.choose("auto", kind), "xla")
+        self.assertEqual(self.choose("auto", limit="k is large"), "xla")
+        with mock.patch.dict(os.environ, JAXDECODE_IMPLEMENTATION="xla"):
+            self.assertEqual((self.choose("auto"), self.choose("pallas")), ("xla", "pallas"))
+
+    @pytest.mark.kernel
+    def test_pallas_never_falls_back(self):
+        with self.assertRaisesRegex(ValueError, "top_k: .*covers k up to 1024, not 1025"):
+            jaxdecode.top_k(jnp.zeros(2000), 1025, implementation="pallas")
+        with self.assertRaisesRegex(ValueError, "'Tesla T4'.*NVIDIA GPU such as"):
+            self.choose("pallas", "Tesla T4")
+
+    def test_an_old_jax_gets_xla(self):
+        with mock.patch.object(jax, "__version_info__", (0, 10, 2)):
+            self.assertEqual(self.choose("auto"), "xla")
+            with self.assertRaisesRegex(ValueError, "need JAX 0.11.2 or newer"):
+                self.choose("interpret")
+
+    def test_import_is_light_and_the_cpu_never_loads_a_kernel(self):
+        script = """
+import sys, jaxdecode
+from jax._src import xla_bridge
+assert not xla_bridge.backends_are_initialized()
+jaxdecode.top_k([1.0], 1)
+heavy = "jax.experimental.pallas", "rich", "PIL", "tokenizers", "huggingface_hub", "jinja2"
+assert not [name for name in heavy if name in sys.modules]
+"""
+        environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+        subprocess.run([sys.executable, "-c", script], check=True, env=environment)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,96 @@
+"""The real checkpoints, against transformers' float32 outputs."""
+
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+from jaxdecode.demo.errors import InputError
+from tests.demo.util import DemoTestCase, main
+from tests.util import DATA, IMPLEMENTATIONS, load_json
+
+checkpoint = pytest.importorskip("jaxdecode.demo.models.checkpoint")
+pytest.importorskip("jaxdecode.demo.models.pretrained")
+pytestmark = pytest.mark.model
+
+TEXT, VISION = load_json("smollm2.json"), load_json("smolvlm.json")
+
+
+class RealModelTestCase(DemoTestCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        try:
+            checkpoint.Checkpoint(cls.MODEL)
+        except InputError as error:  # No network, and not in the cache.
+            pytest.skip(str(error))
+
+
+class SmolLM2Test(RealModelTestCase):
+    MODEL = TEXT["model"]
+
+    def check_greedy(self, cases, count, *flags, **top):
+        requests = [
+            {"prompt": c["prompt"], "temperature": 0, "max_new_tokens": count} for c in cases
+        ]
+        outcome = self.generate(requests, *flags, model=TEXT["model"], **top)
+        self.assertEqual(outcome.tokens, [case["greedy_ids"][:count] for case in cases])
+        return outcome
+
+    @parameterized.parameters(7, 64)
+    def test_greedy(self, budget):
+        outcome = self.check_greedy(TEXT["cases"], 24, token_budget=budget, max_slots=6)
+        texts = [case["greedy_text"].removesuffix("<|im_end|>") for case in TEXT["cases"]]
+        self.assertEqual([result["text"] for result in outcome.results], texts)
+
+    def test_first_tokens_interpret(self):
+        self.check_greedy(TEXT["cases"][:1], 3, "--implementation", IMPLEMENTATIONS[1])
+
+    def test_all_tokens_interpret(self):
+        self.check_greedy(TEXT["cases"], 24, "--implementation", IMPLEMENTATIONS[1])
+
+    def test_beams(self):
+        requests, references = [], []
+        for name, settings in TEXT["settings"]["beam"].items():
+            keys = ("num_beams", "max_new_tokens", "length_penalty", "early_stopping")
+            requests += [
+                {"prompt": c["prompt"], **{k: settings[k] for k in keys}} for c in TEXT["cases"]
+            ]
+            references += [case["beam"][name] for case in TEXT["cases"]]
+        outcome = self.generate(requests, model=TEXT["model"], max_slots=6)
+        for result, reference in zip(outcome.results, references, strict=True):
+            self.assertEqual([beam["tokens"] for beam in result["beams"]], reference["new_ids"])
+            scores = [beam["score"] for beam in result["beams"]]
+            np.testing.assert_allclose(scores, reference["sequences_scores"], rtol=2e-5, atol=1e-4)
+
+    def test_demo_config(self):
+        outcome = main("run", "demo")
+        self.assertEqual(outcome.status, 0)
+        self.assertIn("Paris", outcome.stdout)
+
+
+class SmolVLMTest(RealModelTestCase):
+    MODEL = VISION["model"]
+
+    def test_greedy(self):
+        self.check_greedy(100)
+
+    @parameterized.parameters(64, 512)
+    def test_greedy_at_other_budgets(self, budget):
+        self.check_greedy(budget)
+
+    def check_greedy(self, budget):
+        settings = {"chat": True, "temperature": 0, "max_new_tokens": 12}
+        requests = [
+            {
+                "prompt": case["prompt"],
+                "images": [DATA / name for name in case["images"]],
+                **settings,
+            }
+            for case in VISION["cases"]
+        ]
+        top = {"model": VISION["model"], "token_budget": budget, "split_images": False}
+        outcome = self.generate(requests, **top)
+        self.assertEqual(outcome.tokens, [case["greedy_ids"] for case in VISION["cases"]])
+
+    def test_image_config(self):
+        self.assertIn("house", main("run", "image", "--json").results[1]["text"])

@@ -1,0 +1,197 @@
+"""`jaxdecode run` on tiny checkpoints, against a NumPy Llama."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import jaxdecode
+from jaxdecode.cli.trace import LEGEND
+from tests.demo.util import EOS, IMAGE, SIZES, WEIGHTS, DemoTestCase, main, weights_that_say
+from tests.oracles import llama as oracle
+from tests.util import DATA, IMPLEMENTATIONS
+
+# Each new shape compiles, so most tests keep to one: two slots, this budget and 16 cache positions.
+BUDGET = {"token_budget": 4, "max_slots": 2}
+LONG = "a prompt that is longer than one tile of the attention"
+RED, BLUE = str(DATA / "red-circle.png"), str(DATA / "blue-square.png")
+
+
+def greedy(prompt, count=6, **entries):
+    return {"prompt": prompt, "temperature": 0, "max_new_tokens": count, **entries}
+
+
+def beam(prompt, num_beams=3, count=4, **entries):
+    return {"prompt": prompt, "num_beams": num_beams, "max_new_tokens": count, **entries}
+
+
+def expected(prompt, count=6):
+    return oracle.greedy(SIZES, WEIGHTS, list(prompt.encode()), count)
+
+
+class SampledTest(DemoTestCase):
+    def test_greedy_equals_the_oracle(self):
+        self.check_greedy(budget=70, slots=3)
+
+    def test_fewer_tokens_than_slots(self):
+        self.check_greedy(budget=1, slots=2)
+
+    def check_greedy(self, budget, slots):
+        self.checkpoint()
+        prompts = ["xy", LONG, "z", "hello", LONG[5:]]
+        outcome = self.generate(map(greedy, prompts), token_budget=budget, max_slots=slots)
+        self.assertEqual(outcome.tokens, [expected(prompt) for prompt in prompts])
+        self.assertRegex(outcome.stderr, r"30 tokens in .* tokens per second")
+
+    def test_greedy_and_beams_interpret(self):
+        self.checkpoint()
+        requests = [greedy("abc", 2), beam("d", 1, 2)]
+        outcome = self.generate(requests, "--implementation", IMPLEMENTATIONS[1], **BUDGET)
+        self.assertEqual(outcome.tokens, [expected("abc", 2), expected("d", 2)])
+
+    def test_every_setting_reaches_the_sampler(self):
+        self.checkpoint()
+        filters = [{"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.3}, {"min_p": 0.5}, {}]
+        penalties = [{}, {}, {"repetition": 0.2}, {"frequency": -2.0}, {"presence": -4.0}]
+        requests = [
+            {"prompt": "abc", "max_new_tokens": 8, **f, **{f"{k}_penalty": v for k, v in p.items()}}
+            for f, p in zip(filters, penalties, strict=True)
+        ]
+        requests[0]["seed"] = 99
+        outcome = self.generate(requests, **BUDGET)
+        for i, tokens in enumerate(outcome.tokens):
+            key = jax.random.key(i or 99)
+            for n, token in enumerate(tokens):
+                logits = oracle.next_logits(SIZES, WEIGHTS, [*b"abc", *tokens[:n]])
+                history = tokens[:n] + [-1] * (8 - n)
+                logits = jaxdecode.apply_penalties(logits, list(b"abc"), history, **penalties[i])
+                drawn = jaxdecode.sample(jax.random.fold_in(key, n), logits, **filters[i])
+                self.assertEqual(token, int(drawn), (i, n))
+
+    def test_eos_stops_and_limits(self):
+        self.checkpoint(weights=weights_that_say("abcé.xy"), eos_token_id=EOS)
+        stops = [[], ["y", "é."], ["ab"], ["b"]]
+        requests = [greedy("a", 12, stop=stop) for stop in stops] + [greedy("a", 2)]
+        results = self.generate(requests, **BUDGET).results
+        self.assertEqual(
+            [(r["text"], r["finish"]) for r in results],
+            [("bcé.xy", "eos"), ("bc", "stop"), ("bcé.xy", "eos"), ("", "stop"), ("bc", "length")],
+        )
+        self.assertEqual(results[0]["tokens"], [*"bcé.xy".encode(), EOS])
+        self.assertEqual(results[1]["tokens"], list("bcé.".encode()))
+
+    def test_refused_requests_leave_the_others(self):
+        self.checkpoint()
+        bad = [greedy(""), greedy("x", 128), {"prompt_ids": [999]}, greedy("x", images=[RED])]
+        outcome = main("run", self.config([greedy("abc"), *bad, greedy("d")], **BUDGET), "--json")
+        self.assertEqual(outcome.status, 2)
+        self.assertEqual(outcome.tokens, [expected("abc"), [], [], [], [], expected("d")])
+        reasons = ["empty", "too long", "outside the vocabulary", "reads only text"]
+        for number, reason in enumerate(reasons, 2):
+            self.assertIn(reason, outcome.results[number - 1]["error"])
+            self.assertRegex(outcome.stderr, f"request {number} was refused: .*{reason}")
+
+    def test_nan_ends_one_request_and_does_not_haunt_its_slot(self):
+        embedding = WEIGHTS["model.embed_tokens.weight"].copy()
+        embedding[ord("!")] = np.nan
+        self.checkpoint(weights=WEIGHTS | {"model.embed_tokens.weight": embedding})
+        requests = [greedy("abc"), greedy("abcde!gh"), greedy("d"), beam("a!"), beam("ab")]
+        outcome = main("run", self.config(requests, **BUDGET), "--json")
+        self.assertEqual(outcome.status, 1)
+        self.assertEqual(outcome.tokens[:4], [expected("abc"), [], expected("d"), []])
+        self.assertLen(outcome.results[4]["beams"], 3)
+        self.assertEqual(re.findall(r"request (\d) failed", outcome.stderr), ["2", "4"])
+
+    @parameterized.parameters("bfloat16", "float16")
+    def test_half_precision(self, dtype):
+        self.checkpoint(weights=weights_that_say("abcd"), vision=True)
+        requests = [greedy("ab", 2, images=[RED]), beam("ab", 2, 2)]
+        outcome = self.generate(requests, dtype=dtype, **BUDGET)
+        self.assertEqual([result["text"] for result in outcome.results], ["cd", "cd"])
+
+    def test_random_weights(self):
+        requests = [{"prompt_ids": [1, 2], "max_new_tokens": 3}, {"prompt_length": 5}]
+        requests[1]["max_new_tokens"] = 4
+        outcome = self.generate(requests, model=SIZES, **BUDGET)
+        self.assertEqual([len(tokens) for tokens in outcome.tokens], [3, 4])
+
+    def test_model_text_is_never_markup_or_control_codes(self):
+        self.checkpoint(weights=weights_that_say("a\x1b[2J\r\x9b/b]"), eos_token_id=EOS)
+        path = self.config([greedy("a", 12), greedy("\x07aaa", 12)], **BUDGET)
+        text, as_json = main("run", path).stdout, main("run", path, "--json").stdout
+        self.assertIn(r"\x1b[2J\r\x9b/b]", text)
+        self.assertTrue((text + as_json).replace("\n", "").isprintable())
+        self.assertEqual(json.loads(as_json.splitlines()[0])["text"], "\x1b[2J\r\x9b/b]")
+
+    def test_trace(self):
+        self.checkpoint()
+        path = self.config([greedy("abcdef", 2), greedy("abc", 4), greedy("a", 2)], **BUDGET)
+        drawing = f"step    0\nslot 0  TT.T.\nslot 1  _TT...\n\n{LEGEND}\n"
+        self.assertIn(drawing, main("run", path, "--trace").stdout)
+        outcome = main("run", path, "--trace", "--json")
+        self.assertIn(drawing, outcome.stderr)
+        self.assertLen(outcome.results, 3)
+
+
+class BeamTest(DemoTestCase):
+    def test_scores_equal_the_oracle(self):
+        self.checkpoint()
+        prompts, powers = ["abcdefg", "hi", "jklmn"], [1.0, 0.0, 2.0]
+        requests = [beam(p, length_penalty=n) for p, n in zip(prompts, powers, strict=True)]
+        outcome = self.generate([*requests, requests[0]], **BUDGET)
+        self.assertEqual(outcome.tokens[3], outcome.tokens[0])
+        for prompt, power, result in zip(prompts, powers, outcome.results, strict=False):
+            live = [(0.0, list(prompt.encode()))]
+            for _ in range(4):
+                candidates = [
+                    (score + logprob, [*ids, token])
+                    for score, ids in live
+                    for token, logprob in enumerate(oracle.next_logprobs(SIZES, WEIGHTS, ids))
+                ]
+                live = sorted(candidates, reverse=True)[:3]
+            self.assertEqual([b["tokens"] for b in result["beams"]], [ids[-4:] for _, ids in live])
+            self.assertEqual(result["tokens"], result["beams"][0]["tokens"])
+            scores = [b["score"] for b in result["beams"]]
+            np.testing.assert_allclose(scores, [s / 4**power for s, _ in live], atol=1e-4)
+
+        printed = main("run", self.config(requests[:2], **BUDGET)).stdout
+        for found in outcome.results[1]["beams"]:
+            self.assertIn(f"{found['score']:.4f}", printed)
+
+    def test_penalties_are_per_request(self):
+        self.checkpoint()
+        outcome = self.generate([beam("abc", presence_penalty=-50), beam("abc")], **BUDGET)
+        self.assertEqual([len(set(tokens)) == 1 for tokens in outcome.tokens], [True, False])
+
+
+class ImageRequestTest(DemoTestCase):
+    def setUp(self):
+        super().setUp()
+        pytest.importorskip("PIL")
+        self.checkpoint(vision=True)
+
+    def test_tokens_follow_the_images_and_not_the_schedule(self):
+        requests = [greedy("x", images=pair) for pair in ([RED, BLUE], [BLUE, RED])] + [
+            greedy("ab")
+        ]
+        narrow = self.generate(requests, "--trace", token_budget=4, max_slots=3)
+        self.assertRegex(narrow.stderr, r"slot 0  TI")
+        self.assertNotEqual(narrow.tokens[0], narrow.tokens[1])
+        self.assertEqual(narrow.tokens[2], expected("ab"))
+        # One beam is greedy, and its prefill takes another path, with several tiles in a chunk.
+        searches = [{**request, "num_beams": 1} for request in requests]
+        self.assertEqual(self.generate(searches, token_budget=23).tokens, narrow.tokens)
+
+    @parameterized.parameters(
+        (greedy("x", images=[RED]), 3, "raise token_budget from 3"),
+        (greedy("<image>x", images=[RED]), 4, "remove <image> from the prompt"),
+        ({"prompt_ids": [IMAGE] * 19, "images": [RED]}, 4, "19 image placeholders, but"),
+        ({"prompt_ids": [IMAGE, 1] * 20, "images": [RED]}, 4, "must come in runs of 4"),
+        ({"prompt_ids": [IMAGE]}, 4, "its images need 0"),
+        (greedy("x", images=[__file__]), 4, "cannot read the image"),
+    )
+    def test_refused(self, request, budget, message):
+        self.assert_one_line(main("run", self.config([request], token_budget=budget)), message)

@@ -1,0 +1,151 @@
+"""That draws have the right distribution. The kernels are held to XLA's tokens elsewhere."""
+
+from unittest import mock
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxdecode
+from jaxdecode.xla import bisection
+from pallas_kernels.portable import noise, ranking, sampler
+from tests.oracles import sampling as oracle
+
+LIMIT = 4.0  # Standard deviations.
+DRAWS, WIDTH = 8000, 600
+LOGITS = np.round(np.random.default_rng(0).normal(size=WIDTH) * 1.5, 1).astype(np.float32)
+
+
+def draw(seed, logits=LOGITS, **sampling):
+    return jaxdecode.sample(jax.random.key(seed), np.tile(logits, (DRAWS, 1)), **sampling)
+
+
+class SampleTest(parameterized.TestCase):
+    @parameterized.parameters(
+        {},
+        {"temperature": 0.6},
+        {"top_k": 20},
+        {"top_k": 150, "temperature": 2.0},
+        {"top_k": 300, "temperature": 5.0},
+        {"top_p": 0.7},
+        {"top_p": 0.01, "temperature": 30.0},  # Often runs out of rounds.
+        {"min_p": 0.1},
+        {"top_k": 40, "top_p": 0.8, "min_p": 0.1, "temperature": 1.3},
+        {"top_k": 400, "top_p": 0.6, "temperature": 3.0},
+        {"top_p": 0.8, "min_p": 0.05},
+        {"top_p": 0.8, "min_p": 0.05, "min_p_first": True},
+    )
+    def test_chi_square(self, **sampling):
+        probs = oracle.probabilities(LOGITS, **sampling)
+        self.assertLess(oracle.chi_square_z(draw(1, **sampling), probs), LIMIT)
+
+    def test_chi_square_catches_a_skewed_sampler(self):
+        probs = oracle.probabilities(LOGITS)
+        self.assertGreater(oracle.chi_square_z(draw(1, temperature=1.15), probs), LIMIT)
+        self.assertGreater(oracle.chi_square_z(draw(1, top_p=0.95), probs), LIMIT)
+
+    def test_a_token_on_the_top_p_boundary_is_not_favoured(self):
+        logits = np.where(np.arange(WIDTH) % 150 == 0, 0, -np.inf).astype(np.float32)
+        for top_p in (0.5, 0.50001):
+            probs = oracle.probabilities(logits, top_p=top_p)
+            self.assertLess(oracle.chi_square_z(draw(2, logits, top_p=top_p), probs), LIMIT)
+
+    def test_a_long_faint_tail_gets_its_share(self):
+        # One token at 0, and 262,144 at -20.5: the race between their 2,049 groups, 60,000 times.
+        masses = jnp.full(2049, 128 * np.exp(-20.5)).at[0].set(1.0)
+
+        def tail_wins(key):
+            speeds = noise.speeds(noise.Key(key), jnp.int32(1), jnp.arange(2049))
+            return (masses * speeds).argmax() > 0
+
+        keys = jax.random.bits(jax.random.key(3), (60000, 2))
+        wins = jax.lax.map(tail_wins, keys, batch_size=100).sum()
+        self.assertBetween(wins, 7, 36)  # 3.3e-4 of the draws is 19.7.
+
+
+class NoiseTest(parameterized.TestCase):
+    def test_threefry_is_jaxs(self):
+        key, x, y = jax.random.bits(jax.random.key(0), (3, 2))
+        expected = jax.extend.random.threefry2x32_p.bind(*key, x, y)
+        np.testing.assert_array_equal(noise.threefry(tuple(key), x, y), expected)
+
+    def test_exponential_is_accurate_down_to_64_bits(self):
+        bits = np.unique(np.geomspace(1, 2.0**63.9, 2000).astype(np.uint64))
+        got = noise.exponential(
+            *(jnp.asarray(part.astype(np.uint32)) for part in (bits >> 32, bits))
+        )
+        np.testing.assert_allclose(got, -np.log1p(-(bits + 0.5) / 2.0**64), rtol=3e-6)
+
+    @parameterized.parameters(0, 2**32 - 1)
+    def test_extreme_bits_never_pick_a_banned_token(self, word):
+        def constant(key, x, y):
+            return (jnp.full_like(x, word),) * 2
+
+        self.addCleanup(jax.clear_caches)
+        jax.clear_caches()
+        with mock.patch.object(noise, "threefry", constant):
+            got = jaxdecode.sample(jax.random.key(0), [[0, -np.inf, -100]] * 2, top_k=[0, 2])
+        np.testing.assert_array_equal(got, 0)
+
+
+class BoundedWorkTest(parameterized.TestCase):
+    @parameterized.parameters(("equal", 20), ("wide", 20 + 40 + 18))
+    def test_search_takes_few_probes(self, kind, most):
+        size = 2**18
+        values = np.zeros(size) if kind == "equal" else np.geomspace(1e30, 1e-30, size).round(25)
+        keys, ids, probes = ranking.to_key(jnp.asarray(values)), jnp.arange(size), []
+
+        def measure(cut):
+            probes.append(cut)
+            return ranking.Tally(cut.keeps(keys, ids).sum(), jnp.float32(0))
+
+        with jax.disable_jit():
+            _, tally = bisection.search(
+                measure,
+                ranking.Goal(size - 99, np.inf, jnp.int32(ranking.MIN_FINITE_KEY)),
+                top=keys.max(),
+                size=size,
+                dtype=jnp.float32,
+            )
+        self.assertEqual(tally.tokens, size - 99)
+        self.assertLessEqual(len(probes), most)
+
+    def test_rejection_takes_few_rounds(self):
+        rounds = []
+
+        def propose(row, key, number, *rest, real=sampler._propose):
+            jax.debug.callback(rounds.append, number)
+            return real(row, key, number, *rest)
+
+        with mock.patch.object(sampler, "_propose", propose):
+            logits = np.zeros((2, 2**16))  # A shape of its own, so that it is traced afresh.
+            tokens = jaxdecode.sample(jax.random.key(0), logits, top_p=[0.01, 1e-6]).tolist()
+        self.assertTrue(0 <= tokens[0] <= 655 and tokens[1] == 0, tokens)
+        self.assertBetween(max(rounds), 2, sampler.MAX_ROUNDS)
+
+
+class KeysTest(parameterized.TestCase):
+    def test_a_row_is_the_same_in_any_batch(self):
+        keys = jax.random.split(jax.random.key(4), 6)
+        top_k = jnp.array([0, 0, 0, 9, 100, 500])
+
+        def flat(key, top_k):
+            return jaxdecode.sample(key, jnp.zeros((*key.shape, 1000)), top_k=top_k, top_p=0.5)
+
+        together = flat(keys, top_k)
+        self.assertGreater(len(set(together.tolist())), 3)
+        np.testing.assert_array_equal(list(map(flat, keys, top_k)), together)
+        np.testing.assert_array_equal(flat(keys[::-1], top_k[::-1])[::-1], together)
+        np.testing.assert_array_equal(jax.vmap(flat)(keys, top_k), together)
+
+    def test_raw_and_other_kinds_of_key(self):
+        logits = np.tile(LOGITS, (DRAWS, 1))
+        np.testing.assert_array_equal(jaxdecode.sample(jax.random.PRNGKey(5), logits), draw(5))
+        tokens = jaxdecode.sample(jax.random.split(jax.random.key(5, impl="rbg"), DRAWS), logits)
+        self.assertLess(oracle.chi_square_z(tokens, oracle.probabilities(LOGITS)), LIMIT)
+
+
+if __name__ == "__main__":
+    absltest.main()
