@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import tomllib
 from pathlib import Path
 
 from absl.testing import absltest
@@ -11,18 +12,26 @@ from tests.util import DATA
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = "jaxdecode"
-# What each part may import from this project, besides itself.
+# A part may import itself and the layers below it.
+LAYERS = [
+    ["jaxdecode.cli"],
+    ["jaxdecode.bench"],
+    ["jaxdecode.demo"],
+    ["jaxdecode.loops", "jaxdecode.paddle"],
+    ["jaxdecode.ops"],
+    ["jaxdecode.xla"],
+    ["jaxdecode.core"],
+    ["pallas_kernels.portable"],  # The kernels themselves are loaded by name, when they run.
+]
 ALLOWED = {
-    "pallas_kernels.portable": (),
-    "pallas_kernels": (),
-    "jaxdecode.ops": ("pallas_kernels.portable",),  # Kernels are loaded by name, when they run.
-    "jaxdecode.loops": ("jaxdecode.ops",),
-    "jaxdecode.paddle": ("jaxdecode.ops",),
-    "jaxdecode.demo": (PUBLIC,),
-    "jaxdecode.bench": (PUBLIC,),
-    "jaxdecode.cli.check": (PUBLIC,),
-    "tests.oracles": (),
+    part: [below for lower in LAYERS[depth + 1 :] for below in lower]
+    for depth, layer in enumerate(LAYERS)
+    for part in layer
 }
+ALLOWED["jaxdecode.cli"].append(PUBLIC)
+# The demo and the benchmark show what a user can do.
+ALLOWED |= {"jaxdecode.demo": [PUBLIC], "jaxdecode.bench": [PUBLIC, "jaxdecode.demo"]}
+ALLOWED |= {"pallas_kernels": [], "tests.oracles": []}
 
 
 def imports(path):
@@ -51,10 +60,21 @@ class ApiTest(absltest.TestCase):
             lines += [api_reference.signature(f"{name}.{n}", method) for n, method in methods]
         self.assertEqual(lines, (DATA / "public_api.txt").read_text().splitlines())
 
+    def test_every_folder_has_a_layer_and_is_shipped(self):
+        setuptools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+        folders = [
+            ".".join(path.parent.relative_to(ROOT).parts)
+            for top in ("jaxdecode", "pallas_kernels")
+            for path in (ROOT / top).rglob("__init__.py")
+        ]
+        self.assertCountEqual(setuptools["packages"], [*folders, *setuptools["package-dir"]])
+        self.assertContainsSubset([name for name in folders if name.count(".") == 1], ALLOWED)
+
     def test_imports_run_one_way(self):
         for part, allowed in ALLOWED.items():
             base = ROOT.joinpath(*part.split("."))
-            paths = list(base.glob("*.py")) or [base.with_suffix(".py")]
+            paths = list(base.rglob("*.py"))
+            self.assertNotEmpty(paths)
             for path in paths:
                 for module in imports(path):
                     if module.split(".")[0] in ("jaxdecode", "pallas_kernels"):

@@ -1,1 +1,1 @@
-"""`jaxdecode bench`: workloads, baselines, timing and the report."""
+"""Every benchmark: workloads, baselines, timing and the report."""

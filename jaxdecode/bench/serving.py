@@ -6,7 +6,6 @@ so that both engines do the same work. Compilation and loading are not timed.
 
 import dataclasses
 import importlib.util
-import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +15,6 @@ import jax
 import numpy as np
 
 import jaxdecode
-from jaxdecode.cli.terminal import note, printable
 from jaxdecode.demo.config import Config
 from jaxdecode.demo.errors import InputError, first_line
 from jaxdecode.demo.model import Job, Model
@@ -30,15 +28,8 @@ _DECODE_STEPS = 7
 _PROMPT_LEN = 32  # Of the requests that the scheduler is timed on.
 
 
-def run(config: Config, *, rounds: int, as_json: bool) -> int:
-    """Measures and prints. Returns the exit status."""
-    results = measure(config, rounds)
-    print(json.dumps(results) if as_json else printable(_format(results)))
-    return 0
-
-
-def measure(config: Config, rounds: int) -> dict[str, Any]:
-    """Runs the engines in turns, and keeps the median round of each."""
+def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[str, Any]:
+    """Runs the engines in turns, and keeps the median round of each. `note` hears of each stage."""
     model = Model(config)
     jobs = _jobs(model)
     note(f"Loading {model.name} in {config.dtype}")
@@ -184,37 +175,3 @@ def _median_seconds(function: Callable[[], Any], calls: int) -> float:
         function()
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)
-
-
-def _format(results: dict[str, Any]) -> str:
-    def milliseconds(spread: dict[str, float] | None) -> str:
-        return f"{spread['median'] * 1e3:.1f} / {spread['p95'] * 1e3:.1f}" if spread else "-"
-
-    rows = [["engine", "device", "tokens/s", "first token, ms", "between tokens, ms"]]
-    for name, engine in results["engines"].items():
-        latencies = engine["first_token_seconds"], engine["between_tokens_seconds"]
-        rate = f"{engine['tokens_per_second']:.1f}"
-        rows.append([name, engine["device"], rate, *map(milliseconds, latencies)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = [
-        "{model} in {dtype}: {requests} requests, {prompt_tokens} prompt tokens, {new_tokens} new "
-        "tokens, {max_slots} slots, token budget {token_budget}".format(**results),
-        ", ".join(f"{name} {version}" for name, version in results["versions"].items()),
-        "",
-        *("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows),
-        "",
-        f"Latencies are median / 95th percentile, in the median round of {results['rounds']}.",
-        *(f"Not run: {name} ({why})" for name, why in results["not_run"].items()),
-    ]
-    if "speedup" in results:
-        lines.append(
-            "{speedup:.2f}x the tokens per second of transformers, with the same tokens in "
-            "{same_tokens} of {requests} requests.".format(**results)
-        )
-    scheduler = results["scheduler"]
-    lines.append(
-        f"Scheduling {scheduler['slots']} slots: {scheduler['schedule_seconds'] * 1e6:.0f} us, "
-        f"or {scheduler['share']:.2%} of a decode step of {scheduler['step_seconds'] * 1e3:.1f} ms."
-    )
-    return "\n".join(lines)

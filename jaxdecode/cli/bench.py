@@ -1,11 +1,11 @@
-"""The arguments of `jaxdecode bench`, and the run itself."""
+"""`jaxdecode bench`: its arguments, and the run that prints each result as it comes."""
 
 import argparse
 import dataclasses
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,31 +16,42 @@ import jaxdecode
 from jaxdecode.bench import compile_only, compiled, output, report, timing
 from jaxdecode.bench.case import TARGET_VOCAB, Case, Setup
 from jaxdecode.bench.measure import Result, measure
-from jaxdecode.bench.suites import growth, packing, sample, sampling, selection
+from jaxdecode.bench.suites import SUITES
+from jaxdecode.cli import serving
+from jaxdecode.demo.errors import InputError
 
-SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
-    "sample": sample.sample,
-    "logprobs": sampling.logprobs,
-    "penalties": sampling.penalties,
-    "generate": sampling.generate,
-    "verify_draft": sampling.draft,
-    "top_k": selection.top_k,
-    "beam_top_k": selection.beam_top_k,
-    "beam_step": selection.beam_step,
-    "min_p_filter": selection.min_p_filter,
-    "rebuild_padding": packing.rebuild_padding,
-    "split_fuse": packing.split_fuse,
-    "schedule_step": packing.schedule_step,
-    "growth": growth.growth,
-}
 # The batch sizes that the targets are set for.
 _CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 64, 128, 256), (32,)
 _DTYPES = ("float32", "bfloat16", "float16")
 _QUICK = timing.Effort(rounds=1, turn_seconds=0.01, cache_bytes=1 << 16)
 _FAILED, _USAGE_ERROR = 1, 2
+_EXAMPLES = """\
+examples:
+  jaxdecode bench sample --batch 32
+  jaxdecode bench --json > results.json
+  jaxdecode bench --serving --model HuggingFaceTB/SmolLM2-135M-Instruct"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
+    _add_suite_arguments(parser)
+    serving.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.serving is None:
+        if args.model is not None:
+            raise InputError("--model applies only with --serving.")
+        return _run_suites(args)
+    defaults = argparse.ArgumentParser()
+    _add_suite_arguments(defaults)
+    for name, default in vars(defaults.parse_args([])).items():
+        if name not in ("json", "quick") and getattr(args, name) != default:
+            raise InputError("--serving takes only a config, --model, --quick and --json.")
+    return serving.run(args)
+
+
+def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)} (default: all)")
     add("--batch", type=_positive, nargs="+", help="default: 1 32, and 64 128 256 too on a GPU")
@@ -55,8 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode("--compile-only", action="store_true", help="describe the H100 programs; needs no GPU")
 
 
-def run(args: argparse.Namespace) -> int:
-    """Runs the suites. A case that fails is an error, and a missed target is not."""
+def _run_suites(args: argparse.Namespace) -> int:
+    """A case that fails is an error, and a missed target is not."""
     if problem := _problem(args):
         print(f"jaxdecode bench: {problem}", file=sys.stderr)
         return _USAGE_ERROR

@@ -126,6 +126,7 @@ _CHECKS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "examples:\n  jaxdecode check\n  jaxdecode check --op top_k --width 1000"
     parser.add_argument("--op", choices=_CHECKS, action="append", help="check only this op")
     parser.add_argument(
         "--width", choices=_WIDTHS, type=int, action="append", help="check only this width"

@@ -71,14 +71,14 @@ class CommandLineTest(DemoTestCase):
         if jax.default_backend() == "gpu":
             self.skipTest("the kernels may run here")
         path = self.config([{"prompt": "x"}], model="a/b")
-        with mock.patch("jaxdecode.demo.runner.Model", side_effect=AssertionError):
+        with mock.patch("jaxdecode.cli.run.Model", side_effect=AssertionError):
             self.assert_one_line(
                 main("run", path, "--implementation", "pallas"), "the kernels need"
             )
 
     def test_out_of_memory(self):
         error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 TB\nand a table")
-        with mock.patch("jaxdecode.demo.runner.run", side_effect=error):
+        with mock.patch("jaxdecode.cli.run.run", side_effect=error):
             outcome = main("run", "demo")
         self.assertEqual(outcome.status, 1)
         self.assertRegex(outcome.stderr, r"\Ajaxdecode: out of memory.*9 TB.*\n\Z")

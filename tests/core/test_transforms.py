@@ -1,21 +1,16 @@
 """Every op under JAX's transformations, against its own plain call."""
 
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode
-from jaxdecode.core import implementation as dispatch
 from jaxdecode.xla import row as xla_row
 from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, make_mesh, wide
 
@@ -165,46 +160,6 @@ class TransformsTest(parameterized.TestCase):
             best = jaxdecode.sample(key, X, temperature=2, top_k=7, top_p=0)
             greedy = jaxdecode.sample(key, X, **off)
         np.testing.assert_array_equal([best, greedy], [X.argmax(-1)] * 2)
-
-
-class ImplementationTest(parameterized.TestCase):
-    def choose(self, implementation, kind="NVIDIA H100 80GB HBM3", limit=None):
-        with mock.patch.object(dispatch, "target", return_value=kind):
-            return dispatch.choose("op", implementation, X, limit)
-
-    @pytest.mark.kernel
-    def test_auto_takes_the_kernel_only_where_it_fits(self):
-        self.assertEqual(self.choose("auto"), "auto")
-        for kind in ("cpu", "TPU v5", "Tesla T4", "AMD Instinct MI300X", "NVIDIA A10G"):
-            self.assertEqual(self.choose("auto", kind), "xla")
-        self.assertEqual(self.choose("auto", limit="k is large"), "xla")
-        with mock.patch.dict(os.environ, JAXDECODE_IMPLEMENTATION="xla"):
-            self.assertEqual((self.choose("auto"), self.choose("pallas")), ("xla", "pallas"))
-
-    @pytest.mark.kernel
-    def test_pallas_never_falls_back(self):
-        with self.assertRaisesRegex(ValueError, "top_k: .*covers k up to 1024, not 1025"):
-            jaxdecode.top_k(jnp.zeros(2000), 1025, implementation="pallas")
-        with self.assertRaisesRegex(ValueError, "'Tesla T4'.*NVIDIA GPU such as"):
-            self.choose("pallas", "Tesla T4")
-
-    def test_an_old_jax_gets_xla(self):
-        with mock.patch.object(jax, "__version_info__", (0, 10, 2)):
-            self.assertEqual(self.choose("auto"), "xla")
-            with self.assertRaisesRegex(ValueError, "need JAX 0.11.2 or newer"):
-                self.choose("interpret")
-
-    def test_import_is_light_and_the_cpu_never_loads_a_kernel(self):
-        script = """
-import sys, jaxdecode
-from jax._src import xla_bridge
-assert not xla_bridge.backends_are_initialized()
-jaxdecode.top_k([1.0], 1)
-heavy = "jax.experimental.pallas", "rich", "PIL", "tokenizers", "huggingface_hub", "jinja2"
-assert not [name for name in heavy if name in sys.modules]
-"""
-        environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-        subprocess.run([sys.executable, "-c", script], check=True, env=environment)
 
 
 if __name__ == "__main__":

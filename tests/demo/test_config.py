@@ -15,7 +15,7 @@ CLEAN = 'model = "a/b"\n\n[[request]]\nprompt = """two\nlines é"""\nstop = ["\\
 class ConfigTest(DemoTestCase):
     def setUp(self):
         super().setUp()
-        self.enterContext(mock.patch("jaxdecode.demo.runner.Model", side_effect=AssertionError))
+        self.enterContext(mock.patch("jaxdecode.cli.run.Model", side_effect=AssertionError))
 
     def parse(self, data):
         path = self.folder / "config.toml"

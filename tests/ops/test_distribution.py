@@ -1,7 +1,5 @@
 """That draws have the right distribution. The kernels are held to XLA's tokens elsewhere."""
 
-from unittest import mock
-
 import jax
 import jax.extend
 import jax.numpy as jnp
@@ -9,8 +7,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode.xla import bisection
-from pallas_kernels.portable import noise, ranking, sampler
+from pallas_kernels.portable import noise
 from tests.oracles import sampling as oracle
 
 LIMIT = 4.0  # Standard deviations.
@@ -63,67 +60,6 @@ class SampleTest(parameterized.TestCase):
         keys = jax.random.bits(jax.random.key(3), (60000, 2))
         wins = jax.lax.map(tail_wins, keys, batch_size=100).sum()
         self.assertBetween(wins, 7, 36)  # 3.3e-4 of the draws is 19.7.
-
-
-class NoiseTest(parameterized.TestCase):
-    def test_threefry_is_jaxs(self):
-        key, x, y = jax.random.bits(jax.random.key(0), (3, 2))
-        expected = jax.extend.random.threefry2x32_p.bind(*key, x, y)
-        np.testing.assert_array_equal(noise.threefry(tuple(key), x, y), expected)
-
-    def test_exponential_is_accurate_down_to_64_bits(self):
-        bits = np.unique(np.geomspace(1, 2.0**63.9, 2000).astype(np.uint64))
-        got = noise.exponential(
-            *(jnp.asarray(part.astype(np.uint32)) for part in (bits >> 32, bits))
-        )
-        np.testing.assert_allclose(got, -np.log1p(-(bits + 0.5) / 2.0**64), rtol=3e-6)
-
-    @parameterized.parameters(0, 2**32 - 1)
-    def test_extreme_bits_never_pick_a_banned_token(self, word):
-        def constant(key, x, y):
-            return (jnp.full_like(x, word),) * 2
-
-        self.addCleanup(jax.clear_caches)
-        jax.clear_caches()
-        with mock.patch.object(noise, "threefry", constant):
-            got = jaxdecode.sample(jax.random.key(0), [[0, -np.inf, -100]] * 2, top_k=[0, 2])
-        np.testing.assert_array_equal(got, 0)
-
-
-class BoundedWorkTest(parameterized.TestCase):
-    @parameterized.parameters(("equal", 20), ("wide", 20 + 40 + 18))
-    def test_search_takes_few_probes(self, kind, most):
-        size = 2**18
-        values = np.zeros(size) if kind == "equal" else np.geomspace(1e30, 1e-30, size).round(25)
-        keys, ids, probes = ranking.to_key(jnp.asarray(values)), jnp.arange(size), []
-
-        def measure(cut):
-            probes.append(cut)
-            return ranking.Tally(cut.keeps(keys, ids).sum(), jnp.float32(0))
-
-        with jax.disable_jit():
-            _, tally = bisection.search(
-                measure,
-                ranking.Goal(size - 99, np.inf, jnp.int32(ranking.MIN_FINITE_KEY)),
-                top=keys.max(),
-                size=size,
-                dtype=jnp.float32,
-            )
-        self.assertEqual(tally.tokens, size - 99)
-        self.assertLessEqual(len(probes), most)
-
-    def test_rejection_takes_few_rounds(self):
-        rounds = []
-
-        def propose(row, key, number, *rest, real=sampler._propose):
-            jax.debug.callback(rounds.append, number)
-            return real(row, key, number, *rest)
-
-        with mock.patch.object(sampler, "_propose", propose):
-            logits = np.zeros((2, 2**16))  # A shape of its own, so that it is traced afresh.
-            tokens = jaxdecode.sample(jax.random.key(0), logits, top_p=[0.01, 1e-6]).tolist()
-        self.assertTrue(0 <= tokens[0] <= 655 and tokens[1] == 0, tokens)
-        self.assertBetween(max(rounds), 2, sampler.MAX_ROUNDS)
 
 
 class KeysTest(parameterized.TestCase):

@@ -49,57 +49,5 @@ class TopKTest(parameterized.TestCase):
         self.assertEqual(jaxdecode.top_k(np.ones((0, 4)), 2).indices.shape, (0, 2))
 
 
-class BeamTopKTest(parameterized.TestCase):
-    def assert_matches(self, logits, scores, k, implementation, normalize=True):
-        got = jaxdecode.beam_top_k(
-            logits, scores, k, normalize=normalize, implementation=implementation
-        )
-        for i in range(len(logits)):
-            expected = oracle.beam_top_k(logits[i], scores[i], k, normalize)
-            np.testing.assert_allclose(got.scores[i], expected[0], atol=2e-5)
-            np.testing.assert_array_equal((got.parents[i], got.tokens[i]), expected[1:])
-
-    @grid(interpreted=(1, 151936))
-    def test_any_width(self, implementation, width, dtype):
-        logits = awkward_logits(3, 3, width, dtype)[None]
-        self.assert_matches(logits, [[-3.5, 0.25, -1.0]], 12, implementation)
-
-    @each_implementation
-    def test_dead_bad_and_tied_beams(self, implementation):
-        logits = awkward_logits(4, 16, 300).reshape(8, 2, 300)
-        scores = np.zeros((8, 2), np.float32)
-        logits[0, 0], scores[0, 0] = np.nan, -np.inf  # A dead beam's logits do not matter.
-        logits[1, 1] = -np.inf
-        logits[2, 1, 299] = np.nan
-        logits[3, 0, 7] = np.inf
-        scores[4, 1] = np.nan
-        logits[5] = 1.0
-        logits[6, :, 2:] = -np.inf  # Four candidates for six places.
-        scores[7] = -np.inf
-        self.assert_matches(logits, scores, 6, implementation)
-
-    @each_implementation
-    def test_without_normalizing(self, implementation):
-        logits = awkward_logits(5, 6, 257).reshape(2, 3, 257)
-        logits[1, 2, 256] = np.nan
-        self.assert_matches(logits, [[-20.0, 9.0, 0.0]] * 2, 7, implementation, normalize=False)
-
-    def test_large_logits_lose_no_precision(self):
-        logits = np.array([[[1e5, 1e5 - 1], [-1e5, -1e5 - 2]]], np.float32)
-        self.assert_matches(logits, [[0.0, -0.1]], 4, "xla")
-
-    def test_gradient_is_that_of_log_softmax(self):
-        logits, scores = jnp.asarray(awkward_logits(6, 3, 50)), jnp.array([-9.0, 0.0, -1.0])
-        weights = jnp.arange(1.0, 9.0)
-
-        def stock(logits, scores):
-            table = jax.nn.log_softmax(logits) + scores[:, None]
-            return jax.lax.top_k(table.ravel(), 8)[0] @ weights
-
-        got = jax.grad(lambda *a: jaxdecode.beam_top_k(*a, 8).scores @ weights, (0, 1))
-        for a, b in zip(got(logits, scores), jax.grad(stock, (0, 1))(logits, scores), strict=True):
-            np.testing.assert_allclose(a, b, atol=1e-4)
-
-
 if __name__ == "__main__":
     absltest.main()

@@ -1,1 +1,22 @@
 """The cases that `jaxdecode bench` times, with their rivals and targets."""
+
+from collections.abc import Callable, Iterator
+
+from jaxdecode.bench.case import Case, Setup
+from jaxdecode.bench.suites import growth, packing, sample, sampling, selection
+
+SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
+    "sample": sample.sample,
+    "logprobs": sampling.logprobs,
+    "penalties": sampling.penalties,
+    "generate": sampling.generate,
+    "verify_draft": sampling.draft,
+    "top_k": selection.top_k,
+    "beam_top_k": selection.beam_top_k,
+    "beam_step": selection.beam_step,
+    "min_p_filter": selection.min_p_filter,
+    "rebuild_padding": packing.rebuild_padding,
+    "split_fuse": packing.split_fuse,
+    "schedule_step": packing.schedule_step,
+    "growth": growth.growth,
+}

@@ -1,73 +1,14 @@
-"""Tests of jaxdecode.paddle."""
-
 import collections
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
 from jaxdecode import paddle
 from tests.oracles import paddle as oracle
+from tests.paddle.util import assert_equal
 from tests.util import FULL, each_implementation, load_json
-
-IMAGE = 100295
-# The interpreter takes about a second a prefix, so it gets all of Paddle's outputs only on request.
-
-
-def assert_equal(actual, expected):
-    np.testing.assert_array_equal(np.asarray(actual), expected)
-
-
-class MinPSamplingTest(parameterized.TestCase):
-    @each_implementation
-    def test_example(self, implementation):
-        weights = np.exp([10, 8, *np.linspace(2, 0, 998)])
-        probs = np.tile(weights / weights.sum(), (3, 1)).astype(np.float32)
-        kept = {0.0: 1000, 0.1: 2, 0.3: 1, 0.5: 1, 0.9: 1}
-        for min_p in ([0.1, 0.0, 0.9], [[0.1], [0.0], [0.3]], [0.5]):
-            got = paddle.min_p_sampling(probs, min_p, implementation=implementation)
-            counts = np.array([kept[p] for p in np.ravel(min_p)])
-            assert_equal(got, np.where(np.arange(1000) < counts[:, None], probs, 0))
-
-    def test_jit_and_vmap(self):
-        probs, min_p = np.array([[[0.5, 0.25]], [[0.25, 0.5]]]), np.array([[0.6], [0.5]])
-        got = jax.jit(jax.vmap(paddle.min_p_sampling))(probs, min_p)
-        assert_equal(got, [[[0.5, 0]], [[0.25, 0.5]]])
-
-    def test_min_p_out_of_range(self):
-        with self.assertRaisesRegex(ValueError, "min_p_sampling: min_p must be from 0 to 1"):
-            paddle.min_p_sampling([[0.5, 0.5]], [1.5])
-
-
-class RebuildPaddingTest(parameterized.TestCase):
-    packed = np.random.default_rng(0).normal(size=(13, 129)).astype(np.float16)
-
-    @each_implementation
-    def test_example_and_every_kind_of_slot(self, implementation):
-        rebuild = functools.partial(
-            paddle.rebuild_padding_v2, self.packed, implementation=implementation
-        )
-        got = rebuild([0, 6, 13], [0, 0, 0], [4, 3, 6], 10)
-        self.assertEqual(np.asarray(got).tobytes(), self.packed[[3, 6, 12]].tobytes())
-
-        columns = np.array([[0, 6, 16], [5, 0, 0], [4, 0, 2]], np.int64)[..., None]
-        assert_equal(rebuild(*columns, 10), [self.packed[0], np.zeros(129), self.packed[5]])
-        assert_equal(rebuild([0, 10, 20], [0, 0, 0], [0, 0, 0], 10), np.zeros((3, 129)))
-
-    def test_a_row_outside_the_input_is_nan(self):
-        got = paddle.rebuild_padding_v2(self.packed, [0, 11, 13], [0, 0, 0], [4, 3, 7], 10)
-        assert_equal(got, [self.packed[3], [np.nan] * 129, [np.nan] * 129])
-
-    def test_jit_vmap_and_grad(self):
-        def total(packed, encoder):
-            return paddle.rebuild_padding_v2(packed, [0, 2], [0, 0], encoder, 4).sum()
-
-        encoder = np.array([[2, 1], [1, 0]])
-        grads = jax.jit(jax.vmap(jax.grad(total), (None, 0)))(jnp.ones((3, 1)), encoder)
-        assert_equal(grads[..., 0], [[0, 1, 1], [1, 0, 0]])
-
 
 BEAM_EXAMPLE = {
     "pre_ids": [1, 2, 3, 4],
@@ -187,59 +128,3 @@ class BeamSearchTest(parameterized.TestCase):
         assert_equal(step.selected_scores[:, 0], np.float32([0.6, np.nan, 0.9, 0.7]))
         with self.assertRaisesRegex(TypeError, "size must be a static int under jit"):
             search(scores, np.array([0, 2, 4]), size=None)
-
-
-def split(input_ids, grid, total=None, seq_len=None, budget=384, **options):
-    total = np.size(grid) // 3 if total is None else total
-    seq_len = len(input_ids) if seq_len is None else seq_len
-    return paddle.get_mm_split_fuse(
-        input_ids, None, None, grid, IMAGE, total, 0, seq_len, 1024, budget, 2048, **options
-    )
-
-
-class SplitFuseTest(parameterized.TestCase):
-    prompt = np.array([1] * 19 + [IMAGE] * 300 + [1] * 19 + [IMAGE] * 600)
-    grid = np.array([[2, 20, 20]] * 3 + [[2, 40, 20]] * 3)
-
-    def test_example(self):
-        grid = paddle.split_grid([[6, 20, 20], [6, 40, 20]])
-        assert_equal(grid, self.grid)
-        for chunks in (split(self.prompt, grid), split(self.prompt, self.grid.ravel().tolist())):
-            assert_equal(chunks, [[4, 2], [538, 400]])
-            self.assertEqual([x.dtype for x in chunks], [np.int32, np.int32])
-        assert_equal(split(self.prompt, grid, size=4), [[4, 2, 0, 0], [538, 400, 0, 0]])
-
-    def test_padded_prompts_under_jit_and_vmap(self):
-        totals, seq_lens = np.array([6, 3, 5, 7, 6]), np.array([938, 320, 938, 938, 939])
-        mapped = jax.vmap(functools.partial(split, size=3), (None, None, 0, 0))
-        images, lens = jax.jit(mapped)(self.prompt, self.grid, totals, seq_lens)
-        assert_equal(images, [[4, 2, 0], [3, 0, 0]] + [[0, 0, 0]] * 3)
-        assert_equal(lens, [[538, 400, 0], [320, 0, 0]] + [[0, 0, 0]] * 3)
-        with self.assertRaisesRegex(TypeError, "size must be a static int under jit"):
-            jax.jit(split)(self.prompt, self.grid)
-
-    def test_text_alone(self):
-        assert_equal(split([1] * 5, [], budget=2), [[0, 0, 0], [2, 2, 1]])
-
-    @parameterized.parameters(19, 21)
-    def test_placeholder_count(self, count):
-        with self.assertRaisesRegex(ValueError, f"image tokens .* 20 in all; got {count}"):
-            split([IMAGE] * count + [1] * (21 - count), [[1, 8, 10]])
-
-    @parameterized.parameters(
-        ({"size": 1}, "size must be at least 2"),
-        ({"budget": 0}, "split_fuse_text_size must be at least 1"),
-        ({"total": 7}, "img_total must be from 0 to 6"),
-        ({"grid": [2, 20]}, r"grid_thw must be of shape \[N, 3\]"),
-    )
-    def test_bad_arguments(self, change, message):
-        with self.assertRaisesRegex(ValueError, message):
-            split(**{"input_ids": self.prompt, "grid": self.grid} | change)
-
-    def test_split_grid(self):
-        videos = np.array([[5, 4, 6], [0, 2, 2], [1, 8, 8]])
-        groups = [[2, 4, 6], [2, 4, 6], [1, 4, 6], [1, 8, 8]]
-        assert_equal(paddle.split_grid(videos.ravel()), groups)
-        padded = jax.jit(functools.partial(paddle.split_grid, size=5))(videos)
-        assert_equal(padded, [*groups, [0, 0, 0]])
-        self.assertEqual(paddle.split_grid([]).shape, (0, 3))

@@ -1,0 +1,45 @@
+"""Turns what goes wrong into one line and an exit status."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import jax
+
+from jaxdecode.cli.terminal import note
+from jaxdecode.demo.errors import InputError, first_line
+
+_DEMO_MODULES = ("huggingface_hub", "jinja2", "PIL", "safetensors", "tokenizers")
+_BAD_INPUT = 2
+# As a shell reports a program that these signals killed.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    try:
+        status = command()
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        note(f"jaxdecode: {error}")
+        return _BAD_INPUT
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _DEMO_MODULES:
+            raise
+        note(f"jaxdecode: a checkpoint needs {error.name}; run pip install 'jaxdecode[demo]'.")
+        return _BAD_INPUT
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        note(
+            f"jaxdecode: out of memory; try smaller sizes or a 16-bit dtype ({first_line(error)})."
+        )
+        return 1
+    except KeyboardInterrupt:
+        note("jaxdecode: interrupted.")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes again on exit, and would complain about the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE

@@ -1,0 +1,173 @@
+"""The sampler's view of a row inside a kernel: its summary in registers, and a selector."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import intrinsics, threads, threshold, tiles
+from pallas_kernels.order import Order
+from pallas_kernels.portable.ranking import (
+    ABSENT,
+    GROUP,
+    INT_MAX,
+    TINY_KEY,
+    Cut,
+    Goal,
+    Tally,
+    from_key,
+    logit_key,
+)
+from pallas_kernels.portable.row import Groups, Row
+from pallas_kernels.selector import Found, Scratch, Selector
+from pallas_kernels.summary import load_summary
+from pallas_kernels.sweep import Rows, Slab
+from pallas_kernels.tiles import THREADS, Ref, largest, smallest, total
+
+_RUN = 16  # Neighbours that a thread weighs at a time.
+
+
+class _LogitOrder(Order):
+    """A good row has no NaN, so floats can be compared as they are."""
+
+    def __init__(self, dtype: Any, top: jax.Array, scale: jax.Array | float) -> None:
+        super().__init__(dtype, top)
+        self.best, self.rate = from_key(top), scale * math.log2(math.e)
+
+    def key(self, values: jax.Array) -> jax.Array:
+        return logit_key(values)
+
+    def reaches(self, values: jax.Array, key: jax.Array) -> jax.Array:
+        return values >= self.least(key)
+
+    def least(self, key: jax.Array) -> jax.Array:
+        """The lowest value that reaches `key`. Every subnormal has the key 0."""
+        return from_key(
+            jnp.where(key > 0, jnp.maximum(key, TINY_KEY), jnp.minimum(key, 1 - TINY_KEY))
+        )
+
+    def weight(self, values: jax.Array) -> jax.Array:
+        return intrinsics.exp2((values - self.best) * self.rate)
+
+
+class KernelRow(Row):
+    def __init__(
+        self,
+        x: Ref,
+        summary: tuple[Ref, ...],
+        index: jax.Array,
+        scratch: Scratch,
+        size: int,
+        scale: jax.Array | float,
+        weighted: bool,
+    ) -> None:
+        maxima, *masses = (load_summary(ref, index) for ref in summary)
+        self.size, self.scratch, self.maxima = size, scratch, logit_key(maxima)
+        self.top = largest(self.maxima)
+        self.order = _LogitOrder(x.dtype, self.top, scale)
+        self.rows = Rows(x, summary[0], index, self.order, scratch)
+        if masses:
+            self.peaks = self.order.weight(maxima)
+            self.masses = masses[0] * self.peaks
+            self.whole = total(self.masses)
+            self.order.mass = self.whole if weighted else None
+
+    def weight(self, keys: jax.Array) -> jax.Array:
+        return self.order.weight(from_key(keys))
+
+    def lanes(self) -> jax.Array:
+        return tiles.lanes()
+
+    def positions(self, rows: int) -> jax.Array:
+        return intrinsics.positions(rows)
+
+    def groups(self, wanted: jax.Array) -> Groups:
+        return Groups(self.masses, self.whole)
+
+    def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
+        stage, height = self.scratch.values, len(masses)
+        threads.scatter(stage, intrinsics.positions(height), masses)
+        threads.barrier()
+        column = threads.gather(stage, jnp.minimum(tiles.lanes(), height - 1) * THREADS + index)
+        return tiles.down(jnp.where(tiles.lanes() < height, column, 0.0), 1)
+
+    def load(self, group: jax.Array) -> jax.Array:
+        ids = group * GROUP + tiles.lanes()
+        keys = logit_key(self.rows.take(jnp.minimum(ids, self.size - 1)))
+        return jnp.where(ids < self.size, keys, ABSENT)
+
+    def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
+        stage, order = self.scratch.values, self.order
+        places = intrinsics.positions(self.rows.height)
+        with_ties, without = order.least(cut.key), order.least(cut.key + 1)
+
+        def add(slab: Slab, tokens: jax.Array) -> jax.Array:
+            ties = intrinsics.row_numbers(len(slab.values)) <= slab.if_valid(
+                cut.last - slab.first, -1
+            )
+            kept = slab.values >= jnp.where(ties, with_ties, slab.if_valid(without, jnp.inf))
+            mass = jnp.where(kept, order.weight(slab.values), 0.0).sum(0)
+            for distance in (1, 2, 4):  # Eight threads share a group.
+                mass += intrinsics.shuffle(mass, distance)
+            leads = (tiles.lanes() & 7 == 0) & (slab.valid != 0)
+            threads.scatter(stage, (slab.first + (_RUN - 1)) >> 7, mass, where=leads)
+            return tokens + kept.astype(jnp.int32).sum(0)
+
+        threads.scatter(stage, places, tiles.down(tiles.fill(0, jnp.float32), len(places)))
+        tokens = total(self.rows.fold(cut.key, add, tiles.fill(0), _RUN))
+        threads.barrier()
+        masses = threads.gather(stage, places)
+        return Tally(tokens, total(masses)), masses
+
+    def nothing_found(self) -> Found:
+        return Found.nothing()
+
+    def find(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
+        def mass_below(key: jax.Array) -> jax.Array:
+            rest = jnp.where(self.maxima >= key, self.masses - self.peaks, self.masses)
+            return total(jnp.minimum(rest, GROUP * self.weight(key)))
+
+        def guess(goal: Goal) -> jax.Array:
+            bound = None if self.order.mass is None else mass_below
+            return threshold.guess(self.order, self.maxima, self.rows.groups, goal, bound)
+
+        return Selector(self.rows, self.scratch, guess).find(goal, earlier)
+
+    def best_listed(self, found: Found, score: Callable[..., jax.Array]) -> jax.Array:
+        s, length = self.scratch, found.listed.tokens
+
+        def one(block: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+            start = block * THREADS
+            keys = logit_key(tiles.load_lanes(s.values, start))
+            ids = tiles.load_lanes(s.ids, start)
+            scores = score(jnp.where(start + tiles.lanes() < length, keys, ABSENT), ids)
+            return jnp.maximum(scores, best[0]), jnp.where(scores > best[0], ids, best[1])
+
+        start = tiles.fill(0, jnp.float32), tiles.fill(0)
+        return self._winner(*lax.fori_loop(0, tiles.steps(length, THREADS), one, start))
+
+    def tally(self, chosen: jax.Array, masses: jax.Array) -> Tally:
+        return Tally(total(chosen), total(jnp.where(chosen, masses, 0.0)))
+
+    def pick(self, keys: jax.Array, lane: jax.Array) -> jax.Array:
+        return largest(jnp.where(tiles.lanes() == lane, keys, ABSENT))
+
+    def first(self, mask: jax.Array) -> jax.Array:
+        positions = tiles.lanes() if mask.ndim == 1 else intrinsics.positions(len(mask))
+        return smallest(jnp.where(mask, positions, INT_MAX))
+
+    def argmax(self, scores: jax.Array) -> jax.Array:
+        return self._winner(scores.sum(0) if scores.ndim == 2 else scores, tiles.lanes())
+
+    def _winner(self, scores: jax.Array, ids: jax.Array) -> jax.Array:
+        bits = lax.bitcast_convert_type(scores, jnp.int32)  # None is negative.
+        return smallest(jnp.where(bits == largest(bits), ids, INT_MAX))
+
+    def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
+        return lax.cond(condition, then, lambda: otherwise)
+
+    def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
+        return lax.while_loop(condition, body, init)

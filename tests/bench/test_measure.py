@@ -1,0 +1,101 @@
+"""How the benchmark times a case, and judges it."""
+
+import itertools
+from unittest import mock
+
+import jax
+import numpy as np
+from absl.testing import absltest
+
+from jaxdecode.bench import measure, report, timing
+from jaxdecode.bench.case import TARGET_VOCAB, Case, Rival, Setup
+from jaxdecode.cli import bench as command
+
+
+class VerdictTest(absltest.TestCase):
+    def test_the_worst_input_decides(self):
+        ours, theirs = {"peaked": 1.0, "flat": 4.0}, {"peaked": 8.0, "flat": 2.0}
+        targets = [{"speedup": 0.5}, {"speedup": 3}, {"cost": 2}, {"cost": 1.5}]
+        comparisons = [measure.compare(Rival("it", print, **t), ours, theirs) for t in targets]
+        self.assertEqual([c.target.met for c in comparisons], [True, False, True, False])
+        results = [measure.Result("op", "", 1, "float32", "host", ours, None, comparisons, [], {})]
+        cells = [report.rows(results[0])[1][name] for name in ("speedup", "worst", "target")]
+        self.assertEqual(cells, ["8x", "0.5x", "MISSED: 0.5x, needs 3x"])
+        self.assertStartsWith(report.summary(results), "2 of 4 targets met.")
+
+    def test_memory_that_grows_too_fast_is_a_miss(self):
+        def outer(x):
+            return x[:, None] * x
+
+        small = Rival("a tenth", outer, inputs=lambda: (np.ones(10, np.float32),))
+        large = {"ones": lambda: (np.ones(100, np.float32),)}
+        case = Case("outer", "", 1, "float32", outer, large, [small], 400, bandwidth=0, memory=12)
+        result = measure.measure(case, timing.Effort(1, 0.001, 1), 1e9, with_peers=False)
+        self.assertEqual([target.met for target in result.targets], [True, False])
+        self.assertIn("MISSED: 91.8x its memory, limit 12x", str(report.rows(result)))
+
+    def test_the_sampler_has_its_targets_on_each_platform(self):
+        def targets(platform, batch):
+            cases = command.SUITES["sample"](
+                Setup(platform, TARGET_VOCAB, (batch,), ("float32",), "auto", True)
+            )
+            return [r.speedup or r.cost for c in cases for r in c.rivals if r.speedup or r.cost]
+
+        self.assertEqual(targets("cpu", 1), [100, 50, 8])
+        self.assertEqual(targets("cpu", 32), [100, 2, 2, 50, 8])
+        self.assertEqual(targets("gpu", 64), [10, 2, 2, 1.5, 2, 1.5, 2, 2, 10, 1.5, 2, 1.5, 2, 1.5])
+        self.assertEqual(targets("gpu", 128)[:6], [10, 2, 1.5, 1.5, 1.5, 1.5])
+
+
+class TimingTest(absltest.TestCase):
+    def test_functions_take_turns(self):
+        order = []
+        functions = [lambda name=name: order.append(name) for name in "ab"]
+        timing.interleaved(functions, timing.Effort(rounds=3))
+        self.assertEqual("".join(name for name, _ in itertools.groupby(order)), "ab" * 4)
+
+    def test_copies_overflow_the_cache_and_differ_only_in_their_keys(self):
+        x = np.arange(256, dtype=np.float32)
+        copies = timing.copies_of((jax.random.key(0), x), timing.Effort(cache_bytes=4096))
+        self.assertLen({copy.unsafe_buffer_pointer() for _, copy in copies}, 4)
+        self.assertLen({int(jax.random.bits(key)) for key, _ in copies}, 4)
+        np.testing.assert_array_equal([copy for _, copy in copies], [x] * 4)
+
+    def test_a_chain_makes_every_call(self):
+        calls = []
+
+        def counted(x):  # Pure, so the compiler would be free to make one call for all.
+            return jax.pure_callback(lambda x: calls.append(x) or x + 1, x, x)
+
+        x = np.float32(2)
+        self.assertEqual(timing.chain(counted)((x,)), 3)
+        self.assertLen(calls, timing.CHAIN)
+        self.assertGreater(timing.chained_seconds(counted, (x,), timing.Effort(rounds=1)), 0)
+
+    def test_gpu_work_is_assigned_to_its_turn(self):
+        def events(*spans):
+            event = "events {{ metadata_id: 1 offset_ps: {}000 duration_ps: {}000 }}"
+            return " ".join(event.format(*span) for span in spans)
+
+        profile = jax.profiler.ProfileData.from_text_proto(f"""
+            planes {{
+              name: "/host:CPU"
+              lines {{ name: "python" {events((0, 100), (200, 100))} }}
+              event_metadata {{ key: 1 value {{ id: 1 name: "jaxdecode_bench_turn" }} }}
+            }}
+            planes {{
+              name: "/device:GPU:0"
+              lines {{ name: "Stream #7(Compute)" {events((10, 5), (30, 7), (150, 9), (210, 3))} }}
+              lines {{ name: "XLA Ops" {events((10, 5))} }}
+              event_metadata {{ key: 1 value {{ id: 1 name: "fusion" }} }}
+            }}""")
+        np.testing.assert_allclose(timing.device_seconds(profile), [12e-9, 3e-9])
+
+    def test_a_gpu_with_no_profiler_falls_back_to_wall_time_and_says_so(self):
+        if jax.default_backend() != "cpu":
+            self.skipTest("the CPU stands in for such a GPU")
+        spy = mock.patch.object(timing, "device_seconds", wraps=timing.device_seconds)
+        with mock.patch.object(jax, "default_backend", return_value="gpu"), spy as device_seconds:
+            timings = timing.interleaved([list, dict], timing.Effort(rounds=2))
+        self.assertEqual(timings.clock, "host")
+        self.assertEqual(timing.device_seconds(*device_seconds.call_args.args), [0] * 4)

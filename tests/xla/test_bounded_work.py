@@ -1,0 +1,53 @@
+"""No row makes a search, or rejection sampling, run long."""
+
+from unittest import mock
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxdecode
+from jaxdecode.xla import bisection
+from pallas_kernels.portable import ranking, sampler
+
+
+class BoundedWorkTest(parameterized.TestCase):
+    @parameterized.parameters(("equal", 20), ("wide", 20 + 40 + 18))
+    def test_search_takes_few_probes(self, kind, most):
+        size = 2**18
+        values = np.zeros(size) if kind == "equal" else np.geomspace(1e30, 1e-30, size).round(25)
+        keys, ids, probes = ranking.to_key(jnp.asarray(values)), jnp.arange(size), []
+
+        def measure(cut):
+            probes.append(cut)
+            return ranking.Tally(cut.keeps(keys, ids).sum(), jnp.float32(0))
+
+        with jax.disable_jit():
+            _, tally = bisection.search(
+                measure,
+                ranking.Goal(size - 99, np.inf, jnp.int32(ranking.MIN_FINITE_KEY)),
+                top=keys.max(),
+                size=size,
+                dtype=jnp.float32,
+            )
+        self.assertEqual(tally.tokens, size - 99)
+        self.assertLessEqual(len(probes), most)
+
+    def test_rejection_takes_few_rounds(self):
+        rounds = []
+
+        def propose(row, key, number, *rest, real=sampler._propose):
+            jax.debug.callback(rounds.append, number)
+            return real(row, key, number, *rest)
+
+        with mock.patch.object(sampler, "_propose", propose):
+            logits = np.zeros((2, 2**16))  # A shape of its own, so that it is traced afresh.
+            tokens = jaxdecode.sample(jax.random.key(0), logits, top_p=[0.01, 1e-6]).tolist()
+        self.assertTrue(0 <= tokens[0] <= 655 and tokens[1] == 0, tokens)
+        self.assertBetween(max(rounds), 2, sampler.MAX_ROUNDS)
+
+
+if __name__ == "__main__":
+    absltest.main()
