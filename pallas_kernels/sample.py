@@ -58,8 +58,8 @@ def _map_rows(
     """
     x = tiles.at_least_a_block(logits, -jnp.inf)
 
-    def scale(index: jax.Array, *temperature: Ref) -> jax.Array | float:
-        return Settings(*(_own_row(ref, index)[...] for ref in temperature)).scale()
+    def scale(index: jax.Array, *refs: Ref) -> jax.Array | float:
+        return Settings(temperature=_own_row(refs[0], index)[...] if refs else None).scale()
 
     temperature = jax.tree.leaves(settings.temperature)
     summary = summarise(x, *temperature, scale=None if settings.greedy else scale)

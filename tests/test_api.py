@@ -29,8 +29,9 @@ ALLOWED = {
     for part in layer
 }
 ALLOWED["jaxdecode.cli"].append(PUBLIC)
-# The demo and the benchmark show what a user can do.
-ALLOWED |= {"jaxdecode.demo": [PUBLIC], "jaxdecode.bench": [PUBLIC, "jaxdecode.demo"]}
+# The demo and the benchmark show what a user can do, but for reading the list of settings.
+USER = [PUBLIC, "jaxdecode.core.settings", "pallas_kernels.portable.fields"]
+ALLOWED |= {"jaxdecode.demo": USER, "jaxdecode.bench": [*USER, "jaxdecode.demo"]}
 ALLOWED |= {"pallas_kernels": [], "tests.oracles": []}
 
 

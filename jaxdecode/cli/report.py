@@ -5,18 +5,11 @@ import textwrap
 from typing import Any
 
 from jaxdecode.cli.terminal import printable
-from jaxdecode.demo.config import RequestConfig
+from jaxdecode.core.settings import PENALTIES, SAMPLING
+from jaxdecode.demo.config import PENALTY_KEYS, RequestConfig
 from jaxdecode.demo.result import Result
 
 _PROMPT_CHARS = 80  # A heading recalls the prompt; it need not repeat it.
-_NEUTRAL = {
-    "top_k": 0,
-    "top_p": 1,
-    "min_p": 0,
-    "repetition_penalty": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-}
 
 
 def as_json(result: Result) -> str:
@@ -55,16 +48,17 @@ def _describe_prompt(request: RequestConfig) -> str:
 
 
 def _describe_settings(request: RequestConfig) -> str:
+    temperature = request.sampling["temperature"]
     changed = [
-        f"{name} {getattr(request, name):g}"
-        for name, neutral in _NEUTRAL.items()
-        if getattr(request, name) != neutral
+        f"{PENALTY_KEYS.get(name, name)} {value:g}"
+        for name, value in (request.sampling | request.penalties).items()
+        if name != "temperature" and value != (SAMPLING | PENALTIES)[name].off
     ]
     if request.beams:
         beams = request.beams
         parts = [f"{beams.num_beams} beams", f"length_penalty {beams.length_penalty:g}", *changed]
-    elif request.temperature == 0:
+    elif temperature == 0:
         parts = ["greedy", *changed]
     else:
-        parts = [f"temperature {request.temperature:g}", *changed, f"seed {request.seed}"]
+        parts = [f"temperature {temperature:g}", *changed, f"seed {request.seed}"]
     return ", ".join(parts)

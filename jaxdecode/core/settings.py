@@ -1,88 +1,107 @@
-"""The parameters that every sampling op shares."""
+"""Turns keywords into records of settings, and back. All of it follows from the declarations."""
 
+import dataclasses
 import difflib
-from typing import Any, TypedDict
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import Checks
+from pallas_kernels.portable.fields import Range, declared, per_row
 from pallas_kernels.portable.settings import Settings
 
-_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Sampling(TypedDict, total=False):
-    """The keywords, for functions that only pass them on."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Penalties:
+    """The keywords of `apply_penalties`. None is off, and compiles to nothing."""
 
-    temperature: ArrayLike
-    top_k: ArrayLike | None
-    top_p: ArrayLike | None
-    min_p: ArrayLike | None
-    min_p_first: bool
+    # A positive logit is divided by it, so it must stay clear of 0.
+    repetition: jax.Array | None = per_row(off=1.0, low=1e-6)
+    frequency: jax.Array | None = per_row(off=0.0)
+    presence: jax.Array | None = per_row(off=0.0)
 
 
-def check_sampling(
-    check: Checks,
-    size: int,
-    /,
-    *,
-    temperature: ArrayLike = 1.0,
-    top_k: ArrayLike | None = None,
-    top_p: ArrayLike | None = None,
-    min_p: ArrayLike | None = None,
-    min_p_first: bool = False,
-    **unknown: Any,
-) -> Settings:
+SAMPLING: dict[str, Range] = declared(Settings, "range")
+ORDER_FLAGS: dict[str, tuple[str, ...]] = declared(Settings, "reorders")
+PENALTIES: dict[str, Range] = declared(Penalties, "range")
+
+
+def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settings:
     """Checks the settings against the batch that `check` has seen, for a vocabulary of `size`.
 
     A Python number that turns its setting off is dropped, so that nothing is compiled for it.
     """
-    for name in unknown:
-        nearest = difflib.get_close_matches(name, Sampling.__annotations__, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise TypeError(f"{check.op}: got an unexpected keyword argument {name!r}.{hint}")
-
-    given: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-    given = {name: value for name, value in given.items() if not _is_off(name, value, size)}
-    literal = temperature if _is_literal(temperature) else None
-    if literal not in (0, 1):
-        given["temperature"] = temperature
-    return Settings(
-        **check_traced(check, **given),
-        # Only top-p notices the order.
-        min_p_first=check.flag("min_p_first", min_p_first) and {"top_p", "min_p"} <= given.keys(),
-        greedy=bool(literal == 0),
-    )
+    values = {name: given[name] for name in SAMPLING if name in given}
+    if type(top_k := values.get("top_k")) is int and not 0 < top_k < size:
+        del values["top_k"]
+    if values.get("temperature", 1) is None:
+        raise check.type_error("temperature", "None", "a number: 0 for greedy, or 1 for off")
+    if greedy := _is_literal(values.get("temperature"), 0.0):
+        del values["temperature"]
+    arrays = check_traced(check, _those_on(values))
+    flags: dict[str, Any] = {
+        name: check.flag(name, given.get(name, False)) and arrays.keys() >= set(reordered)
+        for name, reordered in ORDER_FLAGS.items()
+    }
+    return Settings(**arrays, **flags, greedy=greedy)
 
 
-def check_traced(check: Checks, **given: Any) -> dict[str, Any]:
-    """Settings as arrays, even those that are off."""
+def check_penalties(check: Checks, **given: Any) -> Penalties:
+    return Penalties(**check_traced(check, _those_on(given)))
+
+
+def check_traced(check: Checks, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Per-row settings as arrays, even those that are off."""
 
     def as_array(name: str, value: Any) -> jax.Array:
-        if name == "temperature":
-            return check.reals(name, value, low=0.0)
-        value = _OFF[name] if value is None else value
-        return (
-            check.ints(name, value) if name == "top_k" else check.reals(name, value, low=0, high=1)
-        )
+        limits = (SAMPLING | PENALTIES)[name]
+        convert = check.ints if limits.is_integer else check.reals
+        value = limits.off if value is None and name != "temperature" else value
+        return convert(name, value, low=limits.low, high=limits.high)
 
     return {name: as_array(name, value) for name, value in given.items()}
 
 
-def as_keywords(settings: Settings) -> Sampling:
-    """What `check_sampling` makes `settings` of."""
-    keywords: Any = {name: getattr(settings, name) for name in Sampling.__annotations__}
-    if settings.temperature is None:
-        keywords["temperature"] = 0 if settings.greedy else 1
+def as_keywords(record: Settings | Penalties) -> dict[str, Any]:
+    """The keywords that would make `record` again."""
+    keywords = {name: value for name, value in vars(record).items() if value is not None}
+    if keywords.pop("greedy", False):
+        keywords["temperature"] = 0
     return keywords
 
 
-def _is_off(name: str, value: Any, size: int) -> bool:
-    if name == "top_k":
-        return value is None or (type(value) is int and not 0 < value < size)
-    return value is None or (_is_literal(value) and value == _OFF[name])
+def suggests_keywords(function: F) -> F:
+    """Answers a misspelt keyword with the nearest real one. `**sampling` takes the settings."""
+    known = set(inspect.signature(function).parameters)
+    if "sampling" in known:
+        known = known - {"sampling"} | {*SAMPLING, *ORDER_FLAGS}
+    op = function.__qualname__.removesuffix(".__init__")
+
+    @functools.wraps(function)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        for name in keywords.keys() - known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise TypeError(f"{op}: got an unexpected keyword argument {name!r}.{hint}")
+        return function(*args, **keywords)
+
+    return cast(F, checked)
 
 
-def _is_literal(value: Any) -> bool:
+def _those_on(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in given.items()
+        if value is not None and not _is_literal(value, (SAMPLING | PENALTIES)[name].off)
+    }
+
+
+def _is_literal(value: Any, number: float) -> bool:
     """NumPy's scalars are arrays, although its float64 is a subclass of float."""
-    return type(value) in (int, float)
+    return type(value) in (int, type(number)) and value == number

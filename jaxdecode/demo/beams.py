@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode
+from jaxdecode.core.settings import PENALTIES
 from jaxdecode.demo.model import Job, Model, cache_length
 from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
@@ -40,21 +41,17 @@ def search(
     for row, job in zip(prompts, jobs, strict=True):
         row[: len(job.ids)] = job.ids
     penalties = {
-        "repetition": np.array([r.repetition_penalty for r in requests], np.float32),
-        "frequency": np.array([r.frequency_penalty for r in requests], np.float32),
-        "presence": np.array([r.presence_penalty for r in requests], np.float32),
+        name: np.array([r.penalties[name] for r in requests], np.float32)
+        for name, limits in PENALTIES.items()
+        if any(r.penalties[name] != limits.off for r in requests)
     }
-    penalized = any(
-        (r.repetition_penalty, r.frequency_penalty, r.presence_penalty) != (1, 0, 0)
-        for r in requests
-    )
     found = _search(
         model.llama,
         params,
         cache,
         hidden,
         prompts,
-        penalties if penalized else None,
+        penalties,
         eos_ids=np.array(model.eos_ids, np.int32),
         length_penalty=np.array([s.length_penalty for s in settings], np.float32),
         num_beams=settings[0].num_beams,
@@ -140,7 +137,7 @@ def _search(
     cache: Cache,
     hidden: jax.Array,
     prompts: jax.Array,
-    penalties: dict[str, jax.Array] | None,
+    penalties: dict[str, jax.Array],
     **options: Any,
 ) -> jaxdecode.BeamResult:
     def step_fn(state: tuple[Cache, jax.Array], tokens: jax.Array) -> tuple[jax.Array, Any]:

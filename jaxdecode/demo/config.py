@@ -6,23 +6,27 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from jaxdecode.core.settings import ORDER_FLAGS, PENALTIES, SAMPLING
 from jaxdecode.demo.errors import InputError, suggest
 from jaxdecode.demo.models.llama import Llama
 from jaxdecode.demo.table import SHOWN_CHARS, Table
+from pallas_kernels.portable.fields import Range
 
 DTYPES = ("float32", "bfloat16", "float16")
-TOP_KEYS = ("model", "dtype", "token_budget", "max_slots", "split_images", "request")
+TOP_KEYS = ("model", "dtype", "token_budget", "max_slots", "split_images", *ORDER_FLAGS, "request")
 MODEL_KEYS = tuple(field.name for field in dataclasses.fields(Llama))
 _PROMPT_KEYS = ("prompt", "prompt_ids", "prompt_length")
-_SAMPLING_KEYS = ("top_k", "top_p", "min_p", "seed", "stop")
+PENALTY_KEYS = {name: f"{name}_penalty" for name in PENALTIES}
+_SAMPLING_KEYS = (*(name for name in SAMPLING if name != "temperature"), "seed", "stop")
 _BEAM_KEYS = ("length_penalty", "early_stopping")
 REQUEST_KEYS = (
     *_PROMPT_KEYS,
     *("chat", "images", "max_new_tokens", "temperature"),
     *_SAMPLING_KEYS,
-    *("repetition_penalty", "frequency_penalty", "presence_penalty", "num_beams"),
+    *PENALTY_KEYS.values(),
+    "num_beams",
     *_BEAM_KEYS,
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -46,15 +50,10 @@ class RequestConfig:
     chat: bool
     images: tuple[Path, ...]
     max_new_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
+    sampling: dict[str, Any]  # Keywords of `jaxdecode.Request`, as are the penalties.
+    penalties: dict[str, Any]
     seed: int
     stop: tuple[str, ...]
-    repetition_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
     beams: BeamSettings | None
 
 
@@ -67,6 +66,7 @@ class Config:
     token_budget: int
     max_slots: int
     split_images: bool | None
+    order: dict[str, Any]  # The flags of `jaxdecode.Batcher` that reorder the filters.
     requests: tuple[RequestConfig, ...]
 
 
@@ -136,6 +136,7 @@ def parse_config(table: Table, folder: Path) -> Config:
         token_budget=table.integer("token_budget", 64),
         max_slots=table.integer("max_slots", 4),
         split_images=table.flag("split_images") if "split_images" in table else None,
+        order={name: table.flag(name, False) for name in ORDER_FLAGS},
         requests=tuple(_parse_request(r, i, folder) for i, r in enumerate(requests)),
     )
 
@@ -159,25 +160,25 @@ def _parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
     for path in images:
         if not os.path.isfile(path):
             raise table.error(f"there is no image file {path}.")
-    repetition_penalty = table.number("repetition_penalty", 1.0)
-    if repetition_penalty < 1e-6:  # The least that `apply_penalties` takes.
-        raise table.wrong("repetition_penalty", "at least 1e-6 (1 changes nothing)")
     return RequestConfig(
         prompt=_parse_prompt(table),
         chat=table.flag("chat", False),
         images=images,
         max_new_tokens=table.integer("max_new_tokens", 32),
-        temperature=table.number("temperature", 1.0, low=0),
-        top_k=table.integer("top_k", 0, low=-1),
-        top_p=table.number("top_p", 1.0, low=0, high=1),
-        min_p=table.number("min_p", 0.0, low=0, high=1),
+        sampling={name: _setting(table, name, limits) for name, limits in SAMPLING.items()},
+        penalties={
+            name: _setting(table, key, PENALTIES[name]) for name, key in PENALTY_KEYS.items()
+        },
         seed=table.integer("seed", position, low=0, high=_MAX_SEED),
         stop=table.strings("stop"),
-        repetition_penalty=repetition_penalty,
-        frequency_penalty=table.number("frequency_penalty", 0.0),
-        presence_penalty=table.number("presence_penalty", 0.0),
         beams=_parse_beams(table),
     )
+
+
+def _setting(table: Table, key: str, limits: Range) -> float:
+    if limits.is_integer:
+        return table.integer(key, int(limits.off), low=-1)  # Some engines write off as -1.
+    return table.number(key, limits.off, low=limits.low, high=limits.high)
 
 
 def _parse_prompt(table: Table) -> str | tuple[int, ...] | int:

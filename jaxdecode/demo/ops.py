@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import jaxdecode
+from jaxdecode.core.settings import ORDER_FLAGS, SAMPLING
 from jaxdecode.demo.errors import first_line, suggest
 from jaxdecode.demo.table import Table
 
@@ -30,7 +31,6 @@ OPS = (
     "top_logprobs",
     "verify_draft",
 )
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "min_p_first")
 _NOT_FROM_A_FILE = ("key", "implementation", "axis_name")
 _DIGITS = 4
 
@@ -61,7 +61,7 @@ def _read_call(table: Table, implementation: Any) -> tuple[str, dict[str, Any]]:
     keys = ["name", "seed"] if "key" in parameters else ["name"]
     for key, parameter in parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
-            keys += _SAMPLING_KEYS
+            keys += [*SAMPLING, *ORDER_FLAGS]
         elif key not in _NOT_FROM_A_FILE:
             keys.append(key)
     table.allow_only(keys)

@@ -67,6 +67,7 @@ def new_batcher(
         vocab_size=llama.vocab_size,
         encoder=encoder,
         max_stops=max(len(model.eos_ids), 1),
+        **config.order,
         decode_shape=budget > max(slots, _FREE_ROWS),
         implementation=implementation,
     )
@@ -101,13 +102,8 @@ class SampledRequests:
             job.ids,
             max_new_tokens=request.max_new_tokens,
             items=[(self._model.tokens_per_tile, tile) for tile in job.tiles],
-            temperature=request.temperature,
-            top_k=request.top_k,
-            top_p=request.top_p,
-            min_p=request.min_p,
-            repetition=request.repetition_penalty,
-            frequency=request.frequency_penalty,
-            presence=request.presence_penalty,
+            **request.sampling,
+            **request.penalties,
             seed=request.seed,
             eos_ids=self._model.eos_ids,
         )

@@ -65,7 +65,9 @@ class Table:
         if type(value) not in (int, float) or not abs(value) <= FLOAT32_MAX:
             raise self.wrong(key, "a finite number")
         if not low <= value <= high:
-            raise self.wrong(key, f"from {low} to {high}" if high < math.inf else f"at least {low}")
+            raise self.wrong(
+                key, f"from {low} to {high}" if high < math.inf else f"at least {low:g}"
+            )
         return float(value)
 
     def flag(self, key: str, default: bool | None = None) -> bool:

@@ -9,13 +9,20 @@ import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
-from jaxdecode.core.settings import Sampling, Settings, as_keywords, check_sampling
+from jaxdecode.core.settings import (
+    Penalties,
+    as_keywords,
+    check_penalties,
+    check_sampling,
+    suggests_keywords,
+)
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
 from jaxdecode.loops.rows import ban_eos, check_eos_ids, check_prefill, each_row
 from jaxdecode.loops.stopping import Finish, finish_reason
 from jaxdecode.ops.logprobs import logprobs
-from jaxdecode.ops.penalties import MIN_REPETITION, apply_penalties
+from jaxdecode.ops.penalties import apply_penalties
 from jaxdecode.ops.sample import sample
+from pallas_kernels.portable.settings import Sampling, Settings
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +49,7 @@ class Generation:
     processor_state: Any
 
 
+@suggests_keywords
 def generate(
     key: jax.Array,
     step_fn: StepFn,
@@ -83,14 +91,14 @@ def generate(
         min_new_tokens: int[B], the tokens that must come before an EOS, or before the end of a
             stop sequence. The token limit overrides it.
         prompt_tokens: int[B, P], padded with -1, for the repetition penalty.
-        repetition: As in `apply_penalties`. With all three None, no penalty is compiled in.
+        repetition: As in `apply_penalties`.
         frequency: As in `apply_penalties`.
         presence: As in `apply_penalties`.
         processor: `(own_state, logits[B, V], tokens[B, N], lengths[B]) -> (logits, own_state)`,
             called before each draw with the output so far.
         processor_state: The processor's first state.
         implementation: As in `sample`.
-        **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`.
+        **sampling: The settings of `sample`.
 
     Returns:
         A `Generation`. A row with bad logits or bad traced parameters finishes with
@@ -118,18 +126,16 @@ def generate(
         check.ints("token_limits", size if token_limits is None else token_limits, low=0),
         check.ints("min_new_tokens", min_new_tokens, low=0),
     )
-    lowest = {"repetition": MIN_REPETITION, "frequency": -np.inf, "presence": -np.inf}
-    penalties = {
-        name: check.reals(name, value, low=lowest[name])
-        for name, value in zip(lowest, (repetition, frequency, presence), strict=True)
-        if value is not None
-    }
+    given = {"repetition": repetition, "frequency": frequency, "presence": presence}
+    penalties = check_penalties(check, **given)
+    # Penalties that are off would only widen the logits to float32, which a processor can see.
+    widens = processor is not None and any(value is not None for value in given.values())
     sampler = _Sampler(
         check.keys("key", key),
         check.ints("prompt_tokens", () if prompt_tokens is None else prompt_tokens, "... P"),
-        penalties,
+        penalties if widens or jax.tree.leaves(penalties) else None,
         None if processor is None else Callback.of(check, "processor", processor),
-        check_sampling(check, logits.shape[-1], **sampling),
+        check_sampling(check, logits.shape[-1], sampling),
         size,
         check.choice("implementation", implementation, IMPLEMENTATIONS),
     )
@@ -158,7 +164,7 @@ class _Sampler:
 
     key: jax.Array
     prompt_tokens: jax.Array
-    penalties: dict[str, jax.Array]
+    penalties: Penalties | None
     processor: Callback | None
     settings: Settings
     max_new_tokens: int = dataclasses.field(metadata={"static": True})
@@ -168,8 +174,9 @@ class _Sampler:
         self, step: jax.Array, logits: jax.Array, output: _Output, rules: _Rules, own_state: Any
     ) -> tuple[_Output, jax.Array, Any]:
         """The longer output, the tokens to feed the model, and the processor's state."""
-        if self.penalties:
-            logits = apply_penalties(logits, self.prompt_tokens, output.tokens, **self.penalties)
+        if self.penalties is not None:
+            penalties = as_keywords(self.penalties)
+            logits = apply_penalties(logits, self.prompt_tokens, output.tokens, **penalties)
         logits = ban_eos(logits, rules.eos_ids, output.lengths < rules.min_new_tokens)
         if self.processor is not None:
             args = (own_state, logits, output.tokens, output.lengths)

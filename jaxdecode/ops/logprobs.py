@@ -9,11 +9,11 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import Implementation, choose
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.settings import Sampling, check_sampling
+from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
 from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
 from jaxdecode.ops.top_k import top_k
-from pallas_kernels.portable.settings import Settings
+from pallas_kernels.portable.settings import Sampling, Settings
 
 
 class TopLogprobs(NamedTuple):
@@ -23,6 +23,7 @@ class TopLogprobs(NamedTuple):
     tokens: jax.Array
 
 
+@suggests_keywords
 def filter_logits(
     logits: ArrayLike,
     *,
@@ -37,7 +38,7 @@ def filter_logits(
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. The result is
         split in the same way.
       implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
-      **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`.
+      **sampling: The settings of `sample`.
 
     Returns:
       float32 `[..., V]`. A row that `sample` would give -1 is all NaN.
@@ -52,6 +53,7 @@ def filter_logits(
     return _call(filter_rows, check, [logits], sampling, axis_name, implementation)
 
 
+@suggests_keywords
 def logprobs(
     logits: ArrayLike,
     tokens: ArrayLike,
@@ -69,7 +71,7 @@ def logprobs(
       tokens: `[...]`, one id per row.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
       implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
-      **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`.
+      **sampling: The settings of `sample`.
 
     Returns:
       float32 `[...]`. It is 0 for the padding token -1 and -inf for a token that was cut. It is
@@ -86,6 +88,7 @@ def logprobs(
     return _call(_logprobs, check, operands, sampling, axis_name, implementation)
 
 
+@suggests_keywords
 def top_logprobs(
     logits: ArrayLike,
     n: int,
@@ -101,7 +104,7 @@ def top_logprobs(
       n: How many, from 0 to V. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
       implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
-      **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`.
+      **sampling: The settings of `sample`.
 
     Returns:
       float32 `logprobs[..., n]` and int32 `tokens[..., n]`. A bad row gets NaN and -1.
@@ -129,7 +132,7 @@ def _call(
     size = operands[0].shape[-1] * shard_count(check.op, axis_name, operands[0])
     return op(
         *operands,
-        check_sampling(check, size, **sampling),
+        check_sampling(check, size, sampling),
         axis_name=axis_name,
         implementation=choose(op.name, implementation, operands[0], too_wide(*operands, **static)),
         **static,

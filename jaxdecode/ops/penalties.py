@@ -6,25 +6,27 @@ import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
+from jaxdecode.core.settings import Penalties, check_penalties, suggests_keywords
+from pallas_kernels.portable.fields import in_range
 
-# A positive logit is divided by the repetition penalty, which must therefore stay clear of 0.
-MIN_REPETITION = 1e-6
 _WORD_BITS = 32
 
 
+@suggests_keywords
 def apply_penalties(
     logits: ArrayLike,
     prompt_tokens: ArrayLike,
     output_tokens: ArrayLike,
     *,
-    repetition: ArrayLike = 1.0,
-    frequency: ArrayLike = 0.0,
-    presence: ArrayLike = 0.0,
+    repetition: ArrayLike | None = 1.0,
+    frequency: ArrayLike | None = 0.0,
+    presence: ArrayLike | None = 0.0,
 ) -> jax.Array:
     """Makes the tokens of a row's history less likely.
 
     The three penalties apply in the order below. Ids outside `[0, V)`, like the padding -1, are
-    ignored. The scratch is one int32 per logit, however long the history.
+    ignored. The scratch is one int32 per logit, however long the history. A penalty that is None,
+    or a Python number that turns it off, compiles to nothing.
 
     Args:
         logits: float[..., V].
@@ -49,9 +51,7 @@ def apply_penalties(
         check.logits("logits", logits),
         check.ints("prompt_tokens", prompt_tokens, "... P"),
         check.ints("output_tokens", output_tokens, "... N"),
-        check.reals("repetition", repetition, low=MIN_REPETITION),
-        check.reals("frequency", frequency),
-        check.reals("presence", presence),
+        check_penalties(check, repetition=repetition, frequency=frequency, presence=presence),
     )
 
 
@@ -114,25 +114,27 @@ def _add_at(row: jax.Array, ids: jax.Array, amounts: jax.Array | int) -> jax.Arr
 
 
 def _penalize_row(
-    logits: jax.Array,
-    prompt_tokens: jax.Array,
-    output_tokens: jax.Array,
-    repetition: jax.Array,
-    frequency: jax.Array,
-    presence: jax.Array,
+    logits: jax.Array, prompt_tokens: jax.Array, output_tokens: jax.Array, penalties: Penalties
 ) -> jax.Array:
     # One tally serves all three: bit 0 marks the prompt's ids, and the rest counts the output's.
     # Integers also add up the same in whatever order a GPU takes them.
     tally = jnp.zeros_like(logits, jnp.int32)
-    tally = tally.at[prompt_tokens].max(1, mode="drop", wrap_negative_indices=False)
+    if penalties.repetition is not None:
+        tally = tally.at[prompt_tokens].max(1, mode="drop", wrap_negative_indices=False)
     tally = _add_at(tally, output_tokens, 2)
     count = (tally >> 1).astype(jnp.float32)
 
     x = logits.astype(jnp.float32)
-    x = jnp.where(tally > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
-    x = jnp.where(count > 0, x - frequency * count - presence, x)
-    finite = jnp.isfinite(repetition) & jnp.isfinite(frequency) & jnp.isfinite(presence)
-    return jnp.where(finite & (repetition >= MIN_REPETITION), x, jnp.nan)
+    if penalties.repetition is not None:
+        # An infinite logit stays out of the product, where its gradient would be NaN.
+        seen = (tally > 0) & jnp.isfinite(x)
+        y = jnp.where(seen, x, 0.0)
+        x = jnp.where(seen, jnp.where(y > 0, y / penalties.repetition, y * penalties.repetition), x)
+    if penalties.frequency is not None:
+        x = jnp.where(count > 0, x - penalties.frequency * count, x)
+    if penalties.presence is not None:
+        x = jnp.where(count > 0, x - penalties.presence, x)
+    return jnp.where(in_range(penalties), x, jnp.nan)
 
 
 def _bias_row(logits: jax.Array, token_ids: jax.Array, bias: jax.Array) -> jax.Array:
@@ -154,6 +156,6 @@ def _mask_row(logits: jax.Array, bitmask: jax.Array) -> jax.Array:
     return jnp.where(bits.reshape(-1)[: len(logits)] == 1, logits, -jnp.inf)
 
 
-_apply_penalties = Op("apply_penalties", (1, 1, 1, 0, 0, 0), jax.vmap(_penalize_row))
+_apply_penalties = Op("apply_penalties", (1, 1, 1, 0), jax.vmap(_penalize_row))
 _apply_logit_bias = Op("apply_logit_bias", (1, 1, 1), jax.vmap(_bias_row))
 _apply_token_mask = Op("apply_token_mask", (1, 1), jax.vmap(_mask_row))

@@ -12,13 +12,14 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import Implementation
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.settings import check_sampling
+from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import AxisName, shard_count
 from jaxdecode.xla.row import map_rows
 from pallas_kernels.portable import noise, sampler
 from pallas_kernels.portable.settings import Settings
 
 
+@suggests_keywords
 def sample(
     key: jax.Array,
     logits: ArrayLike,
@@ -64,15 +65,9 @@ def sample(
     """
     check = Checks("sample")
     logits = check.logits("logits", logits)
-    settings = check_sampling(
-        check,
-        logits.shape[-1] * shard_count(check.op, axis_name, logits),
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        min_p_first=min_p_first,
-    )
+    size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    settings = check_sampling(check, size, given | {"min_p_first": min_p_first})
     keys = row_keys(check.keys("key", key), check.batch)
     return sample_rows(logits, keys, settings, axis_name=axis_name, implementation=implementation)
 

@@ -9,12 +9,12 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import Implementation, choose
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.settings import Sampling, check_sampling
+from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import WHOLE
 from jaxdecode.ops.logprobs import filter_rows
 from jaxdecode.ops.sample import row_keys, sample_rows
 from pallas_kernels.portable import noise
-from pallas_kernels.portable.settings import Settings
+from pallas_kernels.portable.settings import Sampling, Settings
 
 _KEY_STREAM, _COIN_STREAM = range(2)
 
@@ -26,6 +26,7 @@ class VerifiedDraft(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # Hides `tuple.count`.
 
 
+@suggests_keywords
 def verify_draft(
     key: jax.Array,
     target_logits: ArrayLike,
@@ -47,8 +48,7 @@ def verify_draft(
       draft_probs: `[..., n, V]`, the distributions that the draft was drawn from, after its own
         filters. None, which is cheaper, for a deterministic draft.
       implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
-      **sampling: `temperature`, `top_k`, `top_p`, `min_p` and `min_p_first`, as in `sample`: one
-        value for all the positions of a row.
+      **sampling: The settings of `sample`, with one value for all the positions of a row.
 
     Returns:
       int32 `tokens[..., n + 1]` and `count[...]`, which is from 1 to `n + 1`. A row whose chain
@@ -67,7 +67,7 @@ def verify_draft(
         raise check.error("target_logits", f"shape {logits.shape}", "[..., n + 1, V] with n >= 0")
     check.sizes["n"] = logits.shape[-2] - 1
     draft = check.ints("draft_tokens", draft_tokens, "... n")
-    settings = check_sampling(check, logits.shape[-1], **sampling)
+    settings = check_sampling(check, logits.shape[-1], sampling)
     operands = (logits, row_keys(check.keys("key", key), check.batch), draft, settings)
     implementation = choose(check.op, implementation, logits, too_wide(logits))
     if draft_probs is None:

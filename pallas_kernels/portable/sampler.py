@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.portable import noise
+from pallas_kernels.portable.fields import in_range
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
@@ -98,7 +99,7 @@ def renormalises(settings: Settings, size: int) -> jax.Array | bool:
 
 def _dispatch(row: Row, settings: Settings, greedy: Any, otherwise: Any, bad: Any) -> Any:
     """`greedy(best token)`, `otherwise(rule)` or `bad`, as suits the row."""
-    good = (row.top > -INF_KEY) & (row.top < INF_KEY) & settings.in_range()
+    good = (row.top > -INF_KEY) & (row.top < INF_KEY) & in_range(settings)
     if settings.greedy:
         return select(good, greedy(_best(row)), bad)
     result, k = bad, settings.limit(row.size)

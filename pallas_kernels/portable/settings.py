@@ -1,14 +1,33 @@
-"""The sampling settings, and what they mean for one row."""
+"""The sampling settings, and what they mean for one row.
+
+`Settings` is their one declaration. The checks of every op and loop, a batcher's slots and the
+demo's config keys are all derived from it.
+"""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.portable.fields import flag, per_row
 from pallas_kernels.portable.ranking import INT_MAX, MIN_FINITE_KEY, TINY, from_key, to_key
 
 # Keeps min-p inclusive for a token exactly on its threshold, when the logarithm rounds up.
 _LOG_SLACK = 1 + 2.0**-21
+
+_PerRow: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
+
+
+class Sampling(TypedDict, total=False):
+    """`Settings` as a caller writes them, for type checkers alone."""
+
+    temperature: _PerRow
+    top_k: _PerRow | None
+    top_p: _PerRow | None
+    min_p: _PerRow | None
+    min_p_first: bool
 
 
 @jax.tree_util.register_dataclass
@@ -19,21 +38,12 @@ class Settings:
     `greedy` stands for a temperature that is known to be 0 while tracing.
     """
 
-    temperature: jax.Array | None = None
-    top_k: jax.Array | None = None
-    top_p: jax.Array | None = None
-    min_p: jax.Array | None = None
-    min_p_first: bool = dataclasses.field(default=False, metadata={"static": True})
+    temperature: jax.Array | None = per_row(off=1.0, low=0.0)
+    top_k: jax.Array | None = per_row(off=0)
+    top_p: jax.Array | None = per_row(off=1.0, low=0, high=1)
+    min_p: jax.Array | None = per_row(off=0.0, low=0, high=1)
+    min_p_first: bool = flag("min_p", "top_p")
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
-
-    def in_range(self) -> jax.Array | bool:
-        valid: jax.Array | bool = True
-        if self.temperature is not None:
-            valid = (self.temperature >= 0) & (self.temperature < jnp.inf)
-        for share in (self.top_p, self.min_p):
-            if share is not None:
-                valid &= (share >= 0) & (share <= 1)
-        return valid
 
     def scale(self) -> jax.Array | float:
         """1 / temperature. It is finite and nonzero, so that it turns neither 0 nor -inf to NaN."""

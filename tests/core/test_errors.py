@@ -37,10 +37,12 @@ BAD_TYPES = [
     (lambda: jax.jit(jd.top_k)(X, 2), "k must be a Python int.*static_argnames"),
     (lambda: jd.sample(0, X), "key must be a PRNG key"),
     (lambda: jd.sample(KEY, X, top_k=0.9), "top_k must be of an integer dtype"),
-    (
-        lambda: jd.sample(KEY, X, temperature=None),
-        "temperature must be an array of numbers; got None",
-    ),
+    (lambda: jd.sample(KEY, X, temperature=None), "temperature must be a number: 0 for greedy"),
+    (lambda: jd.sample(KEY, X, topp=0.5), "sample: .* 'topp'. Did you mean 'top_p'"),
+    (lambda: jd.apply_penalties(X, [], [], presense=1), "apply_penalties: .* 'presence'"),
+    (lambda: jd.generate(KEY, None, None, X, repetiton=2), "generate: .* mean 'repetition'"),
+    (lambda: jd.Request([1], 1, minp=0.1), "Request: .* mean 'min_p'"),
+    (lambda: jd.Batcher(min_p_frist=True), "Batcher: .* mean 'min_p_first'"),
     (lambda: jd.sample(KEY, X, min_p_first=1), "min_p_first must be True or False"),
     (lambda: jd.filter_logits(X, temprature=1), "'temprature'. Did you mean 'temperature'"),
 ]

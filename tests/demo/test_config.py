@@ -29,7 +29,7 @@ class ConfigTest(DemoTestCase):
             ("a/b", "float32", 64, 4),
         )
         first, second = parsed.requests
-        self.assertEqual((first.temperature, first.chat, first.seed), (1, False, 0))
+        self.assertEqual((first.sampling["temperature"], first.chat, first.seed), (1, False, 0))
         self.assertEqual(second, dataclasses.replace(first, seed=1))
 
     def test_byte_order_mark_and_crlf(self):
@@ -59,7 +59,7 @@ class ConfigTest(DemoTestCase):
         ({"stop": "."}, "stop must be a list"),
         ({"stop": [""]}, "non-empty"),
         ({"images": ["absent.png"]}, "absent.png"),
-        ({"repetition_penalty": 0}, "repetition_penalty must be at least 1e-6"),
+        ({"repetition_penalty": 0}, "repetition_penalty must be at least 1e-06"),
         ({"prompt_ids": [1]}, "prompt or prompt_ids, not both"),
         ({"max_slots": 2}, "max_slots must come before the first [[request]]"),
         ({"length_penalty": 1}, "only with num_beams"),

@@ -225,6 +225,8 @@ class CompilationTest(parameterized.TestCase):
         program = jax.make_jaxpr(run)(tables)
         self.assertEqual([eqn.primitive.name for eqn in program.eqns].count("while"), 1)
         self.assertNotIn("apply_penalties", str(program))
+        off = jax.make_jaxpr(lambda t: run(t, repetition=1.0, presence=0))(tables)
+        self.assertEqual(str(off), str(program))
         self.assertIn("apply_penalties", str(jax.make_jaxpr(lambda t: run(t, presence=1))(tables)))
 
     @parameterized.parameters("Explicit", "shard_map")

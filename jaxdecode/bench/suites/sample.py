@@ -12,6 +12,7 @@ import numpy as np
 import jaxdecode
 from jaxdecode.bench import baselines, inputs, peers
 from jaxdecode.bench.case import Case, Inputs, Rival, Setup
+from jaxdecode.core.settings import SAMPLING
 
 TOP_K, TOP_P, MIN_P = 50, 0.9, 0.05
 LARGE_K = 1000
@@ -22,11 +23,10 @@ _CAKE_BATCHES = (1, 32, 128)
 
 
 def row_params(shape: tuple[int, ...], **setting: Any) -> dict[str, np.ndarray]:
-    """All four sampling parameters, one per row, so that they are traced as in a server."""
-    values = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | setting
+    """All the sampling settings, one per row, so that they are traced as in a server."""
     return {
-        name: np.full(shape, value, np.int32 if name == "top_k" else np.float32)
-        for name, value in values.items()
+        name: np.full(shape, setting.get(name, s.off), np.int32 if s.is_integer else np.float32)
+        for name, s in SAMPLING.items()
     }
 
 

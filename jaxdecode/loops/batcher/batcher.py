@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxdecode.core.checks import Checks
 from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
+from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.batcher.request import (
     ItemEncoder,
     Limits,
@@ -29,6 +30,7 @@ from jaxdecode.loops.batcher.slots import (
     run_step,
 )
 from jaxdecode.loops.stopping import Finish
+from pallas_kernels.portable.settings import Settings
 
 
 class TokenEvent(NamedTuple):
@@ -121,6 +123,7 @@ class Batcher:
         [(0, 4, <Finish.LENGTH: 3>)]
     """
 
+    @suggests_keywords
     def __init__(
         self,
         model_fn: ModelFn,
@@ -168,13 +171,13 @@ class Batcher:
             token_budget=token_budget,
             item_budget=item_budget,
             placeholder_id=placeholder_id,
-            min_p_first=check.flag("min_p_first", min_p_first),
             implementation=implementation,
         )
         self._decode_shape = check.flag("decode_shape", decode_shape) and max_slots <= token_budget
         self._encoder = encoder
         self._params, self._cache = params, cache
-        self._idle = idle_row(self._limits)
+        order = Settings(min_p_first=check.flag("min_p_first", min_p_first))
+        self._idle = idle_row(self._limits, order)
         self._slots = self._to_device(jax.tree.map(lambda x: np.stack([x] * max_slots), self._idle))
         self._free = list(reversed(range(max_slots)))
         self._running: dict[int, _Job] = {}  # By slot.

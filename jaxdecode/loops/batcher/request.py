@@ -1,7 +1,7 @@
 """A request to the batching loop, and the checks that turn it into a slot's row."""
 
 import dataclasses
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.settings import check_traced
+from jaxdecode.core.settings import PENALTIES, SAMPLING, Penalties, check_traced, suggests_keywords
 from jaxdecode.loops.batcher.slots import Slots
-from jaxdecode.ops.penalties import MIN_REPETITION
 from jaxdecode.ops.split_fuse import locate_items
+from pallas_kernels.portable.settings import Settings
 
 _MAX_SEED = 2**32 - 1  # Wider seeds would give other keys with jax_enable_x64 than without.
 
@@ -54,6 +54,9 @@ class Request:
     seed: int | jax.Array | None = None
     eos_ids: ArrayLike = ()
     stop: Sequence[ArrayLike] = ()
+
+
+Request.__init__ = suggests_keywords(Request.__init__)  # type: ignore[method-assign]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,8 +102,11 @@ class Limits(NamedTuple):
     placeholder_id: int  # -1 without an encoder.
 
 
-def idle_row(limits: Limits) -> Slots:
-    """The row of a slot with no request, which also gives every field's full shape."""
+def idle_row(limits: Limits, order: Settings) -> Slots:
+    """The row of a slot with no request, which also gives every field's full shape.
+
+    `order` has the flags that every slot shares.
+    """
     zero, check = np.zeros((), np.int32), Checks("Batcher")
     no_tokens = np.full(limits.max_len, -1, np.int32)
     no_items = np.zeros(limits.max_items, np.int32)
@@ -109,7 +115,7 @@ def idle_row(limits: Limits) -> Slots:
         prompt_len=zero,
         item_starts=no_items,
         item_lens=no_items,
-        **_settings(check, Request((), 1), default_seed=0),
+        **_settings(check, Request((), 1), order, default_seed=0),
         eos_ids=np.full(limits.max_stops, -1, np.int32),
         stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
         limit=zero,
@@ -145,7 +151,7 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
         prompt_len=np.int32(prompt.size),
         item_starts=item_starts,
         item_lens=item_lens,
-        **_settings(check, request, default_seed=request_id & _MAX_SEED),
+        **_settings(check, request, idle.sampling, default_seed=request_id & _MAX_SEED),
         eos_ids=eos_ids,
         stop=_stops(check, request.stop, limits),
         limit=np.int32(limit),
@@ -173,21 +179,19 @@ def _check_room(check: Checks, name: str, size: int, option: str, room: int) -> 
         raise check.error(name, f"a length of {size}", f"no longer than {option} = {room}")
 
 
-def _settings(check: Checks, request: Request, default_seed: int) -> dict[str, Any]:
+def _settings(
+    check: Checks, request: Request, order: Settings, default_seed: int
+) -> dict[str, Any]:
     """The fields of a row that decide its draws."""
 
-    def given(name: str) -> Any:
-        return jax.device_get(getattr(request, name))  # Ranges are checked on the host only.
+    def traced(names: Iterable[str]) -> dict[str, Any]:
+        # Ranges are checked on the host only.
+        return check_traced(check, jax.device_get({name: getattr(request, name) for name in names}))
 
     check.ints("max_new_tokens", request.max_new_tokens)  # Fixes the batch's shape as ().
-    names = "temperature", "top_k", "top_p", "min_p"
     settings = {
-        "sampling": check_traced(check, **{name: given(name) for name in names}),
-        "penalties": {
-            "repetition": check.reals("repetition", given("repetition"), low=MIN_REPETITION),
-            "frequency": check.reals("frequency", given("frequency")),
-            "presence": check.reals("presence", given("presence")),
-        },
+        "sampling": dataclasses.replace(order, **traced(SAMPLING)),
+        "penalties": Penalties(**traced(PENALTIES)),
         "key_data": _key_data(check, default_seed if request.seed is None else request.seed),
     }
     return jax.device_get(settings)

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 
 from jaxdecode.core.checks import Checks
 from jaxdecode.core.implementation import Implementation
+from jaxdecode.core.settings import Penalties, as_keywords
 from jaxdecode.loops.stopping import Finish, finish_reason
 from jaxdecode.ops.padding import rebuild_padding
 from jaxdecode.ops.penalties import apply_penalties
 from jaxdecode.ops.sample import sample
 from jaxdecode.ops.schedule import StepPlan, schedule_step
+from pallas_kernels.portable.settings import Settings
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +64,6 @@ class StepConfig(NamedTuple):
     token_budget: int
     item_budget: int | None
     placeholder_id: int
-    min_p_first: bool
     implementation: Implementation
 
 
@@ -74,8 +75,8 @@ class Slots(NamedTuple):
     item_starts: Any
     item_lens: Any
     key_data: Any
-    sampling: dict[str, Any]
-    penalties: dict[str, Any]
+    sampling: Settings  # Its flags are static, and the same for every slot.
+    penalties: Penalties
     eos_ids: Any
     stop: Any
     limit: Any
@@ -178,17 +179,12 @@ def _pack(
 
 
 def _draw(config: StepConfig, slots: Slots, samples: jax.Array, logits: jax.Array) -> jax.Array:
-    logits = apply_penalties(logits, slots.prompt, slots.output, **slots.penalties)
+    logits = apply_penalties(logits, slots.prompt, slots.output, **as_keywords(slots.penalties))
     keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key_data), slots.output_len)
     # Rows whose token is thrown away take the cheapest path.
-    sampling = slots.sampling | {"temperature": slots.sampling["temperature"] * samples}
-    return sample(
-        keys,
-        logits,
-        **sampling,
-        min_p_first=config.min_p_first,
-        implementation=config.implementation,
-    )
+    sampling = as_keywords(slots.sampling)
+    sampling["temperature"] = jnp.where(samples, sampling["temperature"], 0.0)
+    return sample(keys, logits, **sampling, implementation=config.implementation)
 
 
 def _advance(slots: Slots, plan: StepPlan, tokens: jax.Array) -> tuple[Slots, jax.Array]:
