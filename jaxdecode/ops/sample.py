@@ -29,6 +29,7 @@ def sample(
     top_p: ArrayLike | None = 1.0,
     min_p: ArrayLike | None = 0.0,
     min_p_first: bool = False,
+    top_p_first: bool = False,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
@@ -49,6 +50,8 @@ def sample(
         is below this. 1 is off.
       min_p: Keeps a token if its probability is at least this times the best one's. 0 is off.
       min_p_first: Applies min-p before top-k and top-p, as vLLM does. Static.
+      top_p_first: Measures top-p before top-k cuts, so that the survivors are the tokens that pass
+        both, as in FlashInfer's "joint" order. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
       implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
 
@@ -67,7 +70,8 @@ def sample(
     logits = check.logits("logits", logits)
     size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    settings = check_sampling(check, size, given | {"min_p_first": min_p_first})
+    order = {"min_p_first": min_p_first, "top_p_first": top_p_first}
+    settings = check_sampling(check, size, given | order)
     keys = row_keys(check.keys("key", key), check.batch)
     return sample_rows(logits, keys, settings, axis_name=axis_name, implementation=implementation)
 

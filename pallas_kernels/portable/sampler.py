@@ -15,6 +15,7 @@ its backend, decide how its token is drawn:
 A setting that is None adds no code.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -89,12 +90,14 @@ def cutoff(row: Row, settings: Settings) -> Cutoff:
 
 def renormalises(settings: Settings, size: int) -> jax.Array | bool:
     """Whether top-p is a share of what another filter leaves, and not of the whole row."""
-    if settings.top_p is None or (settings.top_k is None and not settings.min_p_first):
+    earlier = []
+    if settings.top_k is not None and not settings.top_p_first:
+        earlier.append(settings.limit(size) < INT_MAX)
+    if settings.min_p is not None and settings.min_p_first:
+        earlier.append(settings.min_p > 0)
+    if settings.top_p is None or not earlier:
         return False
-    after_another = settings.limit(size) < INT_MAX
-    if settings.min_p_first and settings.min_p is not None:
-        after_another |= settings.min_p > 0
-    return (settings.top_p < 1) & after_another
+    return (settings.top_p < 1) & functools.reduce(jnp.logical_or, earlier)
 
 
 def _dispatch(row: Row, settings: Settings, greedy: Any, otherwise: Any, bad: Any) -> Any:
@@ -130,7 +133,9 @@ class _Rule:
         self.floor = settings.floor(row.top)
         self.races, self.renormalises = k <= MAX_RACE, renormalises(settings, row.size)
         self.searches = settings.top_k is not None or settings.top_p is not None
-        self.groups: Groups = row.groups(wanted & ~(self.races | self.renormalises))
+        # A race needs no masses, unless its top-p is a share of the whole row.
+        skips_masses = (self.races & (not settings.top_p_first)) | self.renormalises
+        self.groups: Groups = row.groups(wanted & ~skips_masses)
         self.budget = self._share_of(self.groups.whole)
 
     def exact_cut(self, wanted: jax.Array) -> Any:
@@ -159,7 +164,8 @@ class _Rule:
 
     def _before_top_p(self) -> Goal:
         floor = self.floor if self.settings.min_p_first else jnp.int32(MIN_FINITE_KEY)
-        return Goal(self.k, jnp.float32(jnp.inf), floor)
+        k = jnp.int32(INT_MAX) if self.settings.top_p_first else self.k
+        return Goal(k, jnp.float32(jnp.inf), floor)
 
     def _nucleus_of(self, found: Any) -> Goal:
         floor = jnp.maximum(self.floor, found.cut.key)
@@ -187,6 +193,8 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
     everything, lowest = Cut.at(MIN_FINITE_KEY), Cut.at(rule.floor)
     if not rule.searches and settings.min_p is None:
         return _propose(row, key, jnp.int32(0), rule.groups.masses, everything)[0]
+    # If top-k comes first, a list of k tokens holds all that the other filters need.
+    races_at_once = row.listed and settings.top_k is not None and not settings.top_p_first
 
     def race(found: Any) -> _Proposal:
         def score(keys: jax.Array, ids: jax.Array) -> jax.Array:
@@ -198,7 +206,7 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
     def judge_exactly(proposal: _Proposal, wanted: jax.Array) -> tuple[Cut, _Proposal]:
         found = rule.exact_cut(wanted)
         proposal = proposal._replace(accepted=found.cut.keeps(proposal.key, proposal.token))
-        if settings.top_k is not None and not row.listed:
+        if settings.top_k is not None and not races_at_once:
             proposal = row.when(wanted & rule.races, lambda: race(found), proposal)
         return found.cut, proposal
 
@@ -228,7 +236,7 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
         return _Round(s.number + 1, borderline | (s.number + 1 >= MAX_ROUNDS), last)
 
     first = _Proposal(jnp.int32(-1), jnp.int32(ABSENT), ~rule.wanted)
-    if settings.top_k is not None and row.listed:
+    if races_at_once:
         first = row.when(rule.wanted & rule.races, lambda: race(rule.listed_cut()), first)
     start = _Round(jnp.int32(0), rule.races | rule.renormalises, first)
     return row.while_loop(lambda s: ~s.proposal.accepted, one_round, start).proposal.token

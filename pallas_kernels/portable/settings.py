@@ -28,6 +28,7 @@ class Sampling(TypedDict, total=False):
     top_p: _PerRow | None
     min_p: _PerRow | None
     min_p_first: bool
+    top_p_first: bool
 
 
 @jax.tree_util.register_dataclass
@@ -43,6 +44,7 @@ class Settings:
     top_p: jax.Array | None = per_row(off=1.0, low=0, high=1)
     min_p: jax.Array | None = per_row(off=0.0, low=0, high=1)
     min_p_first: bool = flag("min_p", "top_p")
+    top_p_first: bool = flag("top_p", "top_k")
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def scale(self) -> jax.Array | float:

@@ -43,6 +43,10 @@ def draws(x, **kw):
     return jaxdecode.sample(KEY, x, **SAMPLING, **kw), ()
 
 
+def reordered_draws(x, **kw):
+    return jaxdecode.sample(KEY, x, **SAMPLING, min_p_first=True, top_p_first=True, **kw), ()
+
+
 def distribution(x, **kw):
     def total(x):
         values = jaxdecode.logprobs(x, np.arange(12) * 100, temperature=2.0, min_p=1e-5, **kw)
@@ -78,7 +82,12 @@ def split(function, shards, x=LOGITS, **kw):
 class ShardedVocabularyTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{function.__name__}_{shards}", function, shards)
-        for function, usual in ((selections, (2, 8)), (draws, (2, 4, 8)), (distribution, (4,)))
+        for function, usual in (
+            (selections, (2, 8)),
+            (draws, (2, 4, 8)),
+            (reordered_draws, (2,)),
+            (distribution, (4,)),
+        )
         for shards in ((2, 4, 8) if FULL else usual)
     )
     def test_shard_map(self, function, shards):

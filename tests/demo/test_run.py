@@ -71,6 +71,17 @@ class SampledTest(DemoTestCase):
                 drawn = jaxdecode.sample(jax.random.fold_in(key, n), logits, **filters[i])
                 self.assertEqual(token, int(drawn), (i, n))
 
+    def test_top_p_first_reaches_the_sampler(self):
+        self.checkpoint()
+        # Of two hot tokens, the first holds over half of the pair's mass, but not of the row's.
+        request = greedy("abc", 8, temperature=100, top_k=2, top_p=0.5)
+        usual, joint = (
+            self.generate([request] * 2, top_p_first=first, **BUDGET).tokens
+            for first in (False, True)
+        )
+        self.assertEqual(usual, [expected("abc", 8)] * 2)
+        self.assertNotEqual(joint, usual)
+
     def test_eos_stops_and_limits(self):
         self.checkpoint(weights=weights_that_say("abcé.xy"), eos_token_id=EOS)
         stops = [[], ["y", "é."], ["ab"], ["b"]]

@@ -92,7 +92,7 @@ def random_requests(count):
     return requests
 
 
-def generated(requests):
+def generated(requests, **order):
     """Each request's `(tokens, finish)` from `generate`, which does no scheduling."""
     prompts = np.full((len(requests), MAX_LEN), -1, np.int32)
     history, stop = prompts.copy(), np.full((len(requests), 2, 2), -1)
@@ -125,6 +125,7 @@ def generated(requests):
         stop=stop,
         prompt_tokens=prompts,
         **{name: column(name) for name in names},
+        **order,
     )
     rows = zip(result.tokens.tolist(), result.lengths.tolist(), result.finish.tolist(), strict=True)
     return [(tokens[:length], finish) for tokens, length, finish in rows]
@@ -205,6 +206,13 @@ class BatcherTest(parameterized.TestCase):
         request = dataclasses.replace(self.requests[index], max_new_tokens=2)
         [(tokens, _)] = serve([request], implementation=implementation, **ONE_SLOT)
         self.assertEqual(tokens, self.expected[index][0][:2])
+
+    def test_the_order_of_the_filters(self):
+        requests = [dataclasses.replace(r, top_k=3, top_p=0.7, min_p=0.1) for r in self.requests]
+        order = {"min_p_first": True, "top_p_first": True}
+        results = serve(requests, **ONE_SLOT, **order)
+        self.assertEqual(results, generated(requests, **order))
+        self.assertNotEqual(results, generated(requests))
 
     def test_seeds(self):
         seeds = [None, None, 1, jax.random.key(1), jax.random.PRNGKey(1)]

@@ -33,6 +33,8 @@ class SampleTest(parameterized.TestCase):
         {"top_k": 400, "top_p": 0.6, "temperature": 3.0},
         {"top_p": 0.8, "min_p": 0.05},
         {"top_p": 0.8, "min_p": 0.05, "min_p_first": True},
+        {"top_k": 40, "top_p": 0.2, "top_p_first": True},
+        {"top_k": 300, "top_p": 0.9, "temperature": 3.0, "top_p_first": True},
     )
     def test_chi_square(self, **sampling):
         probs = oracle.probabilities(LOGITS, **sampling)

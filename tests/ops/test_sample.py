@@ -43,10 +43,35 @@ CASES = [
     ([0, 1], {"top_p": 1.5}, None),
     ([0, 1], {"min_p": -0.1}, None),
 ]
-MIN_P_FIRST_CASES = [
-    (Q, {"min_p": 0.4, "top_p": 0.6}, {0}),
-    (Q, {"min_p": 0.4, "top_p": 0.6, "top_k": 3}, {0}),
-]
+BOTH_FIRST = {"min_p_first": True, "top_p_first": True}
+# Each order of the filters, with its cases.
+ORDERS = {
+    "usual": ({}, CASES),
+    "min_p_first": (
+        {"min_p_first": True},
+        [
+            (Q, {"min_p": 0.4, "top_p": 0.6}, {0}),
+            (Q, {"min_p": 0.4, "top_p": 0.6, "top_k": 3}, {0}),
+        ],
+    ),
+    "top_p_first": (
+        {"top_p_first": True},
+        [
+            (P, {"top_k": 2, "top_p": 0.5}, {0, 1}),
+            (P, {"top_k": 3, "top_p": 0.5}, {0, 1}),
+            (P, {"top_k": 2, "top_p": 0.95}, {0, 1}),
+            (P, {"top_k": 3, "top_p": 0.75, "min_p": 0.6}, {0, 1}),
+        ],
+    ),
+    "both_first": (
+        BOTH_FIRST,
+        [
+            (P, {"top_k": 3, "top_p": 0.75, "min_p": 0.4}, {0, 1}),
+            (P, {"top_k": 2, "top_p": 0.5, "min_p": 0.4}, {0, 1}),
+            (P, {"top_k": 2, "top_p": 0.42, "min_p": 0.4}, {0}),
+        ],
+    ),
+}
 # One of each path through the sampler.
 MIXED = [
     {"top_k": 50, "top_p": 0.9, "temperature": 0.8},
@@ -111,19 +136,18 @@ class SurvivorsTest(parameterized.TestCase):
         if implementation != "xla":
             np.testing.assert_array_equal(tokens, run(logits, settings, "xla", **static)[1])
 
-    @each_implementation
-    def test_cases(self, implementation):
-        for cases, first in ((CASES, False), (MIN_P_FIRST_CASES, True)):
-            logits, settings, answers = map(list, zip(*cases, strict=True))
-            results = run(
-                np.stack(list(map(padded, logits))), settings, implementation, min_p_first=first
-            )
-            for filtered, token, sampling, answer in zip(*results, settings, answers, strict=True):
-                if answer is None:
-                    self.assertTrue(token == -1 and np.isnan(filtered).all(), sampling)
-                else:
-                    self.assertEqual(set(np.flatnonzero(filtered > -INF)), answer, sampling)
-                    self.assertIn(token, answer)
+    @parameterized.named_parameters(
+        (f"{order}_{name}", *ORDERS[order], name) for order in ORDERS for name in IMPLEMENTATIONS
+    )
+    def test_cases(self, order, cases, implementation):
+        logits, settings, answers = map(list, zip(*cases, strict=True))
+        results = run(np.stack(list(map(padded, logits))), settings, implementation, **order)
+        for filtered, token, sampling, answer in zip(*results, settings, answers, strict=True):
+            if answer is None:
+                self.assertTrue(token == -1 and np.isnan(filtered).all(), sampling)
+            else:
+                self.assertEqual(set(np.flatnonzero(filtered > -INF)), answer, sampling)
+                self.assertIn(token, answer)
 
     @each_implementation
     def test_every_path(self, implementation):
@@ -135,8 +159,8 @@ class SurvivorsTest(parameterized.TestCase):
         logits = awkward_logits(1, len(settings), width, dtype)
         self.assert_matches_oracle(logits, settings, implementation)
 
-    @parameterized.parameters(False, True)
-    def test_random_parameters(self, min_p_first):
+    @parameterized.named_parameters((name, order) for name, (order, _) in ORDERS.items())
+    def test_random_parameters(self, order):
         rng = np.random.default_rng(2)
         settings = [
             {
@@ -148,7 +172,7 @@ class SurvivorsTest(parameterized.TestCase):
             for _ in range(400)
         ]
         logits = awkward_logits(3, len(settings), WIDTH)
-        self.assert_matches_oracle(logits, settings, "xla", min_p_first=min_p_first)
+        self.assert_matches_oracle(logits, settings, "xla", **order)
 
     @each_implementation
     def test_tiny_temperature(self, implementation):

@@ -32,7 +32,7 @@ def settings_for(rows, width, seed):
         "temperature": np.float32(rng.choice([0.7, 1, 4], rows)),
         "top_k": np.int32(np.resize(rng.permutation(ks), rows)),
         "top_p": np.float32(rng.choice([1, 0.95, 0.5], rows)),
-        "min_p": np.float32(rng.choice([0, 0, 0, 1e-3], rows)),
+        "min_p": np.float32(rng.choice([0, 0, 1e-6, 1e-3], rows)),
     }
 
 
@@ -45,19 +45,25 @@ class Cases:
     implementation = "xla"
     seeds = 1
 
-    def check_survivors(self, width, dtype):
-        logits, how = logits_for(width, dtype), {"implementation": self.implementation}
+    def test_top_p_first(self):
+        self.check_survivors(49152, BF16, top_p_first=True)
+
+    def test_min_p_then_top_p_then_top_k(self):
+        self.check_survivors(49152, F32, min_p_first=True, top_p_first=True)
+
+    def check_survivors(self, width, dtype, **order):
+        logits, how = logits_for(width, dtype), {"implementation": self.implementation, **order}
         for seed in range(self.seeds):
             settings, key = settings_for(len(logits), width, seed), jax.random.key(seed)
             kept = np.asarray(jaxdecode.filter_logits(logits, **settings, **how)) > -np.inf
             tokens = np.asarray(jaxdecode.sample(key, logits, **settings, **how))
             for i, row in enumerate(wide(logits)):
-                own = {name: values[i].item() for name, values in settings.items()}
+                own = {name: values[i].item() for name, values in settings.items()} | order
                 row = np.where(abs(row) < np.finfo(np.float32).tiny, 0, row)
                 least, most = (sampling.survivors(row, **own, slack=s * TOLERANCE) for s in (-1, 1))
                 self.assertTrue((least <= kept[i]).all() and (kept[i] <= most).all(), (i, own))
                 self.assertTrue(tokens[i] >= 0 and kept[i, tokens[i]], (i, own))
-            expected = jaxdecode.sample(key, logits, **settings, implementation="xla")
+            expected = jaxdecode.sample(key, logits, **settings, **order, implementation="xla")
             np.testing.assert_array_equal(tokens, expected)
 
     def check_top_k(self, width, dtype, k):

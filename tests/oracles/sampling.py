@@ -5,7 +5,16 @@ import numpy as np
 from tests.oracles.selection import ranking
 
 
-def survivors(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, min_p_first=False, slack=0.0):
+def survivors(
+    logits,
+    temperature=1.0,
+    top_k=0,
+    top_p=1.0,
+    min_p=0.0,
+    min_p_first=False,
+    top_p_first=False,
+    slack=0.0,
+):
     """A mask. `slack` moves the top-p and min-p boundaries out, or in if it is negative."""
     logits = np.asarray(logits).astype(np.float64)
     order = ranking(logits)
@@ -17,10 +26,11 @@ def survivors(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, min_p_firs
         likely = weights >= min(min_p * (1 - slack), 1)
         if min_p_first:
             keep &= likely
+        measured = keep.copy()
         if top_k > 0:
             keep[top_k:] = False
         if top_p < 1:
-            mass = np.cumsum(weights * keep)
+            mass = np.cumsum(weights * (measured if top_p_first else keep))
             keep[1:] &= mass[:-1] / mass[-1] < top_p + slack
         keep &= likely
     keep[0] = True

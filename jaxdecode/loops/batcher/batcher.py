@@ -98,7 +98,8 @@ class Batcher:
         encoder: Needed for requests with items, such as images.
         max_stops: The most EOS ids, and the most stop sequences, in a request.
         max_stop_len: The most tokens in a stop sequence.
-        min_p_first: As for `sample`.
+        min_p_first: As for `sample`, for every request.
+        top_p_first: Likewise.
         decode_shape: Whether steps without a prefill run `max_slots` rows instead of
             `token_budget`, at the cost of a second compilation. It has no effect when
             `max_slots` is the larger.
@@ -139,6 +140,7 @@ class Batcher:
         max_stops: int = 8,
         max_stop_len: int = 16,
         min_p_first: bool = False,
+        top_p_first: bool = False,
         decode_shape: bool = True,
         implementation: Implementation = "auto",
     ) -> None:
@@ -176,7 +178,10 @@ class Batcher:
         self._decode_shape = check.flag("decode_shape", decode_shape) and max_slots <= token_budget
         self._encoder = encoder
         self._params, self._cache = params, cache
-        order = Settings(min_p_first=check.flag("min_p_first", min_p_first))
+        order = Settings(
+            min_p_first=check.flag("min_p_first", min_p_first),
+            top_p_first=check.flag("top_p_first", top_p_first),
+        )
         self._idle = idle_row(self._limits, order)
         self._slots = self._to_device(jax.tree.map(lambda x: np.stack([x] * max_slots), self._idle))
         self._free = list(reversed(range(max_slots)))
