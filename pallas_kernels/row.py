@@ -130,7 +130,7 @@ class KernelRow(Row):
             rest = jnp.where(self.maxima >= key, self.masses - self.peaks, self.masses)
             return total(jnp.minimum(rest, GROUP * self.weight(key)))
 
-        def guess(goal: Goal) -> jax.Array:
+        def guess(goal: Goal) -> tuple[jax.Array, jax.Array]:
             bound = None if self.order.mass is None else mass_below
             return threshold.guess(self.order, self.maxima, self.rows.groups, goal, bound)
 

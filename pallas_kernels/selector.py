@@ -7,10 +7,10 @@ To find the shortest prefix of the ranking that meets a goal (so many tokens, or
 3. If over 128 are listed, narrow the list to the 128 or fewer around the cut (`histogram.py`).
 4. Rank those finalists all against all (`ranks.py`), and read the cut off their prefix sums.
 
-If the list overflows, or the guess was too high, step 3's histograms run on the row itself, and
-step 2 is repeated on the bracket that they leave. Ties need no search: they are listed in order of
-id and weigh the same, so arithmetic says which of them the cut falls on. A selection therefore
-sweeps a row at most twice to list, and once for each byte of the key.
+If the list overflows or is likely to, or the guess was too high, step 3's histograms run on the row
+itself, and step 2 lists the range of values that they leave. Ties need no search: they are listed
+in order of id and weigh the same, so arithmetic says which of them the cut falls on. A selection
+therefore sweeps a row at most twice to list, and once for each byte of a logit.
 """
 
 from collections.abc import Callable
@@ -33,6 +33,8 @@ from pallas_kernels.tiles import THREADS, WORD, Ref, smallest
 # For k up to MAX_K, the list always holds the whole prefix. That is at worst k tokens up to the
 # slab where ties stop counting, that slab, and k better tokens after it.
 CAPACITY = 2 * MAX_K + WORD * THREADS
+# If more groups than this reach the threshold of a nucleus, a real row overflows the list.
+_CROWDED_GROUPS = 900
 _FETCHES = 8  # Loads that a thread has in flight when it fetches a list's values.
 
 
@@ -79,9 +81,9 @@ class Found(NamedTuple):
 
 
 class Selector:
-    """Selects from `rows`. `guess` gives a first threshold for a goal."""
+    """Selects from `rows`. `guess` is `threshold.guess`, given all but the goal."""
 
-    def __init__(self, rows: Rows, scratch: Scratch, guess: Callable[[Goal], jax.Array]) -> None:
+    def __init__(self, rows: Rows, scratch: Scratch, guess: Callable[[Goal], Any]) -> None:
         self.rows, self.order, self.scratch, self.guess = rows, rows.order, scratch, guess
 
     def find(self, goal: Goal, earlier: Found) -> Found:
@@ -154,7 +156,12 @@ class Selector:
             low = jnp.where(second | enough, bracket.low, floor)
             return bracket._replace(low=low, tokens=tokens), jnp.bool_(True), done
 
-        start = Bracket.from_top(order, self.guess(goal)), jnp.bool_(False), jnp.bool_(False)
+        low, groups = self.guess(goal)
+        # A list that overflows late has wasted a sweep. If that is likely, start at step 3.
+        by_mass = goal.mass < jnp.inf
+        crowded = (groups > _CROWDED_GROUPS) & (goal.tokens > jnp.where(by_mass, MAX_K, CAPACITY))
+        low = jnp.where(crowded & ~by_mass, floor, low)
+        start = Bracket.from_top(order, low), crowded, jnp.bool_(False)
         bracket, _, _ = lax.while_loop(lambda state: ~state[2], attempt, start)
         length = jnp.minimum(bracket.tokens, CAPACITY)
 

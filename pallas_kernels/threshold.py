@@ -42,8 +42,10 @@ def guess(
     groups: int,
     goal: Goal,
     mass_below: Callable[[jax.Array], jax.Array] | None = None,
-) -> jax.Array:
-    """A key that is sure to be low enough for a goal with a mass, and likely to be for any other.
+) -> tuple[jax.Array, jax.Array]:
+    """A threshold, and how many groups reach it.
+
+    It is sure to be low enough for a goal with a mass, and likely to be for any other.
 
     Args:
       order: How values rank.
@@ -97,7 +99,8 @@ def guess(
     start = _Search(
         floor, order.top + order.grain, total(maxima >= floor), jnp.float32(0), jnp.int32(0)
     )
-    return lax.while_loop(unsettled, probe, start).low
+    end = lax.while_loop(unsettled, probe, start)
+    return end.low, end.groups
 
 
 def _log2(count: jax.Array) -> jax.Array:

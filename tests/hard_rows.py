@@ -12,6 +12,7 @@ def hard_rows(width):
     def normal():
         return rng.normal(size=width)
 
+    spread, faint = (ids % 4096 < 128) | (ids % 128 == 5) | (ids > width - 900), rng.random(width)
     rows = {
         **{kind: inputs.logits(kind, (width,), "float32") for kind in inputs.KINDS},
         "all ties": np.full(width, -1.5),
@@ -25,6 +26,11 @@ def hard_rows(width):
         "mostly banned": np.where(rng.random(width) < 0.99, -np.inf, normal()),
         # Its heavy groups come last, so that a list overflows only at the end of the sweep.
         "late": np.where(ids > width - 9000, 0.1, -1) * abs(normal()) + (ids % 128 == 5),
+        # Top-k and then top-p each overflow the list, on ties that fill whole words of every slab.
+        "dense ties": np.where(spread, -0.5, np.where(faint < 0.04, -3 - 20 * faint, -8)),
+        "both zeros": np.where(rng.random(width) < 0.5, 0.0, -0.0),
+        "falling": np.linspace(8, -8, width),
     }
+    rows["dense ties"][0] = 1
     rows["mostly banned"][-1] = 0
     return {name: np.float32(row) for name, row in rows.items()}

@@ -1,6 +1,7 @@
 """`--compile-only`: each op beside its baselines, as compiled for an H100 that need not be here."""
 
 import dataclasses
+import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -53,7 +54,10 @@ def distinct_programs(cases: Iterable[Case]) -> Iterator[tuple[Case, str, Callab
 def describe(case: Case, name: str, fn: Callable[..., Any]) -> Row:
     program = compiled.describe(fn, *_arguments(case))
     figures = {figure: getattr(program, figure) for figure in _FIGURES}
-    figures["code"] = max(map(machine_code.size, program.kernels), default=None)
+    try:
+        figures["code"] = max(map(machine_code.size, program.kernels), default=None)
+    except (OSError, subprocess.CalledProcessError):  # XLA may have a `ptxas` that we cannot find.
+        figures["code"] = None
     figures["seconds"] = round(program.seconds, 1)
     return Row(case.name, case.batch, case.dtype, name, figures)
 

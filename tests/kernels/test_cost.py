@@ -39,5 +39,5 @@ class CostTest(parameterized.TestCase):
 
     @parameterized.parameters([(setting,) for setting in DEAREST])
     def test_worst(self, setting):
-        rows = [hard_rows(WIDTH)[name] for name in ("all ties", "around zero", "late")]
+        rows = [hard_rows(WIDTH)[name] for name in ("all ties", "dense ties", "late")]
         self.assertLessEqual(costs(self.log, "sample", rows, **setting)[-1].instructions, 150_000)

@@ -51,6 +51,18 @@ class SampleTest(parameterized.TestCase):
             probs = oracle.probabilities(logits, top_p=top_p)
             self.assertLess(oracle.chi_square_z(draw(2, logits, top_p=top_p), probs), LIMIT)
 
+    @parameterized.parameters({}, {"top_p": 0.6})
+    def test_groups_that_share_a_column(self, **sampling):
+        """Past 16,384 tokens, a draw picks a column of groups and then a group within it."""
+        ids = np.add.outer(np.add.outer([0, 16384, 32768], [0, 128]), [0, 1, 2]).ravel()
+        logits = np.full(33000, -np.inf, np.float32)
+        logits[ids] = LOGITS[: len(ids)] / 2
+        batch = jnp.tile(logits, (500, 1))
+        tokens = [jaxdecode.sample(jax.random.key(i), batch, **sampling) for i in range(12)]
+        self.assertLess(
+            oracle.chi_square_z(tokens, oracle.probabilities(logits, **sampling)), LIMIT
+        )
+
     def test_a_long_faint_tail_gets_its_share(self):
         # One token at 0, and 262,144 at -20.5: the race between their 2,049 groups, 60,000 times.
         masses = jnp.full(2049, 128 * np.exp(-20.5)).at[0].set(1.0)

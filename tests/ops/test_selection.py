@@ -26,7 +26,7 @@ def shapes(*usual):
 
 def settings_for(rows, width, seed):
     """Each k lies at a limit of a race, of the finalists or of the list. Rows take them in turn."""
-    ks = [1, 2, 50, 128, 129, 256, 257, 1024, 1025, 6145, 20000, width - 1, width]
+    ks = [1, 2, 50, 128, 129, 256, 257, 1024, 1025, 3000, 6144, 6145, 9000, 20000, width - 1, width]
     rng = np.random.default_rng([width, seed])
     return {
         "temperature": np.float32(rng.choice([0.7, 1, 4], rows)),
@@ -74,8 +74,8 @@ class Cases:
         np.testing.assert_array_equal(wide(got.values), wide(values))
 
     def check_beams(self, width, dtype, k):
-        logits = logits_for(width, dtype)[:-1].reshape(4, 3, width)
-        scores = np.tile(np.float32([0, -2, 0]), (4, 1))
+        logits = logits_for(width, dtype)[:-1].reshape(-1, 3, width)
+        scores = np.tile(np.float32([0, -2, 0]), (len(logits), 1))
         got = jaxdecode.beam_top_k(
             logits, scores, k, normalize=False, implementation=self.implementation
         )

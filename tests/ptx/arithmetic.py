@@ -24,6 +24,11 @@ def _wide(x):
     return x.astype(f"{x.dtype.kind}{2 * x.itemsize}")
 
 
+def _signed_zeros(extreme, negative):
+    """PTX ranks +0 above -0, where NumPy returns either."""
+    return lambda a, b: np.where(a == b, np.where(np.signbit(a) == negative, a, b), extreme(a, b))
+
+
 def _high(a, b):
     product = a.astype(object) * b.astype(object) if a.itemsize == 8 else _wide(a) * b
     return (product >> 8 * a.itemsize).astype(a.dtype)
@@ -112,10 +117,10 @@ _OPERATIONS = {
     "ex2.approx.ftz": (lambda a: _flush(np.exp2(_flush(a))), "T"),
     "ex2.approx": (np.exp2, "T"),
     "rcp.approx": (np.reciprocal, "T"),
-    "max": (np.fmax, "TT"),
-    "min": (np.fmin, "TT"),
-    "max.NaN": (np.maximum, "TT"),
-    "min.NaN": (np.minimum, "TT"),
+    "max": (_signed_zeros(np.fmax, False), "TT"),
+    "min": (_signed_zeros(np.fmin, True), "TT"),
+    "max.NaN": (_signed_zeros(np.maximum, False), "TT"),
+    "min.NaN": (_signed_zeros(np.minimum, True), "TT"),
     "shl": (_shift(operator.lshift), "TU"),
     "shr": (_shift(operator.rshift), "TU"),
     "shf.l.wrap": (lambda a, b, n: (_pair(a, b) << (n & 31) >> 32).astype(_U32), "TTU"),

@@ -31,6 +31,8 @@ SETTINGS = [
 # Two searches of the whole row; and rejection sampling that runs out of rounds, then one search.
 DEAREST = [
     {"top_k": 20000, "top_p": 0.5},
+    {"top_k": 6000, "top_p": 0.9},
+    {"top_k": 100000, "top_p": 0.5},
     {"top_k": 150000, "top_p": 0.99},
     {"temperature": 50, "top_p": 0.02},
 ]
