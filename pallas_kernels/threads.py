@@ -41,7 +41,7 @@ def gather_run(ref: Ref, *start: jax.Array, length: int, step: int) -> jax.Array
     A load takes `step` of them, so every start must be aligned to that many.
     """
     if inline.interpreting.value:
-        return ref[...][(*start[:-1], start[-1] + jnp.arange(length)[:, None])]
+        return ref[...][(*start[:-1], start[-1][None] + jnp.arange(length)[:, None])]
 
     def load(ref: ir.Value, *start: mgpu.FragmentedArray) -> Iterator[ir.Value]:
         *outer, first = (_offsets(index)[0] for index in start)
@@ -77,9 +77,9 @@ def scatter_bits(ref: Ref, start: jax.Array, word: jax.Array, first: jax.Array) 
     [size] = ref.shape
     if inline.interpreting.value:
         bits = jnp.arange(WORD)[:, None]
-        is_set = (word >> bits) & 1
-        index = start + is_set.cumsum(0) - 1
-        return scatter(ref, index, first + bits, (is_set == 1) & (index >= 0))
+        is_set = (word[None] >> bits) & 1
+        index = start[None] + is_set.cumsum(0) - 1
+        return scatter(ref, index, first[None] + bits, (is_set == 1) & (index >= 0))
 
     def store(ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
         [start], [word], [first] = map(inline.own, arrays)

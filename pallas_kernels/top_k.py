@@ -4,6 +4,7 @@ The logits are read once. Selection reads the summary, and up to about k groups 
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,19 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import intrinsics, threads, threshold, tiles
 from pallas_kernels.order import Order
-from pallas_kernels.portable.ranking import ABSENT, INF_KEY, to_key
+from pallas_kernels.portable.ranking import ABSENT, INF_KEY, flushed, to_key
 from pallas_kernels.selector import Scratch, Selector
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.sweep import Rows
 from pallas_kernels.tiles import THREADS, Ref, largest
 
 
-def top_k(x: jax.Array, *, k: int) -> tuple[jax.Array, jax.Array]:
+class _FlushedRows(Rows):
+    def score(self, segment: Any, values: jax.Array) -> jax.Array:
+        return flushed(values)
+
+
+def top_k(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
     x = tiles.at_least_a_block(x, -jnp.inf)  # Padding loses every tie, by its id.
     [maxima] = summarise(x)
 
@@ -29,8 +35,11 @@ def top_k(x: jax.Array, *, k: int) -> tuple[jax.Array, jax.Array]:
             threads.scatter(values.at[row], rank, found.astype(values.dtype), where)
             threads.scatter(indices.at[row], rank, ids, where)
 
-        keys = to_key(load_summary(maxima, row))
-        rows = Rows(x, maxima, row, Order(x.dtype, largest(keys)), scratch)
+        summary = load_summary(maxima, row)
+        keys = to_key(flushed(summary) if flush else summary)
+        rows = (_FlushedRows if flush else Rows)(
+            x, maxima, row, Order(x.dtype, largest(keys)), scratch
+        )
         keys = jnp.where(intrinsics.positions(rows.height) < rows.groups, keys, ABSENT)
         guess = functools.partial(threshold.guess, rows.order, keys, rows.groups)
         Selector(rows, scratch, guess).best(k, -INF_KEY, write)

@@ -1,8 +1,6 @@
-"""Gives the tests eight CPU devices, and decides which of them run, and how."""
+"""Gives the tests eight CPU devices, strict flags and a shared compilation cache."""
 
-import fnmatch
 import os
-from pathlib import Path
 
 import jax
 import pytest
@@ -10,41 +8,48 @@ import pytest
 from tests import KERNELS_SUPPORTED
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Code that passes these passes without them. The variables reach subprocesses too.
+for flag, value in {
+    "jax_numpy_rank_promotion": "raise",
+    "jax_numpy_dtype_promotion": "strict",
+}.items():
+    jax.config.update(flag, value)
+    os.environ[flag.upper()] = value
 # On a GPU: leave memory for the other workers, and multiply in float32, as the oracles expect.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-SLOW = [
-    line for line in Path(__file__).with_name("slow.txt").read_text().splitlines() if "::" in line
-]
 # These depend on the code that XLA generates, or on its speed. The rest compile faster without it.
 OPTIMISED = (
-    "compiled",
-    "demo_real_models",
-    "distribution",
-    "ptx",
-    "sample",
-    "top_k",
-    "min_p",
-    "selection",
-    "cost",
-    "threads",
-    "bench",
+    "bench/*",
+    "kernels/*",
+    "xla/*",
+    "cli/test_bench.py",
+    "demo/test_real_models.py",
+    "ops/test_*top_k.py",
+    "ops/test_distribution.py",
+    "ops/test_min_p.py",
+    "ops/test_sample.py",
+    "ops/test_selection.py",
+    "tests/test_setups.py",
 )
+
+
+def pytest_configure(config):
+    """Tests that compile the same program share it, across workers and from run to run."""
+    if cache := getattr(config, "cache", None):
+        jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(autouse=True, scope="module")
 def optimisation(request):
-    optimised = request.path.stem.removeprefix("test_") in OPTIMISED
+    optimised = any(map(request.path.match, OPTIMISED))
     jax.config.update("jax_disable_most_optimizations", not optimised)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    if os.getenv("JAXDECODE_TEST_FULL") != "1":
-        slow = [i for i in items if any(fnmatch.fnmatch(i.nodeid, f"*/{p}") for p in SLOW)]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if item not in slow]
+def pytest_collection_modifyitems(items):
     for item in items:
         # A parameterized case runs a kernel when its name ends in the implementation.
         if item.name.endswith(("_interpret", "_pallas")):

@@ -32,7 +32,7 @@ def filter_by_sorting(logits: jax.Array, params: Params) -> jax.Array:
     scaled = _scale(logits, params)
     ranked = -jnp.sort(-scaled, stable=False)
     k = params["top_k"][:, None]
-    ranked = jnp.where((jnp.arange(ranked.shape[-1]) < k) | (k <= 0), ranked, -jnp.inf)
+    ranked = jnp.where((jnp.arange(ranked.shape[-1])[None] < k) | (k <= 0), ranked, -jnp.inf)
     kept = _within_top_p(ranked, params) & (ranked > -jnp.inf)
     threshold = jnp.where(kept, ranked, jnp.inf).min(-1, keepdims=True)
     return jnp.where(scaled >= threshold, scaled, -jnp.inf)
@@ -69,7 +69,8 @@ def top_logprobs(logits: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
 
 
 def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
-    return jnp.where(probs >= min_p[:, None] * probs.max(-1, keepdims=True), probs, 0)
+    wide = probs.astype(jnp.float32)
+    return jnp.where(wide >= min_p[:, None] * wide.max(-1, keepdims=True), probs, 0)
 
 
 def rebuild_padding(packed: jax.Array, seq_lens: jax.Array) -> jax.Array:

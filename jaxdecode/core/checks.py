@@ -44,6 +44,15 @@ class Checks:
         """An array of any dtype. `shape` may end in `*`, for any further axes."""
         return _on_device(self._shaped(name, value, shape))
 
+    def data(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
+        """`array`, for values that the op returns. JAX would silently wrap a wide integer."""
+        x = self._shaped(name, value, shape)
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        if dtype != x.dtype and x.dtype.kind in "iu" and (wrapped := x[x.astype(dtype) != x]).size:
+            need = f"integers that fit in {dtype}, unless jax_enable_x64 is on"
+            raise self.error(name, str(wrapped[0]), need)
+        return _on_device(x)
+
     def floats(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
         """A float32, bfloat16 or float16 array. float64, and NumPy's int64, become float32."""
         x = self._shaped(name, value, shape)
@@ -147,6 +156,8 @@ class Checks:
                 x = jnp.asarray(value) if on_device else np.asarray(value)
             except (TypeError, ValueError):
                 raise self.type_error(name, "a ragged or mixed sequence", "an array") from None
+            except OverflowError as error:  # A wide integer, in a list beside a JAX array.
+                raise self.error(name, str(error), "integers that fit in its dtype") from None
             if x.dtype.kind in "OSU":
                 raise self.type_error(name, f"{value!r:.40}", "an array of numbers")
         if not self._bind(x.shape, shape.split()):

@@ -8,7 +8,11 @@ import jax
 
 
 def register_types(candidates: Iterable[object], prefix: str) -> None:
-    """Registers the pytree types among `candidates`. Saved programs hold their names."""
+    """Registers the pytree types among `candidates`. Saved programs hold their names.
+
+    They also hold the fields by position. For those programs to keep loading, a type may only gain
+    fields at its end, with a default of None.
+    """
     for cls in candidates:
         if not isinstance(cls, type):
             continue

@@ -17,6 +17,7 @@ from jaxdecode.core.settings import (
     suggests_keywords,
 )
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
+from jaxdecode.loops.carry import while_loop
 from jaxdecode.loops.rows import ban_eos, check_eos_ids, check_prefill, each_row
 from jaxdecode.loops.stopping import Finish, finish_reason
 from jaxdecode.ops.logprobs import logprobs
@@ -223,7 +224,7 @@ def _generate(
 
     # With the first draw outside it, the loop ends on a draw, and carries no logits.
     start = (jnp.int32(1), state, *sampler.draw(jnp.int32(0), logits, empty, rules, own_state))
-    _, state, output, _, own_state = jax.lax.while_loop(any_running, advance, start)
+    _, state, output, _, own_state = while_loop(any_running, advance, start)
     return Generation(**output._asdict(), state=state, processor_state=own_state)
 
 
@@ -233,16 +234,18 @@ def _append(
     """Adds a token to one row, unless it has finished. Also returns the token to feed it."""
     running = row.finish == Finish.RUNNING.value
     drew = running & (token >= 0)
-    here = drew & (jnp.arange(len(row.tokens)) == row.lengths)
+    here = drew & (jnp.arange(len(row.tokens), dtype=jnp.int32) == row.lengths)
     tokens = jnp.where(here, token, row.tokens)
     reason = finish_reason(
         tokens[None],
         row.lengths[None] + 1,
-        eos_ids=rules.eos_ids,
+        eos_ids=rules.eos_ids[None],
         stop=rules.stop[None],
         limits=rules.limits,
         min_new_tokens=rules.min_new_tokens,
     )
     finish = jnp.where(running, reason[0], row.finish)
-    row = _Output(tokens, row.lengths + drew, jnp.where(here, logprob, row.logprobs), finish)
+    row = _Output(
+        tokens, row.lengths + jnp.int32(drew), jnp.where(here, logprob, row.logprobs), finish
+    )
     return row, jnp.where(finish == Finish.RUNNING.value, token, 0)

@@ -44,10 +44,12 @@ def ban_eos(logits: jax.Array, eos_ids: jax.Array, too_short: jax.Array) -> jax.
     """Bans `eos_ids[rows, E]` in the rows that are `too_short`, by writing those entries alone."""
     if not eos_ids.size:
         return logits
-    rows = jnp.arange(len(logits))[:, None]
+    ids = jnp.where(too_short[:, None], eos_ids, -1)
+    # The two indices must be sharded alike.
+    rows = jnp.zeros_like(ids) + jnp.arange(len(logits), dtype=jnp.int32)[:, None]
     sharding = jax.typeof(logits).sharding
     # Adding, where setting would do, keeps a NaN or +inf visible.
-    return logits.at[rows, jnp.where(too_short[:, None], eos_ids, -1)].add(
+    return logits.at[rows, ids].add(
         -jnp.inf,
         mode="drop",
         wrap_negative_indices=False,

@@ -46,7 +46,7 @@ def finish_reason(
         tokens: int32[rows, N], each row's output, with the newest at `lengths - 1`. A failed
             draw is written there as -1. Whatever lies beyond is never read.
         lengths: int32[rows], counting the newest token. A row of length 0 reports ERROR.
-        eos_ids: int32[E] or int32[rows, E], padded with -1.
+        eos_ids: int32[rows, E], padded with -1.
         stop: int32[rows, S, L], padded with -1 at either end. S or L may be 0.
         limits: int32[rows] or a scalar, the most tokens that a row may hold.
         min_new_tokens: A stop sequence counts only once the row is longer than this.
@@ -67,7 +67,7 @@ def finish_reason(
 
 def _ends_with_any(tokens: jax.Array, lengths: jax.Array, stop: jax.Array) -> jax.Array:
     used = stop >= 0
-    ids_after = used.sum(-1, keepdims=True) - used.cumsum(-1)
+    ids_after = used.sum(-1, jnp.int32, keepdims=True) - used.cumsum(-1, jnp.int32)
     matches = _from_the_end(tokens, lengths, ids_after) == stop
     return ((matches | ~used).all(-1) & used.any(-1)).any(-1)
 

@@ -15,6 +15,8 @@ from pallas_kernels.portable.ranking import Cut, logit_key
 from pallas_kernels.portable.sampler import Cutoff
 from pallas_kernels.portable.settings import Settings
 
+_NO_WEIGHT = -104.0  # exp of anything lower is 0 in float32.
+
 
 def scaled_logits(
     cutoff: Cutoff, settings: Settings, logits: jax.Array, ids: jax.Array
@@ -23,9 +25,12 @@ def scaled_logits(
     top = cutoff.top[:, None]
     cut = Cut(cutoff.cut.key[:, None], cutoff.cut.last[:, None])
     kept = cut.keeps(logit_key(jax.lax.stop_gradient(logits)), ids) & ~jnp.isnan(top)
-    # Masked before the product too, or a banned token would put NaN in the gradient.
-    below = jnp.where(kept, logits.astype(jnp.float32) - top, 0.0)
-    scaled = below * jnp.asarray(settings.scale(), jnp.float32)[..., None]
+    below = logits.astype(jnp.float32) - top
+    scale = jnp.asarray(settings.scale(), jnp.float32).reshape(-1, 1)
+    # Masked before the product too, or a banned token would put NaN in the gradient. So would one
+    # whose product overflows, as a mask of `finfo.min` does.
+    kept &= jax.lax.stop_gradient(below * scale) > -jnp.inf
+    scaled = jnp.where(kept, below, 0.0) * scale
     return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
 
 
@@ -41,14 +46,15 @@ def _differentiable(
     vocabulary: Vocabulary,
 ) -> Cutoff:
     """The maximum and the mass as functions of the logits, with the survivors held fixed."""
-    ids = vocabulary.ids(logits.shape[-1])
+    ids = vocabulary.ids(logits.shape[-1])[None]
     is_top = scaled_logits(known, Settings(), logits, ids) == 0
     # Zero, with the gradient of the mean of the logits that tie for best.
     excess = jnp.where(is_top, logits.astype(jnp.float32) - known.top[:, None], 0.0).sum(-1)
     ties = vocabulary.sum(is_top.sum(-1, dtype=jnp.float32))
     known = known._replace(top=known.top + vocabulary.sum(excess) / jnp.maximum(ties, 1))
     scaled = scaled_logits(known, settings, logits, ids)
-    weights = jnp.exp(jnp.where(jnp.isnan(scaled), -jnp.inf, scaled))
+    # The tangent of a very low logit can overflow, and its weight of 0 would turn that to NaN.
+    weights = jnp.exp(jnp.where(scaled > _NO_WEIGHT, scaled, -jnp.inf))
     return known._replace(mass=vocabulary.sum(weights.sum(-1)))
 
 

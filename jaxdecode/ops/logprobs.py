@@ -12,7 +12,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
 from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
-from jaxdecode.ops.top_k import top_k
+from jaxdecode.ops.top_k import largest
 from pallas_kernels.portable.settings import Sampling, Settings
 
 
@@ -143,7 +143,7 @@ def _filter_rows(
     logits: jax.Array, settings: Settings, *, vocabulary: Vocabulary = WHOLE, **static: Any
 ) -> jax.Array:
     cutoff = find_cutoff(logits, settings, axis_name=vocabulary.axis_name, **static)
-    return scaled_logits(cutoff, settings, logits, vocabulary.ids(logits.shape[-1]))
+    return scaled_logits(cutoff, settings, logits, vocabulary.ids(logits.shape[-1])[None])
 
 
 def _normalised(
@@ -179,9 +179,7 @@ def _logprob_rows(
 def _top_rows(
     logits: jax.Array, settings: Settings, *, k: int, vocabulary: Vocabulary = WHOLE, **static: Any
 ) -> TopLogprobs:
-    values, ids = top_k(
-        logits, k, axis_name=vocabulary.axis_name, implementation=static["implementation"]
-    )
+    values, ids = largest(logits, k, flush=True, axis_name=vocabulary.axis_name, **static)
     result = _normalised(logits, values, ids, settings, vocabulary=vocabulary, **static)
     return TopLogprobs(result, jnp.where(result > -jnp.inf, ids, -1))
 

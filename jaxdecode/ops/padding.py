@@ -56,7 +56,7 @@ def rebuild_padding(
       [[2.0], [0.0], [3.0]]
     """
     check = Checks("rebuild_padding")
-    packed = check.array("packed", packed, "T D")
+    packed = check.data("packed", packed, "T D")
     seq_lens = _check_lengths(check, seq_lens, capacity=packed.shape[0])
     return _rebuild_padding(packed, seq_lens, implementation=_narrow(packed, implementation))
 
@@ -86,7 +86,7 @@ def remove_padding(
       ([1, 2, 3, 0], [0, 0, 1, -1], [0, 1, 0, 0])
     """
     check = Checks("remove_padding")
-    padded = check.array("padded", padded, "B L *")
+    padded = check.data("padded", padded, "B L *")
     batch, length = padded.shape[:2]
     _check_rows(check, "padded", batch * length)
     capacity = batch * length if capacity is None else check.static_int("capacity", capacity)
@@ -117,7 +117,7 @@ def restore_padding(
       [[1, 2, 0], [3, 0, 0]]
     """
     check = Checks("restore_padding")
-    packed = check.array("packed", packed, "T *")
+    packed = check.data("packed", packed, "T *")
     max_len = check.static_int("max_len", max_len)
     seq_lens = _check_lengths(check, seq_lens, longest=max_len, capacity=packed.shape[0])
     _check_rows(check, "max_len", seq_lens.shape[0] * max_len)
@@ -189,8 +189,8 @@ def _remove_rows(
     slots = (
         jax.vmap(lambda b: jnp.searchsorted(b, token, "right", method="scan_unrolled"))(bounds) - 1
     )
-    used = token < bounds[:, -1:]
-    positions = jnp.where(used, token - jnp.take_along_axis(bounds, slots, axis=1), 0)
+    used = token[None] < bounds[:, -1:]
+    positions = jnp.where(used, token[None] - jnp.take_along_axis(bounds, slots, axis=1), 0)
     values = gather_rows(
         padded.reshape(rows, batch * length, math.prod(features)),
         jnp.where(used, slots * length + positions, EMPTY),
@@ -212,7 +212,7 @@ def _restore_rows(
     batch = seq_lens.shape[1]
     last = last_row(seq_lens, _ends(seq_lens, tokens), tokens)[..., None]
     lengths = seq_lens[..., None]
-    position = jnp.arange(max_len, dtype=jnp.int32)
+    position = jnp.arange(max_len, dtype=jnp.int32)[None, None]
     index = jnp.where(position < lengths, last + 1 - lengths + position, EMPTY)
     index = jnp.where((last == BAD) | (lengths > max_len), BAD, index)
     values = gather_rows(

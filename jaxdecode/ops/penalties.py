@@ -152,7 +152,7 @@ def _bias_row(logits: jax.Array, token_ids: jax.Array, bias: jax.Array) -> jax.A
 
 
 def _mask_row(logits: jax.Array, bitmask: jax.Array) -> jax.Array:
-    bits = bitmask[:, None] >> jnp.arange(_WORD_BITS, dtype=bitmask.dtype) & 1
+    bits = bitmask[:, None] >> jnp.arange(_WORD_BITS, dtype=bitmask.dtype)[None] & 1
     return jnp.where(bits.reshape(-1)[: len(logits)] == 1, logits, -jnp.inf)
 
 

@@ -137,7 +137,7 @@ def _plan(
 
     seq_lens += _prefill_chunks(
         _Prefills(prefilling, arrival, prompt_lens, past_lens, least, items),
-        token_budget - seq_lens.sum(dtype=jnp.int32),
+        token_budget - _total(seq_lens),
         item_budget,
         policy,
     )
@@ -154,6 +154,10 @@ def _plan(
     )
 
 
+def _total(x: jax.Array) -> jax.Array:
+    return x.sum(dtype=jnp.int32)  # Not int64, under x64.
+
+
 def _first(arrival: jax.Array, among: jax.Array) -> jax.Array:
     """The slot that arrived first, of those marked."""
     return jnp.argmax(among & (arrival == arrival.min(where=among, initial=INT32_MAX)))
@@ -161,14 +165,14 @@ def _first(arrival: jax.Array, among: jax.Array) -> jax.Array:
 
 def _longest_waiting(waited: jax.Array, among: jax.Array, room: jax.Array) -> jax.Array:
     """Marks up to `room` slots. Waits take few distinct values, so this is cheaper than a sort."""
-    wanted = jnp.minimum(room, among.sum(dtype=jnp.int32))
+    wanted = jnp.minimum(room, _total(among))
 
     def add_longest(chosen: jax.Array) -> jax.Array:
         rest = among & ~chosen
         longest = rest & (waited == waited.max(where=rest, initial=0))
-        return chosen | (longest & (longest.cumsum() <= wanted - chosen.sum()))
+        return chosen | (longest & (longest.cumsum(dtype=jnp.int32) <= wanted - _total(chosen)))
 
-    return jax.lax.while_loop(lambda c: c.sum() < wanted, add_longest, jnp.zeros_like(among))
+    return jax.lax.while_loop(lambda c: _total(c) < wanted, add_longest, jnp.zeros_like(among))
 
 
 class _Prefills(NamedTuple):
@@ -188,7 +192,7 @@ def _prefill_chunks(
 
     def fitting(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
         lens, items_left = carry
-        fits = (prefills.least <= token_budget - lens.sum()) & ((items_left > 0) | ~at_item)
+        fits = (prefills.least <= token_budget - _total(lens)) & ((items_left > 0) | ~at_item)
         return prefills.active & (lens == 0) & fits
 
     def add_chunk(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -199,7 +203,7 @@ def _prefill_chunks(
         # The first item beyond the item budget ends the prompt, as far as this step goes.
         barred = begun + jnp.minimum(items_left, items.starts.size - 1 - begun)
         limit = jnp.minimum(prefills.prompt_lens[slot], items.starts[barred])
-        end = cut(items, limit, start, token_budget - lens.sum(dtype=jnp.int32), policy)
+        end = cut(items, limit, start, token_budget - _total(lens), policy)
         return lens.at[slot].set(end - start), items_left - (items.begun(end) - begun)
 
     carry = (jnp.zeros_like(prefills.least), item_budget)

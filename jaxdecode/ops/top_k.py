@@ -1,6 +1,6 @@
 """The k largest entries of each row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
 from jaxdecode.xla import summary
 from jaxdecode.xla.selector import best, best_tokens
-from pallas_kernels.portable.ranking import to_key
+from pallas_kernels.portable.ranking import flushed, from_key, to_key
 
 
 class TopK(NamedTuple):
@@ -49,31 +49,41 @@ def top_k(
     check = Checks("top_k")
     x = check.logits("x", x)
     k = check.static_int("k", k, high=x.shape[-1] * shard_count(check.op, axis_name, x))
-    result = _top_k(x, k=max(k, 1), axis_name=axis_name, implementation=implementation)
+    return largest(x, k, axis_name=axis_name, implementation=implementation)
+
+
+def largest(x: jax.Array, k: int, *, flush: bool = False, **how: Any) -> TopK:
+    """`top_k` of checked arguments. With `flush`, subnormals count as zero, as in sampling."""
+    result = _top_k(x, k=max(k, 1), flush=flush, **how)
     return TopK(*(result if k else (part[..., :0] for part in result)))
 
 
-def _top_k_xla(x: jax.Array, *, k: int) -> tuple[jax.Array, jax.Array]:
+def _top_k_xla(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
     def one(row: jax.Array, heads: jax.Array) -> tuple[jax.Array, jax.Array]:
-        _, _, ids = best_tokens(row[None], heads[None], k, lambda values, _: to_key(values))
+        _, _, ids = best_tokens(row[None], heads[None], k, lambda v, _: _ranked(v, flush))
         return row[ids], ids
 
-    return jax.vmap(one)(x, summary.heads(summary.grouped(x)))
+    heads = summary.heads(summary.grouped(x))
+    return jax.vmap(one)(x, _ranked(from_key(heads), flush) if flush else heads)
+
+
+def _ranked(values: jax.Array, flush: bool) -> jax.Array:
+    return to_key(flushed(values) if flush else values)
 
 
 def _top_k_sharded(
-    x: jax.Array, *, k: int, vocabulary: Vocabulary, implementation: str
+    x: jax.Array, *, k: int, flush: bool, vocabulary: Vocabulary, implementation: str
 ) -> tuple[jax.Array, jax.Array]:
     width = x.shape[-1]
-    values, ids = _top_k(x, k=min(k, width), implementation=implementation)
+    values, ids = _top_k(x, k=min(k, width), flush=flush, implementation=implementation)
     values, ids = vocabulary.concatenate(values.astype(jnp.float32), ids + vocabulary.offset(width))
-    found = best(to_key(values), k)
+    found = best(_ranked(values, flush), k)
     values, ids = (jnp.take_along_axis(part, found, axis=-1) for part in (values, ids))
     return values.astype(x.dtype), ids
 
 
 def _differentiable(
-    known: tuple[jax.Array, jax.Array], x: jax.Array, *, k: int, vocabulary: Vocabulary
+    known: tuple[jax.Array, jax.Array], x: jax.Array, *, vocabulary: Vocabulary, **_: Any
 ) -> tuple[jax.Array, jax.Array]:
     return vocabulary.take(x, known[1]), known[1]
 

@@ -147,7 +147,7 @@ def _at(x: jax.Array, position: jax.Array) -> jax.Array:
 
 def _chain(draft: jax.Array, accepted: jax.Array, token: jax.Array) -> VerifiedDraft:
     count = jnp.where(token >= 0, accepted + 1, 0)
-    position = jnp.arange(draft.shape[1] + 1)
+    position = jnp.arange(draft.shape[1] + 1, dtype=jnp.int32)[None]
     tokens = jnp.where(
         position < accepted[:, None], jnp.pad(draft, ((0, 0), (0, 1))), token[:, None]
     )

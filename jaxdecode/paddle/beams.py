@@ -126,7 +126,7 @@ def _ragged_step(
     finished = (pre_ids == end_id)[:, None]
     best = jnp.where(finished, pre_scores, best.astype(jnp.float32))
     tokens = jnp.where(finished, end_id, tokens)
-    offered = ~finished | (jnp.arange(best.shape[1]) == 0)
+    offered = ~finished | (jnp.arange(best.shape[1]) == 0)[None]
 
     lod_ok = (lod[0] == 0) & (lod[-1] == prefixes) & (lod[:-1] <= lod[1:]).all()
     selected = _select(jax.lax.stop_gradient(best), offered, finished, lod, beam_size) & lod_ok
@@ -151,11 +151,13 @@ def _select(
 ) -> jax.Array:
     """Marks the best `beam_size` of each source among the candidates `[prefixes, k]`."""
     prefixes, k = scores.shape
-    rows = jnp.arange(prefixes)
+    rows = jnp.arange(prefixes, dtype=jnp.int32)
     source = jnp.searchsorted(lod[1:], rows, side="right")
     # Last key first. NaN ranks first, as in top_k, so that it shows in the result.
     keys = (-rows[:, None], -scores, ~jnp.isnan(scores), ~offered, source[:, None])
-    order = jnp.lexsort([jnp.broadcast_to(key, scores.shape).ravel() for key in keys])
+    order = jnp.lexsort([jnp.broadcast_to(key, scores.shape).ravel() for key in keys]).astype(
+        jnp.int32
+    )
     rank = jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype))
     selected = offered & (rank.reshape(scores.shape) - k * lod[source, None] < beam_size)
     goes_on = jnp.zeros(lod.size, bool).at[source].max((selected & ~finished).any(1))

@@ -89,7 +89,10 @@ def get_mm_split_fuse(
     chunks = split_fuse(seq_len, starts, lens, budget=budget, max_chunks=room, policy="extend")
     n = final_size(check, size, chunks.count) if concrete else room
     return ImageChunks(
-        *(jnp.pad(x[:n] * ok, (0, max(n - room, 0))) for x in (chunks.items, chunks.lens))
+        *(
+            jnp.pad(jnp.where(ok, x[:n], 0), (0, max(n - room, 0)))
+            for x in (chunks.items, chunks.lens)
+        )
     )
 
 
@@ -112,7 +115,7 @@ def split_grid(grid_thw: ArrayLike, *, size: int | None = None) -> jax.Array:
     grid = check_grid(check, grid_thw)
     groups = -(-jnp.maximum(grid[:, 0], 0) // _FRAMES_PER_ITEM)
     if is_concrete(check, size, groups):
-        check_grid(check, jax.device_get(grid))
+        check_grid(check, jax.device_get(grid_thw))
         return _split_grid(grid, groups, final_size(check, size, groups.sum()))
     return _split_grid(grid, groups, check.static_int("size", size))
 
@@ -121,9 +124,9 @@ def split_grid(grid_thw: ArrayLike, *, size: int | None = None) -> jax.Array:
 def _locate_images(
     input_ids: jax.Array, grid: jax.Array, token_id: jax.Array, total: jax.Array, seq_len: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    _, h, w = jnp.where(jnp.arange(len(grid)) < total, grid.T, 0)
+    _, h, w = jnp.where(jnp.arange(len(grid), dtype=jnp.int32) < total, grid.T, 0)
     lens = h * w // _PATCHES_PER_TOKEN
-    prompt = jnp.where(jnp.arange(input_ids.size) < seq_len, input_ids, ~token_id)
+    prompt = jnp.where(jnp.arange(input_ids.size, dtype=jnp.int32) < seq_len, input_ids, ~token_id)
     starts, ok = locate_items(prompt, lens, placeholder_id=token_id)
     ok &= ((h >= 0) & (w >= 0) & (w <= INT32_MAX // jnp.maximum(h, 1))).all()
     ok &= (total >= 0) & (total <= len(grid)) & (seq_len >= 0) & (seq_len <= input_ids.size)
@@ -132,7 +135,7 @@ def _locate_images(
 
 @functools.partial(jax.jit, static_argnames="size")
 def _split_grid(grid: jax.Array, groups: jax.Array, size: int) -> jax.Array:
-    firsts = jnp.cumulative_sum(groups, include_initial=True)
+    firsts = jnp.cumulative_sum(groups, dtype=jnp.int32, include_initial=True)
     rows = jnp.arange(size, dtype=jnp.int32)
     video = jnp.searchsorted(firsts, rows, side="right") - 1
     split = jnp.pad(grid, ((0, 1), (0, 0)))[video]  # Rows past the last group take the zeros.
@@ -141,7 +144,7 @@ def _split_grid(grid: jax.Array, groups: jax.Array, size: int) -> jax.Array:
 
 
 def check_grid(check: Checks, grid_thw: ArrayLike) -> jax.Array:
-    grid = check.ints("grid_thw", grid_thw, "*", low=0)
+    grid = check.ints("grid_thw", grid_thw, "*", low=0, high=INT32_MAX)
     if grid.size % 3 or not (grid.ndim == 1 or grid.shape[1:] == (3,)):
         raise check.error("grid_thw", f"shape {grid.shape}", "of shape [N, 3] or [3 * N]")
     return grid.reshape(grid.size // 3, 3)

@@ -55,7 +55,7 @@ def best_tokens(
     dimensions = lax.GatherDimensionNumbers((1,), (0,), (0, 1))
     values = lax.gather(x, corners, dimensions, (1, window), mode="promise_in_bounds")
     values = lax.optimization_barrier(values)
-    ids = (starts + offset)[:, None] + jnp.arange(window, dtype=jnp.int32)
+    ids = (starts + offset)[:, None] + jnp.arange(window, dtype=jnp.int32)[None]
     own = (ids & -GROUP) == firsts[:, None]
     keys = jnp.where(own, to_keys(values, rows[:, None]), ABSENT)
     if len(chosen) == k:  # Their k heads outrank the rest, which a heap then passes over quickly.

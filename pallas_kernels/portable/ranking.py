@@ -43,6 +43,12 @@ def logit_key(logits: jax.Array) -> jax.Array:
     return jnp.where(bits >= TINY_KEY, bits, jnp.where(logits <= -TINY, INT_MIN - bits, 0))
 
 
+def flushed(logits: jax.Array) -> jax.Array:
+    """As float32, with subnormals made zero. `to_key` then ranks them as `logit_key` does."""
+    logits = logits.astype(jnp.float32)
+    return jnp.where(jnp.abs(logits) < TINY, 0.0, logits)
+
+
 class Cut(NamedTuple):
     """A prefix of the order: keys above `key`, and its ties up to id `last`.
 

@@ -49,14 +49,13 @@ OPS = {
         row_key(n), x.reshape(2, -1), n[None], **sampling(n), **kw
     ),
 }
-# All ops go through one mechanism, and these are slow to compile.
-SLOW = ("top_logprobs", "verify_draft", "restore_padding")
+# All kernels go through one mechanism, so the interpreter takes the others only in a full run.
 each_op = parameterized.named_parameters(
     [
         (f"{name}_{implementation}", name, implementation)
         for name in OPS
         for implementation in IMPLEMENTATIONS
-        if FULL or (name == "min_p_filter" if implementation == "interpret" else name not in SLOW)
+        if FULL or implementation != "interpret" or name == "min_p_filter"
     ]
 )
 
@@ -94,7 +93,7 @@ class TransformsTest(parameterized.TestCase):
     @each_op
     def test_rows_on_a_mesh(self, name, implementation):
         op, expected = bound(name, implementation)
-        for kind in ("shard_map", "explicit", "auto")[: 3 if FULL or name != "sample" else 2]:
+        for kind in ("shard_map", "explicit", "auto"):
             axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
             mesh = make_mesh(
                 (2, 2), ("rows", "unused"), (axis_type,) * 2, implementation=implementation

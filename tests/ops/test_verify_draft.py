@@ -5,7 +5,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from tests.oracles import sampling as oracle
-from tests.util import FULL, IMPLEMENTATIONS
+from tests.util import IMPLEMENTATIONS
 
 KEY = jax.random.key(0)
 DRAWS, DRAFTS, WIDTH = 12000, 2, 5
@@ -54,7 +54,6 @@ class VerifyDraftTest(parameterized.TestCase):
         (f"{'drawn' if drawn else 'fixed'}_{name}", name, drawn)
         for name in IMPLEMENTATIONS
         for drawn in (False, True)
-        if FULL or name != "interpret"
     )
     def test_cases(self, implementation, drawn):
         cases = [

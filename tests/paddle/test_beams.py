@@ -4,10 +4,10 @@ import functools
 import jax
 import numpy as np
 from absl.testing import parameterized
+from numpy.testing import assert_array_equal
 
 from jaxdecode import paddle
 from tests.oracles import paddle as oracle
-from tests.paddle.util import assert_equal
 from tests.util import FULL, each_implementation, load_json
 
 BEAM_EXAMPLE = {
@@ -47,10 +47,10 @@ class BeamSearchTest(parameterized.TestCase):
     @each_implementation
     def test_example(self, implementation):
         step = paddle.beam_search(**BEAM_EXAMPLE, implementation=implementation)
-        assert_equal(step.selected_ids, [[4], [5], [3], [8]])
-        assert_equal(step.selected_scores, np.float32([[0.6], [0.5], [0.9], [0.7]]))
-        assert_equal(step.parent_idx, [0, 0, 2, 3])
-        assert_equal(step.selected_lod, [0, 2, 2, 3, 4])
+        assert_array_equal(step.selected_ids, [[4], [5], [3], [8]])
+        assert_array_equal(step.selected_scores, np.float32([[0.6], [0.5], [0.9], [0.7]]))
+        assert_array_equal(step.parent_idx, [0, 0, 2, 3])
+        assert_array_equal(step.selected_lod, [0, 2, 2, 3, 4])
 
     @each_implementation
     def test_outputs_of_paddle(self, implementation):
@@ -58,7 +58,7 @@ class BeamSearchTest(parameterized.TestCase):
         groups = collections.defaultdict(list)
         for case in load_json("paddle_beam.json")["cases"]:
             groups[case["beam_size"], case["end_id"], case["is_accumulated"]].append(case)
-        if implementation == "interpret" and not FULL:
+        if implementation == "interpret" and not FULL:  # It takes about a second a prefix.
             groups = {(2, 0, False): groups[2, 0, False][:1]}
         for options, cases in groups.items():
             case = join_cases(cases)
@@ -66,10 +66,10 @@ class BeamSearchTest(parameterized.TestCase):
             step = paddle.beam_search(*arrays, *options, implementation=implementation)
             ids, scores, parents, lod = map(np.ravel, jax.device_get(step))
             real = ids >= 0  # A source with fewer candidates than beams selects padding too.
-            assert_equal(ids[real], case["selected_ids"])
+            assert_array_equal(ids[real], case["selected_ids"])
             np.testing.assert_allclose(scores[real], case["selected_scores"], atol=1e-5)
-            assert_equal(parents[real], case["parent_idx"])
-            assert_equal(np.r_[0, real.cumsum()][lod], case["selected_lod"])
+            assert_array_equal(parents[real], case["parent_idx"])
+            assert_array_equal(np.r_[0, real.cumsum()][lod], case["selected_lod"])
 
     @parameterized.parameters(True, False)
     def test_ties_match_oracle_under_jit_and_vmap(self, with_ids):
@@ -91,14 +91,14 @@ class BeamSearchTest(parameterized.TestCase):
         for i, case in enumerate(zip(pre_ids, pre_scores, ids, scores, lod, strict=True)):
             expected = oracle.beam_search(*case, beam_size, 0)
             got = np.c_[steps.parent_idx[i], steps.selected_ids[i], steps.selected_scores[i]]
-            assert_equal(got, expected + [(-1, -1, -np.inf)] * (size - len(expected)))
+            assert_array_equal(got, expected + [(-1, -1, -np.inf)] * (size - len(expected)))
             offsets = np.searchsorted([row[0] for row in expected], np.arange(prefixes + 1))
-            assert_equal(steps.selected_lod[i], offsets)
+            assert_array_equal(steps.selected_lod[i], offsets)
 
     def test_columns_and_size(self):
         columns = {name: np.c_[BEAM_EXAMPLE[name]] for name in ("pre_ids", "pre_scores", "lod")}
         step = paddle.beam_search(**BEAM_EXAMPLE | columns, size=5)
-        assert_equal(step.parent_idx, [0, 0, 2, 3, -1])
+        assert_array_equal(step.parent_idx, [0, 0, 2, 3, -1])
 
     def test_no_prefixes(self):
         step = paddle.beam_search([], [], None, np.zeros((0, 3)), [0, 0], 2, 0)
@@ -125,6 +125,6 @@ class BeamSearchTest(parameterized.TestCase):
         self.assertTrue(np.isnan(search(scores, np.array([0, 2, 9])).selected_scores).all())
         scores[1, 2] = np.nan
         step = search(scores, np.array([0, 2, 4]))
-        assert_equal(step.selected_scores[:, 0], np.float32([0.6, np.nan, 0.9, 0.7]))
+        assert_array_equal(step.selected_scores[:, 0], np.float32([0.6, np.nan, 0.9, 0.7]))
         with self.assertRaisesRegex(TypeError, "size must be a static int under jit"):
             search(scores, np.array([0, 2, 4]), size=None)

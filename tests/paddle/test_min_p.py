@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 from absl.testing import parameterized
+from numpy.testing import assert_array_equal
 
 from jaxdecode import paddle
-from tests.paddle.util import assert_equal
 from tests.util import each_implementation
 
 
@@ -16,12 +16,12 @@ class MinPSamplingTest(parameterized.TestCase):
         for min_p in ([0.1, 0.0, 0.9], [[0.1], [0.0], [0.3]], [0.5]):
             got = paddle.min_p_sampling(probs, min_p, implementation=implementation)
             counts = np.array([kept[p] for p in np.ravel(min_p)])
-            assert_equal(got, np.where(np.arange(1000) < counts[:, None], probs, 0))
+            assert_array_equal(got, np.where(np.arange(1000) < counts[:, None], probs, 0))
 
     def test_jit_and_vmap(self):
         probs, min_p = np.array([[[0.5, 0.25]], [[0.25, 0.5]]]), np.array([[0.6], [0.5]])
         got = jax.jit(jax.vmap(paddle.min_p_sampling))(probs, min_p)
-        assert_equal(got, [[[0.5, 0]], [[0.25, 0.5]]])
+        assert_array_equal(got, [[[0.5, 0]], [[0.25, 0.5]]])
 
     def test_min_p_out_of_range(self):
         with self.assertRaisesRegex(ValueError, "min_p_sampling: min_p must be from 0 to 1"):

@@ -3,9 +3,9 @@ import functools
 import jax
 import numpy as np
 from absl.testing import parameterized
+from numpy.testing import assert_array_equal
 
 from jaxdecode import paddle
-from tests.paddle.util import assert_equal
 
 IMAGE = 100295
 
@@ -24,23 +24,23 @@ class SplitFuseTest(parameterized.TestCase):
 
     def test_example(self):
         grid = paddle.split_grid([[6, 20, 20], [6, 40, 20]])
-        assert_equal(grid, self.grid)
+        assert_array_equal(grid, self.grid)
         for chunks in (split(self.prompt, grid), split(self.prompt, self.grid.ravel().tolist())):
-            assert_equal(chunks, [[4, 2], [538, 400]])
+            assert_array_equal(chunks, [[4, 2], [538, 400]])
             self.assertEqual([x.dtype for x in chunks], [np.int32, np.int32])
-        assert_equal(split(self.prompt, grid, size=4), [[4, 2, 0, 0], [538, 400, 0, 0]])
+        assert_array_equal(split(self.prompt, grid, size=4), [[4, 2, 0, 0], [538, 400, 0, 0]])
 
     def test_padded_prompts_under_jit_and_vmap(self):
         totals, seq_lens = np.array([6, 3, 5, 7, 6]), np.array([938, 320, 938, 938, 939])
         mapped = jax.vmap(functools.partial(split, size=3), (None, None, 0, 0))
         images, lens = jax.jit(mapped)(self.prompt, self.grid, totals, seq_lens)
-        assert_equal(images, [[4, 2, 0], [3, 0, 0]] + [[0, 0, 0]] * 3)
-        assert_equal(lens, [[538, 400, 0], [320, 0, 0]] + [[0, 0, 0]] * 3)
+        assert_array_equal(images, [[4, 2, 0], [3, 0, 0]] + [[0, 0, 0]] * 3)
+        assert_array_equal(lens, [[538, 400, 0], [320, 0, 0]] + [[0, 0, 0]] * 3)
         with self.assertRaisesRegex(TypeError, "size must be a static int under jit"):
             jax.jit(split)(self.prompt, self.grid)
 
     def test_text_alone(self):
-        assert_equal(split([1] * 5, [], budget=2), [[0, 0, 0], [2, 2, 1]])
+        assert_array_equal(split([1] * 5, [], budget=2), [[0, 0, 0], [2, 2, 1]])
 
     @parameterized.parameters(19, 21)
     def test_placeholder_count(self, count):
@@ -60,7 +60,7 @@ class SplitFuseTest(parameterized.TestCase):
     def test_split_grid(self):
         videos = np.array([[5, 4, 6], [0, 2, 2], [1, 8, 8]])
         groups = [[2, 4, 6], [2, 4, 6], [1, 4, 6], [1, 8, 8]]
-        assert_equal(paddle.split_grid(videos.ravel()), groups)
+        assert_array_equal(paddle.split_grid(videos.ravel()), groups)
         padded = jax.jit(functools.partial(paddle.split_grid, size=5))(videos)
-        assert_equal(padded, [*groups, [0, 0, 0]])
+        assert_array_equal(padded, [*groups, [0, 0, 0]])
         self.assertEqual(paddle.split_grid([]).shape, (0, 3))

@@ -280,7 +280,7 @@ class Batcher:
                 if index not in job.encoded:  # It is, if a neighbour's item failed last time.
                     result = self._encoder.encode_fn(self._params, job.payloads[index])
                     name, shape = "the rows from encode_fn", f"{length} {rows.shape[1]}"
-                    job.encoded[index] = Checks("Batcher").array(name, result, shape)
+                    job.encoded[index] = Checks("Batcher").data(name, result, shape)
             except Exception as error:
                 # It would fail again in every step, and so hold up all the others.
                 self.cancel(job.request_id)

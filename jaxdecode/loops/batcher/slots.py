@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxdecode.core.checks import Checks
 from jaxdecode.core.implementation import Implementation
 from jaxdecode.core.settings import Penalties, as_keywords
+from jaxdecode.loops.carry import sharded_like
 from jaxdecode.loops.stopping import Finish, finish_reason
 from jaxdecode.ops.padding import rebuild_padding
 from jaxdecode.ops.penalties import apply_penalties
@@ -141,7 +142,8 @@ def run_step(
         hidden = rebuild_padding(hidden, plan.seq_lens, implementation=config.implementation)
     logits = check.logits("the logits from head_fn", config.head_fn(params, hidden), "S V")
 
-    tokens = _draw(config, slots, plan.samples, logits)
+    # The slots are whole on every device, however the head splits its rows.
+    tokens = sharded_like(_draw(config, slots, plan.samples, logits), jax.typeof(slots.output_len))
     slots, finish = _advance(slots, plan, tokens)
     return cache, slots, StepOutput(plan.seq_lens, plan.samples, tokens, finish)
 
@@ -191,7 +193,7 @@ def _advance(slots: Slots, plan: StepPlan, tokens: jax.Array) -> tuple[Slots, ja
     """Records the step, and frees the slots that it finished."""
     rows = jnp.arange(tokens.size)
     output = slots.output.at[rows, slots.output_len].set(jnp.where(plan.samples, tokens, -1))
-    output_len = slots.output_len + plan.samples
+    output_len = slots.output_len + jnp.int32(plan.samples)
     finish = finish_reason(
         output, output_len, eos_ids=slots.eos_ids, stop=slots.stop, limits=slots.limit
     )

@@ -19,6 +19,7 @@ from jaxdecode.loops.beam.step import (
     start_beams,
 )
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
+from jaxdecode.loops.carry import while_loop
 from jaxdecode.loops.rows import ban_eos, check_prefill
 
 
@@ -148,7 +149,7 @@ def _beam_search(
         search.model_rows.expand(state, batch, num_beams),
         *search.step(beams, logits, own_state),
     )
-    _, beams, _ = jax.lax.while_loop(lambda carry: ~carry[1].done.all(), advance, start)
+    _, beams, _ = while_loop(lambda carry: ~carry[1].done.all(), advance, start)
     return beam_finalize(beams)
 
 

@@ -231,13 +231,14 @@ def _start_beams(
 
 def _advance_beams(beams: BeamState, candidates: BeamCandidates) -> BeamState:
     num_beams, size = beams.tokens.shape
-    length = beams.length + ~beams.done
-    is_eos = (candidates.tokens[:, None] == beams.eos_ids).any(-1)
+    length = beams.length + jnp.int32(~beams.done)
+    is_eos = (candidates.tokens[:, None] == beams.eos_ids[None]).any(-1)
     # Nothing is renormalised after a ban, so dropping these equals banning them in the logprobs.
     real = (candidates.tokens >= 0) & ~(is_eos & (length <= beams.min_new_tokens))
     ends = is_eos | (length >= size)
     history = beams.tokens[jnp.maximum(candidates.parents, 0)]
-    tokens = jnp.where(jnp.arange(size) == beams.length, candidates.tokens[:, None], history)
+    newest = jnp.arange(size, dtype=jnp.int32) == beams.length
+    tokens = jnp.where(newest, candidates.tokens[:, None], history)
 
     finishes = real & ends & (real.cumsum() <= num_beams)
     finished = _keep_best(beams, tokens, length, jnp.where(finishes, candidates.scores, -jnp.inf))

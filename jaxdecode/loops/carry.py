@@ -1,0 +1,42 @@
+"""A `while_loop` whose carry may start out sharded differently from what its body returns."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from jaxdecode.core.vocabulary import vary
+
+T = TypeVar("T")
+
+# A sharding passes from the model's state to its logits, to the tokens, and back to the state.
+_MOST_TRACES = 4
+
+
+def while_loop(condition: Callable[[T], jax.Array], body: Callable[[T], T], start: T) -> T:
+    """`lax.while_loop`, but `start` takes on the shardings that `body` gives it.
+
+    A prefill and a decode step are often sharded differently, and so then are their tokens.
+    """
+    body = jitted = jax.jit(body)  # So that it is traced just once if nothing changes.
+    for _ in range(_MOST_TRACES):
+        leaves, structure = jax.tree.flatten(start)
+        traced = jitted.trace(start)
+        if traced.out_tree != structure:
+            break  # JAX's own error says where they differ.
+        moved = list(map(sharded_like, leaves, traced.jaxpr.out_avals))
+        if all(new is old for new, old in zip(moved, leaves, strict=True)):
+            break
+        start = jax.tree.unflatten(structure, moved)
+    return jax.lax.while_loop(condition, body, start)
+
+
+def sharded_like(x: Any, other: Any) -> Any:
+    """`x`, with the Explicit sharding and the varying axes of the type `other`."""
+    own = jax.typeof(x)
+    if own.shape != other.shape:
+        return x
+    if own.sharding.spec != other.sharding.spec:
+        mesh = own.sharding.mesh if other.sharding.mesh.empty else other.sharding.mesh
+        x = jax.reshard(x, jax.NamedSharding(mesh, other.sharding.spec))
+    return vary(x, other.manual_axis_type.varying)
