@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import threads, threshold, tiles
 from pallas_kernels.order import Order
 from pallas_kernels.portable.beams import beam_offset, continuation
-from pallas_kernels.portable.ranking import ABSENT, MIN_FINITE_KEY, from_key, to_key
+from pallas_kernels.portable.ranking import ABSENT, MIN_ORDINAL, from_ordinal, to_ordinal
 from pallas_kernels.selector import Scratch, Selector
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.sweep import Rows
@@ -63,22 +63,22 @@ def beam_top_k(
         def prepare(beam: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             row = request * beams + beam
             values = load_summary(maxima, row, turn=beam * _TURN)
-            top = largest(to_key(values))
+            top = largest(to_ordinal(values))
             shift, log_mass = jnp.float32(0), jnp.float32(0)
             if normalize:
-                shift = from_key(top)
+                shift = from_ordinal(top)
                 masses = load_summary(extra[0], row, turn=beam * _TURN)
                 log_mass = jnp.log(total(masses * jnp.exp(values - shift)))
             elif shifts is not None:
                 shift = extra[0][request, beam]
             offset, bad = beam_offset(beam_scores[request, beam], top, log_mass)
             terms[0][beam], terms[1][beam] = shift, offset
-            keys = to_key(continuation(values, shift, offset))
-            return jnp.maximum(found[0], keys), found[1] | bad
+            ordinals = to_ordinal(continuation(values, shift, offset))
+            return jnp.maximum(found[0], ordinals), found[1] | bad
 
         start = tiles.down(tiles.fill(ABSENT), height), jnp.bool_(False)
-        keys, bad = lax.fori_loop(0, beams, prepare, start)
-        order = Order(jnp.float32, largest(keys))
+        ordinals, bad = lax.fori_loop(0, beams, prepare, start)
+        order = Order(jnp.float32, largest(ordinals))
         rows = _Beams(x, maxima, request * beams, order, scratch, beams, terms=terms)
 
         def write(rank: jax.Array, where: jax.Array, *fields: jax.Array) -> None:
@@ -92,10 +92,12 @@ def beam_top_k(
             write(rank, where, score, tiles.fill(0) + parent, token)
 
         groups = min(beams * rows.groups, height * THREADS)
-        selector = Selector(rows, scratch, functools.partial(threshold.guess, order, keys, groups))
+        selector = Selector(
+            rows, scratch, functools.partial(threshold.guess, order, ordinals, groups)
+        )
         count = lax.cond(
-            ~bad & (order.top >= MIN_FINITE_KEY),
-            lambda: selector.best(k, MIN_FINITE_KEY, write_found),
+            ~bad & (order.top >= MIN_ORDINAL),
+            lambda: selector.best(k, MIN_ORDINAL, write_found),
             lambda: jnp.int32(0),
         )
         unfilled = tiles.fill(0, jnp.float32) + jnp.where(bad, jnp.float32(jnp.nan), -jnp.inf)

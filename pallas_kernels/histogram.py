@@ -1,6 +1,6 @@
-"""Radix selection: a sweep counts a bracket's tokens into 256 bins, and one becomes the bracket.
+"""Radix selection: count the tokens in a range of values into 256 bins, and keep the cut's bin.
 
-A sweep settles 8 bits of the key whatever the data, so two reach a single bfloat16, three a
+Each pass settles 8 bits of the ordinal whatever the data, so two reach a single bfloat16, three a
 float16 and four a float32. Masses are summed in fixed point, since integer atomics give the same
 sum in any order.
 """
@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.lists import Lister
 from pallas_kernels.order import Bracket, Order
-from pallas_kernels.portable.ranking import Goal, Tally, from_key
+from pallas_kernels.portable.ranking import Goal, Tally, from_ordinal
 from pallas_kernels.sweep import Slab, Source
 from pallas_kernels.tiles import THREADS, WORD, Ref, smallest, total
 
@@ -32,7 +32,7 @@ _EXPONENT = 0x7F800000
 
 
 class Histogram(NamedTuple):
-    """Shared memory, with a row of counts and two of masses. Bin 0 has the highest keys."""
+    """Shared memory, with a row of counts and two of masses. Bin 0 has the highest ordinals."""
 
     bins: Ref
 
@@ -56,7 +56,7 @@ class Histogram(NamedTuple):
         if order.mass is not None:
             high, low = (self._own(row).astype(jnp.float32) for row in (_HIGH, _LOW))
             summed = (high + low * 2.0**-_LOW_BITS) * _step(order.mass)
-            each = order.weight(from_key(bracket.high - (bins << shift)))
+            each = order.weight(from_ordinal(bracket.high - (bins << shift)))
             alike = jnp.where(counts > 0, counts.astype(jnp.float32) * each, 0.0)
             masses = jnp.where(shift > order.grain_bits, summed, alike)
             before = before._replace(mass=_prefix_sum(lister, masses)[0] + before.mass)
@@ -78,7 +78,8 @@ class Histogram(NamedTuple):
         unit = 0.0 if order.mass is None else 1 / _step(order.mass)
 
         def add(slab: Slab, _: None) -> None:
-            depth = bracket.high - order.key(slab.values)  # A key above the bracket wraps round.
+            # An ordinal above the bracket wraps round.
+            depth = bracket.high - order.ordinal(slab.values)
             inside = depth.astype(jnp.uint32) < slab.if_valid(span + 1, 0)
             bins = lax.shift_right_logical(depth, shift)
             ones = tiles.down(tiles.fill(1), len(bins))
@@ -92,7 +93,7 @@ class Histogram(NamedTuple):
                 threads.scatter_add(self.bins, _HIGH, bins, high, inside)
                 threads.scatter_add(self.bins, _LOW, bins, low, inside)
 
-            if order.mass is not None:  # The mass of a bin of one key follows from its count.
+            if order.mass is not None:  # The mass of a bin of one ordinal follows from its count.
                 pl.when(shift > order.grain_bits)(add_masses)
 
         self.bins[...] = jnp.zeros(self.bins.shape, jnp.int32)
@@ -104,7 +105,7 @@ class Histogram(NamedTuple):
 
 
 def _extent(shift: jax.Array, order: Order) -> jax.Array:
-    """From a bin's lowest key to its highest."""
+    """From a bin's lowest ordinal to its highest."""
     return ((1 << shift) - order.grain).astype(jnp.uint32)
 
 

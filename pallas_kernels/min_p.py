@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import intrinsics, tiles
 from pallas_kernels.portable import min_p as rule
-from pallas_kernels.portable.ranking import GROUP, from_key, to_key
+from pallas_kernels.portable.ranking import GROUP, from_ordinal, to_ordinal
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.tiles import Ref, largest
 
@@ -28,14 +28,14 @@ def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
     def zero_below(
         row: jax.Array, tile: jax.Array, x: Ref, maxima: Ref, min_p: Ref, out: Ref
     ) -> None:
-        heads = load_summary(maxima, row)
-        least = rule.threshold(from_key(largest(to_key(heads))), min_p[row])
-        firsts = intrinsics.positions(heads.shape[0]) * GROUP
+        group_maxima = load_summary(maxima, row)
+        least = rule.threshold(from_ordinal(largest(to_ordinal(group_maxima))), min_p[row])
+        firsts = intrinsics.positions(group_maxima.shape[0]) * GROUP
 
         def visit(start: Any, size: int) -> None:
             span, layout = pl.ds(start, size), tiles.strided(size, width, x.dtype)
             overlaps = (firsts + GROUP > start) & (firsts < start + size)
-            any_kept = largest((overlaps & (heads >= least)).astype(jnp.int32)) > 0
+            any_kept = largest((overlaps & (group_maxima >= least)).astype(jnp.int32)) > 0
 
             @pl.when(any_kept)
             def _() -> None:

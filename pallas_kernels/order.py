@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable.ranking import Tally, to_key
+from pallas_kernels.portable.ranking import Tally, to_ordinal
 
 
 class Order:
     """Ranks float32 values that were rounded to `dtype`.
 
     Attributes:
-      top: The highest key.
-      grain: Every key is a multiple of this.
+      top: The highest ordinal.
+      grain: Every ordinal is a multiple of this.
       mass: The weight of all the tokens, if they have weights.
     """
 
@@ -24,26 +24,26 @@ class Order:
         self.grain_bits = jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant
         self.grain = 1 << self.grain_bits
 
-    def key(self, values: jax.Array) -> jax.Array:
-        return to_key(values)
+    def ordinal(self, values: jax.Array) -> jax.Array:
+        return to_ordinal(values)
 
-    def reaches(self, values: jax.Array, key: jax.Array) -> jax.Array:
-        """Whether each value's key is at least `key`."""
-        return self.key(values) >= key
+    def reaches(self, values: jax.Array, ordinal: jax.Array) -> jax.Array:
+        """Whether each value's ordinal is at least `ordinal`."""
+        return self.ordinal(values) >= ordinal
 
     def weight(self, values: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def round_up(self, key: Any) -> jax.Array:
-        return (jnp.int32(key) + (self.grain - 1)) & -self.grain
+    def round_up(self, ordinal: Any) -> jax.Array:
+        return (jnp.int32(ordinal) + (self.grain - 1)) & -self.grain
 
 
 class Bracket(NamedTuple):
-    """The keys from `low` to `high`, among which a cut lies."""
+    """The ordinals from `low` to `high`, among which a cut lies."""
 
     low: jax.Array
     high: jax.Array
-    tokens: jax.Array  # How many have such a key.
+    tokens: jax.Array  # How many have such an ordinal.
     above: Tally  # What ranks ahead of them all.
 
     @classmethod

@@ -9,22 +9,22 @@ from jax import lax
 from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.tiles import THREADS, Ref
 
-_RUN = 8  # Keys compared in each turn of the loop: two 16-byte loads.
+_RUN = 8  # Ordinals compared in each turn of the loop: two 16-byte loads.
 
 
-def within_block(keys: Ref, start: Any, length: jax.Array) -> jax.Array:
-    """The rank of each of the 128 keys from `start` among them, by comparing all with all.
+def within_block(ordinals: Ref, start: Any, length: jax.Array) -> jax.Array:
+    """The rank of each of the 128 ordinals from `start` among them, by comparing all with all.
 
     Those from `length` on are `ABSENT`, and their ranks mean nothing.
     """
-    own = tiles.down(tiles.load_lanes(keys, start), _RUN)
+    own = tiles.down(tiles.load_lanes(ordinals, start), _RUN)
     own_run = tiles.lanes() & -_RUN
 
     def run_at(first: jax.Array) -> jax.Array:
-        return threads.gather_run(keys, first + start, length=_RUN, step=4)
+        return threads.gather_run(ordinals, first + start, length=_RUN, step=4)
 
     def compare(turn: jax.Array, rank: jax.Array) -> jax.Array:
-        # An equal key ranks ahead if its run is earlier.
+        # An equal ordinal ranks ahead if its run is earlier.
         first = tiles.fill(0) + turn * _RUN
         beaten_by = own - tiles.down((first < own_run).astype(jnp.int32), _RUN)
         return rank + (run_at(first) > beaten_by).astype(jnp.int32).sum(0)
@@ -34,16 +34,16 @@ def within_block(keys: Ref, start: Any, length: jax.Array) -> jax.Array:
     return lax.fori_loop(0, tiles.steps(jnp.minimum(length, THREADS), _RUN), compare, ties)
 
 
-def in_other_blocks(sorted_keys: Ref, block: jax.Array, keys: jax.Array) -> jax.Array:
-    """How many keys of the other blocks rank ahead of each of one block's `keys`.
+def in_other_blocks(sorted_ordinals: Ref, block: jax.Array, ordinals: jax.Array) -> jax.Array:
+    """How many ordinals of the other blocks rank ahead of each of one block's `ordinals`.
 
-    Every block of `sorted_keys` is sorted, so each thread makes a binary search of all at once.
+    Every block of `sorted_ordinals` is sorted, so each thread makes a binary search of all at once.
     """
-    shape = sorted_keys.shape[0] // THREADS, THREADS
+    shape = sorted_ordinals.shape[0] // THREADS, THREADS
     other = intrinsics.row_numbers(shape[0])
-    beaten_by = tiles.down(keys, shape[0]) - (other < block).astype(jnp.int32)
+    beaten_by = tiles.down(ordinals, shape[0]) - (other < block).astype(jnp.int32)
     first = end = other * THREADS
     for stride in (64, 32, 16, 8, 4, 2, 1, 1):
-        ahead = threads.gather(sorted_keys, end + (stride - 1)) > beaten_by
+        ahead = threads.gather(sorted_ordinals, end + (stride - 1)) > beaten_by
         end = lax.select(ahead, end + stride, end)
     return jnp.where(other != block, end - first, 0).sum(0)

@@ -14,12 +14,12 @@ from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
     INT_MAX,
-    TINY_KEY,
+    TINY_ORDINAL,
     Cut,
     Goal,
     Tally,
-    from_key,
-    logit_key,
+    from_ordinal,
+    logit_ordinal,
 )
 from pallas_kernels.portable.row import Groups, Row
 from pallas_kernels.selector import Found, Scratch, Selector
@@ -35,18 +35,22 @@ class _LogitOrder(Order):
 
     def __init__(self, dtype: Any, top: jax.Array, scale: jax.Array | float) -> None:
         super().__init__(dtype, top)
-        self.best, self.rate = from_key(top), scale * math.log2(math.e)
+        self.best, self.rate = from_ordinal(top), scale * math.log2(math.e)
 
-    def key(self, values: jax.Array) -> jax.Array:
-        return logit_key(values)
+    def ordinal(self, values: jax.Array) -> jax.Array:
+        return logit_ordinal(values)
 
-    def reaches(self, values: jax.Array, key: jax.Array) -> jax.Array:
-        return values >= self.least(key)
+    def reaches(self, values: jax.Array, ordinal: jax.Array) -> jax.Array:
+        return values >= self.least(ordinal)
 
-    def least(self, key: jax.Array) -> jax.Array:
-        """The lowest value that reaches `key`. Every subnormal has the key 0."""
-        return from_key(
-            jnp.where(key > 0, jnp.maximum(key, TINY_KEY), jnp.minimum(key, 1 - TINY_KEY))
+    def least(self, ordinal: jax.Array) -> jax.Array:
+        """The lowest value that reaches `ordinal`. Every subnormal has the ordinal 0."""
+        return from_ordinal(
+            jnp.where(
+                ordinal > 0,
+                jnp.maximum(ordinal, TINY_ORDINAL),
+                jnp.minimum(ordinal, 1 - TINY_ORDINAL),
+            )
         )
 
     def weight(self, values: jax.Array) -> jax.Array:
@@ -65,7 +69,7 @@ class KernelRow(Row):
         weighted: bool,
     ) -> None:
         maxima, *masses = (load_summary(ref, index) for ref in summary)
-        self.size, self.scratch, self.maxima = size, scratch, logit_key(maxima)
+        self.size, self.scratch, self.maxima = size, scratch, logit_ordinal(maxima)
         self.top = largest(self.maxima)
         self.order = _LogitOrder(x.dtype, self.top, scale)
         self.rows = Rows(x, summary[0], index, self.order, scratch)
@@ -75,8 +79,8 @@ class KernelRow(Row):
             self.whole = total(self.masses)
             self.order.mass = self.whole if weighted else None
 
-    def weight(self, keys: jax.Array) -> jax.Array:
-        return self.order.weight(from_key(keys))
+    def weight(self, ordinals: jax.Array) -> jax.Array:
+        return self.order.weight(from_ordinal(ordinals))
 
     def lanes(self) -> jax.Array:
         return tiles.lanes()
@@ -96,13 +100,13 @@ class KernelRow(Row):
 
     def load(self, group: jax.Array) -> jax.Array:
         ids = group * GROUP + tiles.lanes()
-        keys = logit_key(self.rows.take(jnp.minimum(ids, self.size - 1)))
-        return jnp.where(ids < self.size, keys, ABSENT)
+        ordinals = logit_ordinal(self.rows.take(jnp.minimum(ids, self.size - 1)))
+        return jnp.where(ids < self.size, ordinals, ABSENT)
 
     def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
         stage, order = self.scratch.values, self.order
         places = intrinsics.positions(self.rows.height)
-        with_ties, without = order.least(cut.key), order.least(cut.key + 1)
+        with_ties, without = order.least(cut.ordinal), order.least(cut.ordinal + 1)
 
         def add(slab: Slab, tokens: jax.Array) -> jax.Array:
             ties = intrinsics.row_numbers(len(slab.values)) <= slab.if_valid(
@@ -117,7 +121,7 @@ class KernelRow(Row):
             return tokens + kept.astype(jnp.int32).sum(0)
 
         threads.scatter(stage, places, tiles.down(tiles.fill(0, jnp.float32), len(places)))
-        tokens = total(self.rows.fold(cut.key, add, tiles.fill(0), _RUN))
+        tokens = total(self.rows.fold(cut.ordinal, add, tiles.fill(0), _RUN))
         threads.barrier()
         masses = threads.gather(stage, places)
         return Tally(tokens, total(masses)), masses
@@ -126,9 +130,9 @@ class KernelRow(Row):
         return Found.nothing()
 
     def find(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
-        def mass_below(key: jax.Array) -> jax.Array:
-            rest = jnp.where(self.maxima >= key, self.masses - self.peaks, self.masses)
-            return total(jnp.minimum(rest, GROUP * self.weight(key)))
+        def mass_below(ordinal: jax.Array) -> jax.Array:
+            rest = jnp.where(self.maxima >= ordinal, self.masses - self.peaks, self.masses)
+            return total(jnp.minimum(rest, GROUP * self.weight(ordinal)))
 
         def guess(goal: Goal) -> tuple[jax.Array, jax.Array]:
             bound = None if self.order.mass is None else mass_below
@@ -141,9 +145,9 @@ class KernelRow(Row):
 
         def one(block: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             start = block * THREADS
-            keys = logit_key(tiles.load_lanes(s.values, start))
+            ordinals = logit_ordinal(tiles.load_lanes(s.values, start))
             ids = tiles.load_lanes(s.ids, start)
-            scores = score(jnp.where(start + tiles.lanes() < length, keys, ABSENT), ids)
+            scores = score(jnp.where(start + tiles.lanes() < length, ordinals, ABSENT), ids)
             return jnp.maximum(scores, best[0]), jnp.where(scores > best[0], ids, best[1])
 
         start = tiles.fill(0, jnp.float32), tiles.fill(0)
@@ -152,8 +156,8 @@ class KernelRow(Row):
     def tally(self, chosen: jax.Array, masses: jax.Array) -> Tally:
         return Tally(total(chosen), total(jnp.where(chosen, masses, 0.0)))
 
-    def pick(self, keys: jax.Array, lane: jax.Array) -> jax.Array:
-        return largest(jnp.where(tiles.lanes() == lane, keys, ABSENT))
+    def pick(self, ordinals: jax.Array, lane: jax.Array) -> jax.Array:
+        return largest(jnp.where(tiles.lanes() == lane, ordinals, ABSENT))
 
     def first(self, mask: jax.Array) -> jax.Array:
         positions = tiles.lanes() if mask.ndim == 1 else intrinsics.positions(len(mask))

@@ -1,9 +1,9 @@
 """Sampling in two kernels: the summary, then a block per row that runs `portable.sampler` on it.
 
-The logits are read once. The block reads the settings and the key as the caller has them, and
-makes its own random bits, so nothing is launched to prepare them. With top-k it rereads up to about
-k groups of 128. Otherwise it rereads the group that it draws, and only when the summary cannot
-vouch for the token, the groups that reach it.
+The summary reads the logits once. The row's block reads its settings and key as the caller has
+them, and makes its own random bits, so nothing is launched to prepare them. With top-k it reads up
+to about k groups of 128 logits again. Otherwise it reads the group that it draws from. Only if the
+summary cannot show that the token passes top-p does it read the groups that hold a better token.
 """
 
 from collections.abc import Callable

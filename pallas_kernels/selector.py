@@ -1,11 +1,12 @@
 """The one selection behind `top_k`, `beam_top_k`, `sample` and the exact cut, run by one block.
 
-To find the shortest prefix of the ranking that meets a goal (so many tokens, or so much mass):
+It finds the shortest prefix of the ranking that meets a goal: so many tokens, or so much mass.
 
 1. Guess a threshold from the group maxima (`threshold.py`).
-2. Sweep the groups that reach it, once, and list the tokens that do, in order of id.
-3. If over 128 are listed, narrow the list to the 128 or fewer around the cut (`histogram.py`).
-4. Rank those finalists all against all (`ranks.py`), and read the cut off their prefix sums.
+2. Read the groups whose maximum reaches it, once, and list the tokens that do, in order of id.
+3. If over 128 are listed, radix selection narrows them to the 128 or fewer around the cut, which
+   are the finalists (`histogram.py`).
+4. Rank the finalists by comparing all with all (`ranks.py`). Their prefix sums show the cut.
 
 If the list overflows or is likely to, or the guess was too high, step 3's histograms run on the row
 itself, and step 2 lists the range of values that they leave. Ties need no search: they are listed
@@ -26,7 +27,7 @@ from pallas_kernels import intrinsics, lists, ranks, threads, tiles
 from pallas_kernels.histogram import Histogram
 from pallas_kernels.lists import Lister
 from pallas_kernels.order import Bracket
-from pallas_kernels.portable.ranking import ABSENT, MAX_K, Cut, Goal, Tally, from_key, select
+from pallas_kernels.portable.ranking import ABSENT, MAX_K, Cut, Goal, Tally, from_ordinal, select
 from pallas_kernels.sweep import Listed, Rows, Slab, Source
 from pallas_kernels.tiles import THREADS, WORD, Ref, smallest
 
@@ -47,7 +48,7 @@ class Scratch(NamedTuple):
     ids: Ref  # The list.
     values: Ref
     slots: Ref  # The finalists' places in the list.
-    keys: Ref  # Their keys, once ranked in order of rank.
+    ordinals: Ref  # Their ordinals, best first once they are ranked.
     masses: Ref  # The mass up to and including each rank.
 
     @staticmethod
@@ -99,7 +100,7 @@ class Selector:
         return Found(*self._read_cut(ranked, goal), listed, ranked)
 
     def best(self, k: int, floor: int, write: Callable[..., None]) -> jax.Array:
-        """Calls `write(ranks, ids, values, where)` to cover the `k` best keys from `floor` up.
+        """Calls `write(ranks, ids, values, where)` to cover the `k` best ordinals from `floor` up.
 
         Returns how many there are, or more if there are more than `k`.
         """
@@ -112,7 +113,7 @@ class Selector:
 
             def add(slab: Slab, length: jax.Array) -> jax.Array:
                 ids = threads.gather_run(s.ids, slab.first, length=len(slab.values), step=4)
-                word = lists.pack(cut.keeps(self.order.key(slab.values), ids)) & slab.valid
+                word = lists.pack(cut.keeps(self.order.ordinal(slab.values), ids)) & slab.valid
                 return s.lister.append(s.slots, length, word, slab.first)
 
             count = Listed(s.values, listed.tokens).fold(None, add, jnp.int32(0), WORD)
@@ -129,7 +130,9 @@ class Selector:
         def write_block(block: jax.Array) -> None:
             start, rank = block * THREADS, tiles.lanes()
             if room > THREADS:
-                rank += ranks.in_other_blocks(s.keys, block, tiles.load_lanes(s.keys, start))
+                rank += ranks.in_other_blocks(
+                    s.ordinals, block, tiles.load_lanes(s.ordinals, start)
+                )
             slots = tiles.load_lanes(s.slots, start)
             wanted = (start + tiles.lanes() < count) & (rank < k)
             write(rank, threads.gather(s.ids, slots), threads.gather(s.values, slots), wanted)
@@ -192,7 +195,7 @@ class Selector:
         ranked = lax.cond(listed.tokens > THREADS, narrowed, whole)
         self._sort_block(0, ranked.tokens)
         if order.mass is not None:
-            weights = order.weight(from_key(tiles.load_lanes(s.keys, 0)))
+            weights = order.weight(from_ordinal(tiles.load_lanes(s.ordinals, 0)))
             weights = jnp.where(tiles.lanes() < ranked.tokens, weights, 0.0)
             s.masses[...] = (s.lister.prefix_sum(weights)[0] + weights) + ranked.above.mass
         return ranked
@@ -200,14 +203,14 @@ class Selector:
     def _read_cut(self, ranked: Bracket, goal: Goal) -> tuple[Cut, Tally]:
         s, rank, weighted = self.scratch, tiles.lanes(), self.order.mass is not None
         masses = tiles.load_lanes(s.masses, 0) if weighted else jnp.float32(0)
-        following = threads.gather(s.keys, jnp.minimum(rank + 1, THREADS - 1))
+        following = threads.gather(s.ordinals, jnp.minimum(rank + 1, THREADS - 1))
         ends = goal.ends(Tally(rank + (ranked.above.tokens + 1), masses), following)
         last = smallest(jnp.where(ends, rank, THREADS - 1))
         tally = Tally(ranked.above.tokens + last + 1, s.masses[last] if weighted else masses)
-        return Cut(s.keys[last], s.ids[s.slots[last]]), tally
+        return Cut(s.ordinals[last], s.ids[s.slots[last]]), tally
 
     def _narrow(self, source: Source, bracket: Bracket, goal: Goal, room: int) -> Bracket:
-        """Counts `bracket`, and narrows it to `room` tokens or to one key."""
+        """Counts `bracket`, and narrows it to `room` tokens or to one ordinal."""
         s = self.scratch
 
         def step(state: tuple[Bracket, jax.Array]) -> tuple[Bracket, jax.Array]:
@@ -217,11 +220,11 @@ class Selector:
         return lax.while_loop(lambda state: state[1], step, (bracket, jnp.bool_(True)))[0]
 
     def _skip_ties(self, bracket: Bracket, goal: Goal) -> tuple[Bracket, jax.Array]:
-        """If `bracket` is one key, counts the ties that are well ahead of the cut as above it."""
+        """If `bracket` is one value, counts the ties well ahead of the cut as above it."""
         above, weight = bracket.above, jnp.float32(0)
         needed = jnp.minimum(goal.tokens - above.tokens, bracket.tokens)
         if self.order.mass is not None:
-            weight = self.order.weight(from_key(bracket.low))
+            weight = self.order.weight(from_ordinal(bracket.low))
             by_mass = jnp.minimum((goal.mass - above.mass) / weight, 2.0**30)
             needed = jnp.where(
                 by_mass == by_mass, jnp.minimum(needed, by_mass.astype(jnp.int32)), 0
@@ -241,7 +244,7 @@ class Selector:
         order = self.order
 
         def add(slab: Slab, length: jax.Array) -> jax.Array:
-            # Once the goal's count is listed, a later token of the lowest key cannot be needed.
+            # Once the goal's count is listed, a later token of the lowest ordinal cannot be needed.
             low = bracket.low + (length >= goal.tokens).astype(jnp.int32)
             inside = order.reaches(slab.values, low) & ~order.reaches(slab.values, bracket.high + 1)
             word = lists.pack(inside) & slab.valid
@@ -258,14 +261,16 @@ class Selector:
         return listed.tokens
 
     def _sort_block(self, start: Any, count: jax.Array) -> None:
-        """Puts 128 of the `count` finalists' slots and keys in order of rank."""
+        """Puts 128 of the `count` finalists' slots and ordinals in order of rank."""
         s = self.scratch
         present = start + tiles.lanes() < count
         slots = jnp.where(present, tiles.load_lanes(s.slots, start), 0)
-        keys = jnp.where(present, self.order.key(threads.gather(s.values, slots)), ABSENT)
-        s.keys[pl.ds(start, THREADS)] = keys
-        rank = jnp.where(present, ranks.within_block(s.keys, start, count - start), tiles.lanes())
+        ordinals = jnp.where(present, self.order.ordinal(threads.gather(s.values, slots)), ABSENT)
+        s.ordinals[pl.ds(start, THREADS)] = ordinals
+        rank = jnp.where(
+            present, ranks.within_block(s.ordinals, start, count - start), tiles.lanes()
+        )
         threads.barrier()
-        threads.scatter(s.keys, start + rank, keys)
+        threads.scatter(s.ordinals, start + rank, ordinals)
         threads.scatter(s.slots, start + rank, slots)
         threads.barrier()

@@ -1,5 +1,7 @@
 """The one pass over the logits: each group of 128 tokens becomes its maximum and its mass.
 
+A group's mass is the sum of `exp((logit - maximum) / temperature)` over its tokens.
+
 Grid: a block for each tile of 64 groups of each row, so that even one row fills many SMs. Four
 threads share a group, and reduce it with two shuffles. A block reads its tile once, and writes
 4 or 8 bytes a group. A row's summary is padded with -inf to a multiple of 128 groups.
@@ -16,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import intrinsics, threads, tiles
-from pallas_kernels.portable.ranking import GROUP, from_key, to_key
+from pallas_kernels.portable.ranking import GROUP, from_ordinal, to_ordinal
 from pallas_kernels.tiles import THREADS, Ref
 
 _GROUPS = 64
@@ -127,7 +129,7 @@ def _stage_edge(row: Ref, start: jax.Array, stage: Ref) -> None:
 
 
 def _rank(values: jax.Array) -> jax.Array:
-    return from_key(to_key(values).max(1))
+    return from_ordinal(to_ordinal(values).max(1))
 
 
 def _weigh(values: jax.Array, scale: jax.Array | float) -> list[jax.Array]:

@@ -1,6 +1,7 @@
 """The two things that a block sweeps: rows of logits in global memory, and a list of their best.
 
-Both are read a slab at a time, in order of id. A slab gives each thread a run of neighbours.
+Both are read in order of id, a slab at a time. A slab is what the block loads in one go: a run of
+up to 32 neighbouring values for each of its 128 threads.
 """
 
 import math
@@ -46,7 +47,7 @@ _More: TypeAlias = Callable[[Any], jax.Array] | None
 
 class Source(Protocol):
     def fold(self, low: Any, step: _Step, init: Any, run: int, more: _More = None) -> Any:
-        """Folds `step` over slabs of at most `run` rows, which hold every key from `low` up.
+        """Folds `step` over slabs of at most `run` rows, which hold every ordinal from `low` up.
 
         It may stop once `more(carry)` is false.
         """

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.order import Order
-from pallas_kernels.portable.ranking import Goal, from_key, midpoint, select, to_key
+from pallas_kernels.portable.ranking import Goal, from_ordinal, midpoint, select, to_ordinal
 from pallas_kernels.tiles import total
 
 # The 50th best of real logits lies 3 to 19 below the best.
 _FIRST_STRIDE, _LEAST_STRIDE = 8.0, 0.5
 # A probe keeps this far from either end of the bracket, so that it shrinks even on a bent line.
 _LEAST_SHARE = 0.2
-# After this many probes by value, the range of keys is halved, which suits any scale.
+# After this many probes by value, the range of ordinals is halved, which suits any scale.
 _PROBES_BY_VALUE, _MOST_PROBES = 10, 24
 # One more probe costs about as much as sweeping this many more groups.
 _SPARE_GROUPS = 14
@@ -49,26 +49,26 @@ def guess(
 
     Args:
       order: How values rank.
-      maxima: A tile with the keys of distinct groups' maxima, padded with `ABSENT`.
+      maxima: A tile with the ordinals of distinct groups' maxima, padded with `ABSENT`.
       groups: How many that is.
-      goal: What the tokens from the key up should meet.
-      mass_below: A bound on the weight of the tokens under a key.
+      goal: What the tokens from the ordinal up should meet.
+      mass_below: A bound on the weight of the tokens under an ordinal.
     """
     by_mass = goal.mass < jnp.inf
     wanted = jnp.where(by_mass, goal.tokens, _groups_holding(goal.tokens, groups))
     settle_for = _SPARE_GROUPS + jnp.where(by_mass, 0, wanted + (wanted >> 6))
-    top, aim = from_key(order.top), _log2((wanted + settle_for) >> 1)
+    top, aim = from_ordinal(order.top), _log2((wanted + settle_for) >> 1)
 
     def unsettled(s: _Search) -> jax.Array:
         more = (s.groups > settle_for) & (s.low + order.grain < s.high) & (s.probes < _MOST_PROBES)
         if mass_below:
-            ratio = order.weight(top + (from_key(s.low) - from_key(s.high)))
+            ratio = order.weight(top + (from_ordinal(s.low) - from_ordinal(s.high)))
             more &= ~(by_mass & (ratio > _CLOSE_WEIGHTS))
         return more
 
     def next_value(s: _Search) -> jax.Array:
         """The logarithm of a count is close to linear in the threshold, so follow that line."""
-        low, high = from_key(s.low), from_key(s.high)
+        low, high = from_ordinal(s.low), from_ordinal(s.high)
         depth, missing = top - high, aim - s.log_too_few
         share = jnp.clip(
             missing / (_log2(s.groups) - s.log_too_few), _LEAST_SHARE, 1 - _LEAST_SHARE
@@ -81,17 +81,17 @@ def guess(
         return jnp.maximum(share * low + (1 - share) * high, high - stride)
 
     def probe(s: _Search) -> _Search:
-        key = to_key(next_value(s)) & -order.grain
-        usable = (s.probes < _PROBES_BY_VALUE) & (s.low < key) & (key < s.high)
-        key = jnp.where(usable, key, midpoint(s.low, s.high) & -order.grain)
-        found = total(maxima >= key)
+        ordinal = to_ordinal(next_value(s)) & -order.grain
+        usable = (s.probes < _PROBES_BY_VALUE) & (s.low < ordinal) & (ordinal < s.high)
+        ordinal = jnp.where(usable, ordinal, midpoint(s.low, s.high) & -order.grain)
+        found = total(maxima >= ordinal)
         enough = found >= wanted
         if mass_below:
             assert order.mass is not None
             spare = order.mass - goal.mass
-            enough |= lax.cond(by_mass, lambda: mass_below(key) <= spare, lambda: False)
-        too_high = s._replace(high=key, log_too_few=_log2(found))
-        return select(enough, s._replace(low=key, groups=found), too_high)._replace(
+            enough |= lax.cond(by_mass, lambda: mass_below(ordinal) <= spare, lambda: False)
+        too_high = s._replace(high=ordinal, log_too_few=_log2(found))
+        return select(enough, s._replace(low=ordinal, groups=found), too_high)._replace(
             probes=s.probes + 1
         )
 

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import intrinsics, threads, threshold, tiles
 from pallas_kernels.order import Order
-from pallas_kernels.portable.ranking import ABSENT, INF_KEY, flushed, to_key
+from pallas_kernels.portable.ranking import ABSENT, INF_ORDINAL, flushed, to_ordinal
 from pallas_kernels.selector import Scratch, Selector
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.sweep import Rows
@@ -36,13 +36,13 @@ def top_k(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
             threads.scatter(indices.at[row], rank, ids, where)
 
         summary = load_summary(maxima, row)
-        keys = to_key(flushed(summary) if flush else summary)
+        ordinals = to_ordinal(flushed(summary) if flush else summary)
         rows = (_FlushedRows if flush else Rows)(
-            x, maxima, row, Order(x.dtype, largest(keys)), scratch
+            x, maxima, row, Order(x.dtype, largest(ordinals)), scratch
         )
-        keys = jnp.where(intrinsics.positions(rows.height) < rows.groups, keys, ABSENT)
-        guess = functools.partial(threshold.guess, rows.order, keys, rows.groups)
-        Selector(rows, scratch, guess).best(k, -INF_KEY, write)
+        ordinals = jnp.where(intrinsics.positions(rows.height) < rows.groups, ordinals, ABSENT)
+        guess = functools.partial(threshold.guess, rows.order, ordinals, rows.groups)
+        Selector(rows, scratch, guess).best(k, -INF_ORDINAL, write)
 
     out_type = tuple(jax.ShapeDtypeStruct((len(x), k), dtype) for dtype in (x.dtype, jnp.int32))
     scratch = Scratch.of(maxima.shape[1], blocks=pl.cdiv(k, THREADS))

@@ -19,7 +19,7 @@ def hard_rows(width):
         "best in one group": normal() + 9 * (ids // 128 == width // 256),
         "one in each group": normal() + 9 * (ids % 128 == 5),
         "rising": np.linspace(-8, 8, width),  # Every token beats all that were listed before it.
-        "around zero": normal(),  # Where keys are densest.
+        "around zero": normal(),  # Where floats are densest.
         "few values": np.round(normal()),
         "every scale": normal() * 10.0 ** rng.integers(-44, 1, width),
         "nearly equal": 5 + 1e-4 * normal(),

@@ -14,7 +14,7 @@ from jaxdecode.core.vocabulary import AxisName, Vocabulary
 from jaxdecode.xla import summary
 from jaxdecode.xla.selector import best_tokens
 from pallas_kernels.portable.beams import beam_offset, continuation
-from pallas_kernels.portable.ranking import ABSENT, INF_KEY, from_key, to_key
+from pallas_kernels.portable.ranking import ABSENT, INF_ORDINAL, from_ordinal, to_ordinal
 
 # The kernel numbers a request's candidates in int32, with each beam's rounded up to 16,384.
 _MAX_KERNEL_BEAMS = 1024
@@ -92,17 +92,17 @@ def _beam_top_k_xla(
         shifts, log_mass = top, jnp.log(_merge_masses(maxima, summary.masses(groups, maxima, 1.0)))
     elif shifts is None:
         shifts = jnp.zeros_like(beam_scores)
-    offsets, bad = beam_offset(beam_scores, to_key(top), log_mass)
+    offsets, bad = beam_offset(beam_scores, to_ordinal(top), log_mass)
 
     def one(x: jax.Array, maxima: jax.Array, shifts: jax.Array, offsets: jax.Array) -> Any:
-        def to_keys(values: jax.Array, beams: jax.Array) -> jax.Array:
-            return to_key(continuation(values, shifts[beams], offsets[beams]))
+        def to_ordinals(values: jax.Array, beams: jax.Array) -> jax.Array:
+            return to_ordinal(continuation(values, shifts[beams], offsets[beams]))
 
-        heads = to_key(continuation(maxima, shifts[:, None], offsets[:, None]))
-        return best_tokens(x, heads, k, to_keys)
+        group_maxima = to_ordinal(continuation(maxima, shifts[:, None], offsets[:, None]))
+        return best_tokens(x, group_maxima, k, to_ordinals)
 
-    keys, parents, tokens = jax.vmap(one)(logits, maxima, shifts, offsets)
-    return _finish(keys, parents, tokens, bad.any(-1), k)
+    ordinals, parents, tokens = jax.vmap(one)(logits, maxima, shifts, offsets)
+    return _finish(ordinals, parents, tokens, bad.any(-1), k)
 
 
 def _merge_masses(maxima: jax.Array, masses: jax.Array) -> jax.Array:
@@ -112,15 +112,15 @@ def _merge_masses(maxima: jax.Array, masses: jax.Array) -> jax.Array:
 
 
 def _finish(
-    keys: jax.Array, parents: jax.Array, tokens: jax.Array, bad: jax.Array, k: int
+    ordinals: jax.Array, parents: jax.Array, tokens: jax.Array, bad: jax.Array, k: int
 ) -> tuple[jax.Array, ...]:
     """Cuts or pads ranked candidates to `k`, and marks the unfilled and the bad."""
-    keys, parents, tokens = (
+    ordinals, parents, tokens = (
         lax.pad(x, jnp.int32(ABSENT), [(0, 0, 0), (0, k - x.shape[1], 0)])
-        for x in (keys, parents, tokens)
+        for x in (ordinals, parents, tokens)
     )
-    filled = (keys > -INF_KEY) & ~bad[:, None]
-    scores = jnp.where(bad[:, None], jnp.nan, jnp.where(filled, from_key(keys), -jnp.inf))
+    filled = (ordinals > -INF_ORDINAL) & ~bad[:, None]
+    scores = jnp.where(bad[:, None], jnp.nan, jnp.where(filled, from_ordinal(ordinals), -jnp.inf))
     return scores, jnp.where(filled, parents, -1), jnp.where(filled, tokens, -1)
 
 
@@ -141,17 +141,17 @@ def _beam_top_k_sharded(
         )
         shifts = maxima.max(-1)
         offsets, bad = beam_offset(
-            beam_scores, to_key(shifts), jnp.log(_merge_masses(maxima, masses))
+            beam_scores, to_ordinal(shifts), jnp.log(_merge_masses(maxima, masses))
         )
         beam_scores = jnp.where(bad, jnp.nan, offsets)
     scores, parents, tokens = _shifted_beam_top_k(
         logits, beam_scores, shifts, k=k, normalize=False, implementation=implementation
     )
-    keys, parents, tokens = vocabulary.concatenate(
-        to_key(scores), parents, tokens + vocabulary.offset(logits.shape[-1])
+    ordinals, parents, tokens = vocabulary.concatenate(
+        to_ordinal(scores), parents, tokens + vocabulary.offset(logits.shape[-1])
     )
-    negated, parents, tokens = lax.sort((-keys, parents, tokens), num_keys=3)
-    return _finish(-negated, parents, tokens, (keys > INF_KEY).any(-1), k)
+    negated, parents, tokens = lax.sort((-ordinals, parents, tokens), num_keys=3)
+    return _finish(-negated, parents, tokens, (ordinals > INF_ORDINAL).any(-1), k)
 
 
 def _differentiable(
@@ -166,7 +166,9 @@ def _differentiable(
     _, parents, tokens = known
     logits = jnp.where(jnp.isfinite(logits), logits.astype(jnp.float32), -jnp.inf)
     if normalize:
-        top = from_key(vocabulary.max(to_key(lax.stop_gradient(logits).max(-1, keepdims=True))))
+        top = from_ordinal(
+            vocabulary.max(to_ordinal(lax.stop_gradient(logits).max(-1, keepdims=True)))
+        )
         mass = vocabulary.sum(jnp.exp(logits - jnp.where(top == -jnp.inf, 0.0, top)).sum(-1))
         beam_scores = beam_scores - jnp.log(jnp.where(mass > 0, mass, 1.0))
     beams = jnp.maximum(parents, 0)

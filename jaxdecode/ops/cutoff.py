@@ -11,7 +11,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import Vocabulary
 from jaxdecode.xla.row import map_rows
 from pallas_kernels.portable import sampler
-from pallas_kernels.portable.ranking import Cut, logit_key
+from pallas_kernels.portable.ranking import Cut, logit_ordinal
 from pallas_kernels.portable.sampler import Cutoff
 from pallas_kernels.portable.settings import Settings
 
@@ -23,8 +23,8 @@ def scaled_logits(
 ) -> jax.Array:
     """`(logits - max) / temperature` for the tokens `ids[rows, n]`: -inf if cut, NaN if bad."""
     top = cutoff.top[:, None]
-    cut = Cut(cutoff.cut.key[:, None], cutoff.cut.last[:, None])
-    kept = cut.keeps(logit_key(jax.lax.stop_gradient(logits)), ids) & ~jnp.isnan(top)
+    cut = Cut(cutoff.cut.ordinal[:, None], cutoff.cut.last[:, None])
+    kept = cut.keeps(logit_ordinal(jax.lax.stop_gradient(logits)), ids) & ~jnp.isnan(top)
     below = logits.astype(jnp.float32) - top
     scale = jnp.asarray(settings.scale(), jnp.float32).reshape(-1, 1)
     # Masked before the product too, or a banned token would put NaN in the gradient. So would one

@@ -12,7 +12,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import AxisName, Vocabulary
 from jaxdecode.xla import summary
 from pallas_kernels.portable import min_p as rule
-from pallas_kernels.portable.ranking import from_key, to_key
+from pallas_kernels.portable.ranking import from_ordinal, to_ordinal
 
 
 def min_p_filter(
@@ -57,7 +57,7 @@ def _min_p_sharded(
     probs: jax.Array, min_p: jax.Array, *, vocabulary: Vocabulary, implementation: str
 ) -> jax.Array:
     maxima, _ = summary.of_shard(probs, implementation)
-    top = from_key(vocabulary.max(to_key(maxima.max(-1))))
+    top = from_ordinal(vocabulary.max(to_ordinal(maxima.max(-1))))
     return rule.apply(probs, rule.threshold(top, min_p)[:, None])
 
 

@@ -12,7 +12,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
 from jaxdecode.xla import summary
 from jaxdecode.xla.selector import best, best_tokens
-from pallas_kernels.portable.ranking import flushed, from_key, to_key
+from pallas_kernels.portable.ranking import flushed, from_ordinal, to_ordinal
 
 
 class TopK(NamedTuple):
@@ -59,16 +59,16 @@ def largest(x: jax.Array, k: int, *, flush: bool = False, **how: Any) -> TopK:
 
 
 def _top_k_xla(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
-    def one(row: jax.Array, heads: jax.Array) -> tuple[jax.Array, jax.Array]:
-        _, _, ids = best_tokens(row[None], heads[None], k, lambda v, _: _ranked(v, flush))
+    def one(row: jax.Array, group_maxima: jax.Array) -> tuple[jax.Array, jax.Array]:
+        _, _, ids = best_tokens(row[None], group_maxima[None], k, lambda v, _: _ranked(v, flush))
         return row[ids], ids
 
-    heads = summary.heads(summary.grouped(x))
-    return jax.vmap(one)(x, _ranked(from_key(heads), flush) if flush else heads)
+    group_maxima = summary.group_maxima(summary.grouped(x))
+    return jax.vmap(one)(x, _ranked(from_ordinal(group_maxima), flush) if flush else group_maxima)
 
 
 def _ranked(values: jax.Array, flush: bool) -> jax.Array:
-    return to_key(flushed(values) if flush else values)
+    return to_ordinal(flushed(values) if flush else values)
 
 
 def _top_k_sharded(

@@ -7,9 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.portable.ranking import Cut, Goal, Tally, from_key, midpoint, select, to_key
+from pallas_kernels.portable.ranking import (
+    Cut,
+    Goal,
+    Tally,
+    from_ordinal,
+    midpoint,
+    select,
+    to_ordinal,
+)
 
-# Probes that a search places by value, before it falls back on halving the range of keys.
+# Probes that a search places by value, before it falls back on halving the range of ordinals.
 _PROBES_BY_VALUE = 20
 _BFLOAT16_SHIFT = 16
 
@@ -37,49 +45,51 @@ def search(
     skip: jax.Array | bool = False,
     while_loop: Callable[..., Any] = lax.while_loop,
 ) -> tuple[Cut, Tally]:
-    """Bisects first on keys, then on ids among the ties.
+    """Bisects first on ordinals, then on ids among the ties.
 
     Whatever the data, it takes under `_PROBES_BY_VALUE + 40 + log2(size)` probes.
 
     Args:
       measure: Tallies a cut.
       goal: Where the prefix ends.
-      top: The highest key.
+      top: The highest ordinal.
       size: A bound on the ids.
-      dtype: What the values were rounded to. Keys between two of its values are not probed.
+      dtype: What the values were rounded to. Ordinals between two of its values are not probed.
       skip: True for a row that is already done, but runs on under `vmap`.
       while_loop: Stands in for `lax.while_loop`.
     """
     shift = jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant
     grain = 1 << (_BFLOAT16_SHIFT - shift)
-    best = from_key(top)
+    best = from_ordinal(top)
 
-    def next_key(s: _Bracket) -> jax.Array:
-        # Half of all keys lie within 1 of zero, where halving them wastes probes. So walk down
+    def next_ordinal(s: _Bracket) -> jax.Array:
+        # Half of all ordinals lie within 1 of zero, where halving them wastes probes. So walk down
         # from the best value in doubling strides, which also keeps the prefixes short.
-        low, high = from_key(s.low << shift), from_key(s.high << shift)
-        by_value = to_key(jnp.maximum(0.5 * low + 0.5 * high, high - (best - high) - 1.0)) >> shift
-        by_key = midpoint(s.low, s.high)
+        low, high = from_ordinal(s.low << shift), from_ordinal(s.high << shift)
+        by_value = (
+            to_ordinal(jnp.maximum(0.5 * low + 0.5 * high, high - (best - high) - 1.0)) >> shift
+        )
+        by_ordinal = midpoint(s.low, s.high)
         usable = (s.probes < _PROBES_BY_VALUE) & (s.low < by_value) & (by_value < s.high)
-        key = jnp.where(s.probes == 1, s.high - 1, jnp.where(usable, by_value, by_key))
+        ordinal = jnp.where(s.probes == 1, s.high - 1, jnp.where(usable, by_value, by_ordinal))
         # float32 logits are often widened bfloat16, with long ties. So try those values first,
         # and once two neighbours bracket the cut, see whether it falls on the lower.
-        coarse = key & -grain
+        coarse = ordinal & -grain
         on_grain = ((s.low & (grain - 1)) == 0) & (s.high - s.low <= grain)
-        return jnp.where(coarse > s.low, coarse, jnp.where(on_grain, s.low + 1, key))
+        return jnp.where(coarse > s.low, coarse, jnp.where(on_grain, s.low + 1, ordinal))
 
     def probe(s: _Bracket) -> _Bracket:
         first = s.probes == 0
         on_ties = s.low + 1 >= s.high
-        key = jnp.where(first | on_ties, s.low, next_key(s))
+        ordinal = jnp.where(first | on_ties, s.low, next_ordinal(s))
         last = jnp.where(~first & on_ties, s.too_early + ((s.last - s.too_early) >> 1), s.last)
-        tally = measure(Cut(key << shift, last))
+        tally = measure(Cut(ordinal << shift, last))
         suffices = goal.is_met(tally)
         s = select(
             first | suffices,
-            s._replace(low=key, last=last, tally=tally),
+            s._replace(low=ordinal, last=last, tally=tally),
             s._replace(
-                high=jnp.where(on_ties, s.high, key),
+                high=jnp.where(on_ties, s.high, ordinal),
                 too_early=jnp.where(on_ties, last, s.too_early),
                 too_few=tally.tokens,
             ),

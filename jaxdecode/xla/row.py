@@ -1,6 +1,5 @@
 """The sampler's view of a row in XLA, whole or as one shard of a vocabulary."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,35 +10,28 @@ from jax import lax
 from jaxdecode.core.implementation import target
 from jaxdecode.core.vocabulary import WHOLE, Vocabulary, vary
 from jaxdecode.xla import summary
+from jaxdecode.xla.batch import (
+    BatchSummary,
+    among_all_groups,
+    as_tiles,
+    shard_phase,
+    summarise_batch,
+)
 from jaxdecode.xla.bisection import search
-from jaxdecode.xla.selector import best, best_tokens
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
-    INF_KEY,
+    INF_ORDINAL,
     Cut,
     Goal,
     Tally,
-    from_key,
-    logit_key,
+    from_ordinal,
+    logit_ordinal,
     select,
 )
 from pallas_kernels.portable.row import Groups, Row
-from pallas_kernels.portable.sampler import MAX_RACE, renormalises
+from pallas_kernels.portable.sampler import MAX_RACE
 from pallas_kernels.portable.settings import Settings
-
-# Shapes are static, so a batch whose every list is this short gets a cheaper selection.
-_SHORT_LIST = 64
-
-
-class Digest(NamedTuple):
-    """What is worked out for all the rows of a batch together."""
-
-    maxima: jax.Array  # Of this device's groups.
-    masses: jax.Array | None  # Likewise. A whole row weighs its groups only if it must.
-    heads: jax.Array  # The best key in each group of the whole vocabulary, as tiles.
-    # The keys and ids of the best tokens, in order, and how many of them the row may use.
-    listed: tuple[jax.Array, jax.Array, jax.Array] | None
 
 
 class _Found(NamedTuple):
@@ -63,65 +55,26 @@ def map_rows(
     settings, others = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
     )
-    summarised = digest(logits, settings, vocabulary, implementation)
+    shared = summarise_batch(logits, settings, vocabulary, implementation)
 
-    def among_others(x: jax.Array, digest: Digest, settings: Settings, others: Any) -> Any:
-        x, digest = jax.tree.map(lambda x: x[None], (x, digest))
-        return function(_VmappedRow(x, 0, digest, settings.scale(), vocabulary), settings, *others)
+    def among_others(x: jax.Array, shared: BatchSummary, settings: Settings, others: Any) -> Any:
+        x, shared = jax.tree.map(lambda x: x[None], (x, shared))
+        return function(_VmappedRow(x, 0, shared, settings.scale(), vocabulary), settings, *others)
 
     def alone(index: jax.Array) -> Any:
         own, rest = jax.tree.map(lambda x: _at(x, index), (settings, others))
-        return function(XlaRow(logits, index, summarised, own.scale(), vocabulary), own, *rest)
+        return function(XlaRow(logits, index, shared, own.scale(), vocabulary), own, *rest)
 
     # An accelerator needs the rows together, and so do collectives.
     together = vocabulary != WHOLE or not (cpu or target(logits) == "cpu")
     if together or settings.greedy or not len(logits):
-        return jax.vmap(among_others)(logits, summarised, settings, others)
+        return jax.vmap(among_others)(logits, shared, settings, others)
     # On the CPU each row takes only its own branches.
     return lax.map(alone, jnp.arange(len(logits), dtype=jnp.int32))
 
 
-def digest(
-    logits: jax.Array, settings: Settings, vocabulary: Vocabulary, implementation: str
-) -> Digest:
-    width = logits.shape[1]
-    if vocabulary == WHOLE:
-        maxima, masses = summary.maxima(summary.grouped(logits)), None
-    else:
-        scale, phase = jnp.asarray(settings.scale(), jnp.float32), _phase(vocabulary, width)
-        maxima, masses = summary.of_shard(logits, implementation, scale, phase)
-    heads = vocabulary.max(_place(logit_key(maxima), ABSENT, vocabulary, width))
-    unlisted = Digest(maxima, masses, _tiled(heads, -INF_KEY), None)
-    if settings.greedy or (settings.top_k is None and not settings.min_p_first):
-        return unlisted
-
-    def shortlist(k: int) -> tuple[jax.Array, jax.Array]:
-        def one(x: jax.Array, heads: jax.Array) -> Any:
-            offset = vocabulary.offset(width)
-            return best_tokens(x[None], heads[None], k, lambda x, _: logit_key(x), offset)
-
-        keys = ids = jnp.zeros_like(heads[:, :0])
-        if k:
-            keys, _, ids = jax.vmap(one)(logits, heads)
-        if k and vocabulary != WHOLE:
-            keys, ids = vocabulary.concatenate(keys, ids)
-            found = best(keys, k)
-            keys, ids = (jnp.take_along_axis(x, found, axis=1) for x in (keys, ids))
-        padding = (0, 0), (0, MAX_RACE - keys.shape[1])
-        return jnp.pad(keys, padding, constant_values=ABSENT), jnp.pad(ids, padding)
-
-    # A race needs its k tokens. A nucleus that must be found is usually in a short list too.
-    size = width * vocabulary.shards
-    k = jnp.broadcast_to(settings.limit(size), len(logits))
-    lengths = jnp.where(k <= MAX_RACE, k, _SHORT_LIST * jnp.int32(renormalises(settings, size)))
-    longest = lengths.max(initial=0)
-    branches = [functools.partial(shortlist, k) for k in (0, _SHORT_LIST, MAX_RACE)]
-    keys, ids = lax.switch(jnp.int32(longest > 1) + jnp.int32(longest > _SHORT_LIST), branches)
-    return unlisted._replace(listed=(keys, ids, lengths))
-
-
 class XlaRow(Row):
-    """Row `index` of a batch and its digest. On a shard, each step ends in a sum.
+    """Row `index` of a batch and its summary. On a shard, each step ends in a sum.
 
     The row is read where it is used, so that XLA fuses the slices away.
     """
@@ -130,25 +83,25 @@ class XlaRow(Row):
         self,
         batch: jax.Array,
         index: jax.Array | int,
-        digest: Digest,
+        shared: BatchSummary,
         scale: jax.Array | float,
         vocabulary: Vocabulary,
     ) -> None:
-        self.batch, self.index, self.digest, self.vocabulary = batch, index, digest, vocabulary
+        self.batch, self.index, self.shared, self.vocabulary = batch, index, shared, vocabulary
         self.width, self.scale = batch.shape[1], scale
         self.size = self.width * vocabulary.shards
-        self.maxima, self.axes = _at(digest.heads, index), vocabulary.row_axes(batch)
-        self.top, self.listed = self.maxima.max(), digest.listed is not None
+        self.maxima, self.axes = _at(shared.group_maxima, index), vocabulary.row_axes(batch)
+        self.top, self.listed = self.maxima.max(), shared.listed is not None
 
-    def weight(self, keys: jax.Array) -> jax.Array:
-        return jnp.exp((from_key(keys) - from_key(self.top)) * self.scale)
+    def weight(self, ordinals: jax.Array) -> jax.Array:
+        return jnp.exp((from_ordinal(ordinals) - from_ordinal(self.top)) * self.scale)
 
     def groups(self, wanted: jax.Array) -> Groups:
         def weigh() -> Groups:
-            maxima, masses = self._own(self.digest[:2])
+            maxima, masses = self._own((self.shared.own_maxima, self.shared.own_masses))
             if masses is None:
                 masses = summary.masses(self._grouped(), maxima, self.scale)
-            masses = self.vocabulary.sum(self._placed(masses * self.weight(logit_key(maxima))))
+            masses = self.vocabulary.sum(self._placed(masses * self.weight(logit_ordinal(maxima))))
             return Groups(masses, masses.sum())
 
         return self.when(
@@ -161,8 +114,8 @@ class XlaRow(Row):
 
     def load(self, group: jax.Array) -> jax.Array:
         ids = group * GROUP + jnp.arange(GROUP, dtype=jnp.int32)
-        keys = logit_key(self.vocabulary.take(self.batch, ids, row=self.index))
-        return jnp.where(ids < self.size, keys, ABSENT)
+        ordinals = logit_ordinal(self.vocabulary.take(self.batch, ids, row=self.index))
+        return jnp.where(ids < self.size, ordinals, ABSENT)
 
     def nothing_found(self) -> _Found:
         return _Found(Cut.at(ABSENT), Tally.empty())
@@ -193,9 +146,9 @@ class XlaRow(Row):
         return self._search_list(goal)[0]
 
     def best_listed(self, found: _Found, score: Callable[..., jax.Array]) -> jax.Array:
-        assert self.digest.listed is not None
-        keys, ids, _ = self._own(self.digest.listed)
-        return ids[self.argmax(score(keys, ids))]
+        assert self.shared.listed is not None
+        ordinals, ids, _ = self._own(self.shared.listed)
+        return ids[self.argmax(score(ordinals, ids))]
 
     def lanes(self) -> jax.Array:
         return jnp.arange(GROUP, dtype=jnp.int32)
@@ -204,13 +157,13 @@ class XlaRow(Row):
         return jnp.arange(rows * GROUP, dtype=jnp.int32).reshape(rows, GROUP)
 
     def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
-        return _tiled(masses[:, index], 0.0)
+        return as_tiles(masses[:, index], 0.0)
 
     def tally(self, chosen: jax.Array, masses: jax.Array) -> Tally:
         return summary.total(chosen, jnp.where(chosen, masses, 0.0))
 
-    def pick(self, keys: jax.Array, lane: jax.Array) -> jax.Array:
-        return _at(keys, lane)
+    def pick(self, ordinals: jax.Array, lane: jax.Array) -> jax.Array:
+        return _at(ordinals, lane)
 
     def first(self, mask: jax.Array) -> jax.Array:
         return self.argmax(mask)
@@ -227,20 +180,22 @@ class XlaRow(Row):
 
     def _search_list(self, goal: Goal) -> tuple[_Found, jax.Array]:
         """The prefix of the list that meets `goal`, and whether one does."""
-        keys, ids, length = self._own(self.digest.listed)
+        ordinals, ids, length = self._own(self.shared.listed)
         tokens = jnp.arange(1, MAX_RACE + 1, dtype=jnp.int32)
-        through = Tally(tokens, jnp.cumsum(jnp.where(keys > ABSENT, self.weight(keys), 0.0)))
-        following = jnp.where(tokens < length, jnp.roll(keys, -1), INF_KEY)
+        through = Tally(
+            tokens, jnp.cumsum(jnp.where(ordinals > ABSENT, self.weight(ordinals), 0.0))
+        )
+        following = jnp.where(tokens < length, jnp.roll(ordinals, -1), INF_ORDINAL)
         ends = goal.ends(through, following)
         last = self.first(ends)
-        found = _Found(Cut(keys[last], ids[last]), Tally(last + 1, through.mass[last]))
+        found = _Found(Cut(ordinals[last], ids[last]), Tally(last + 1, through.mass[last]))
         return found, ends[last] & (last < length)
 
     def _own(self, arrays: Any) -> Any:
         return jax.tree.map(lambda x: _at(x, self.index), arrays)
 
     def _grouped(self) -> jax.Array:
-        return summary.grouped(self._own(self.batch), _phase(self.vocabulary, self.width))
+        return summary.grouped(self._own(self.batch), shard_phase(self.vocabulary, self.width))
 
     def _within(self, cut: Cut) -> Tally:
         """What `cut` keeps of each of this device's groups."""
@@ -248,14 +203,14 @@ class XlaRow(Row):
         # Ids count from each group's first. XLA would store a whole row of them for a bisection.
         firsts = self.vocabulary.offset(self.width) & -GROUP
         firsts += GROUP * jnp.arange(len(values), dtype=jnp.int32)
-        cut = Cut(cut.key, (cut.last - firsts)[:, None])
+        cut = Cut(cut.ordinal, (cut.last - firsts)[:, None])
         ids = lax.broadcasted_iota(jnp.int32, values.shape, 1)
-        weights = jnp.exp((values - from_key(self.top)) * self.scale)
-        return summary.tally(cut.keeps(logit_key(values), ids), weights)
+        weights = jnp.exp((values - from_ordinal(self.top)) * self.scale)
+        return summary.tally(cut.keeps(logit_ordinal(values), ids), weights)
 
     def _placed(self, masses: jax.Array) -> jax.Array:
         """Ready to be summed over the shards, since a group may straddle two."""
-        return _tiled(_place(masses, 0, self.vocabulary, self.width), 0)
+        return as_tiles(among_all_groups(masses, 0, self.vocabulary, self.width), 0)
 
 
 class _VmappedRow(XlaRow):
@@ -266,33 +221,6 @@ class _VmappedRow(XlaRow):
 
 def _at(x: jax.Array, index: jax.Array | int) -> jax.Array:
     return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
-
-
-def _tiled(entries: jax.Array, blank: float) -> jax.Array:
-    """An entry for each group, as `[..., height, 128]`."""
-    *batch, groups = entries.shape
-    padding = [(0, 0)] * len(batch) + [(0, -groups % GROUP)]
-    return jnp.pad(entries, padding, constant_values=blank).reshape(
-        *batch, -(-groups // GROUP), GROUP
-    )
-
-
-def _phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:
-    """How far into a group this shard starts, unless every shard starts on one."""
-    if vocabulary == WHOLE or width % GROUP == 0:
-        return None
-    return jnp.asarray(vocabulary.offset(width) % GROUP)
-
-
-def _place(entries: jax.Array, blank: float, vocabulary: Vocabulary, width: int) -> jax.Array:
-    """This device's groups among those of the whole vocabulary."""
-    if vocabulary == WHOLE:
-        return entries
-    groups = -(-width * vocabulary.shards // GROUP)
-    # One spare, since the last shard's last group may lie wholly past the end.
-    whole = jnp.full_like(entries, blank, shape=(*entries.shape[:-1], groups + 1))
-    first = vocabulary.offset(width) // GROUP
-    return lax.dynamic_update_slice_in_dim(whole, entries, first, axis=-1)[..., :groups]
 
 
 @jax.custom_batching.custom_vmap

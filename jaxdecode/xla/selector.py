@@ -6,45 +6,47 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.portable.ranking import ABSENT, GROUP, from_key
+from pallas_kernels.portable.ranking import ABSENT, GROUP, from_ordinal
 
 
-def best(keys: jax.Array, k: int) -> jax.Array:
-    """The positions of the `k` largest keys (or of all of them), the earlier first among ties."""
-    k = min(k, keys.shape[-1])
+def best(ordinals: jax.Array, k: int) -> jax.Array:
+    """The positions of up to `k` largest ordinals, the earlier first among ties."""
+    k = min(k, ordinals.shape[-1])
     # The CPU sorts anything but float32, which it orders by its bits: `ABSENT`, a negative NaN,
     # comes last. Other backends make no such promise about NaN.
     return lax.platform_dependent(
-        keys, cpu=lambda x: lax.top_k(from_key(x), k)[1], default=lambda x: lax.top_k(x, k)[1]
+        ordinals,
+        cpu=lambda x: lax.top_k(from_ordinal(x), k)[1],
+        default=lambda x: lax.top_k(x, k)[1],
     )
 
 
 def best_tokens(
     x: jax.Array,
-    heads: jax.Array,
+    group_maxima: jax.Array,
     k: int,
-    to_keys: Callable[[jax.Array, jax.Array], jax.Array],
+    to_ordinals: Callable[[jax.Array, jax.Array], jax.Array],
     offset: jax.Array | int = 0,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The `k` best entries of several rows together, by key, then row, then id.
+    """The `k` best entries of several rows together, by ordinal, then row, then id.
 
     Args:
       x: `[K, V]`, the rows or a shard of them.
-      heads: `[K, G]`, the key of the best entry in each group of the whole rows.
+      group_maxima: `[K, G]`, the ordinal of the best entry in each group of the whole rows.
       k: How many to return, if there are that many groups' worth.
-      to_keys: Maps the values `[n, GROUP]` of groups, and the row `[n, 1]` of each, to keys.
+      to_ordinals: Ranks the values `[n, GROUP]` of groups, given the row `[n, 1]` of each.
       offset: The id of the first entry of `x`.
 
     Returns:
-      Their keys, rows and ids. Where `x` holds too few, the rest have the key `ABSENT`.
+      Their ordinals, rows and ids. Where `x` holds too few, the rest have the ordinal `ABSENT`.
     """
     width = x.shape[-1]
     window = min(GROUP, width)
-    chosen = best(heads.ravel(), k)
+    chosen = best(group_maxima.ravel(), k)
     chosen = lax.sort(chosen, is_stable=False)  # By id, which then breaks ties between tokens.
     rows, firsts = 0 * chosen, chosen * GROUP
     if len(x) > 1:
-        groups = jnp.int32(heads.shape[-1])
+        groups = jnp.int32(group_maxima.shape[-1])
         rows, firsts = lax.div(chosen, groups), lax.rem(chosen, groups) * GROUP
 
     # A group at the end of `x` is read through a window that overlaps its neighbour.
@@ -57,9 +59,9 @@ def best_tokens(
     values = lax.optimization_barrier(values)
     ids = (starts + offset)[:, None] + jnp.arange(window, dtype=jnp.int32)[None]
     own = (ids & -GROUP) == firsts[:, None]
-    keys = jnp.where(own, to_keys(values, rows[:, None]), ABSENT)
-    if len(chosen) == k:  # Their k heads outrank the rest, which a heap then passes over quickly.
-        keys = jnp.where(keys >= heads.ravel()[chosen].min(), keys, ABSENT)
-    found = best(keys.ravel(), k)
+    ordinals = jnp.where(own, to_ordinals(values, rows[:, None]), ABSENT)
+    if len(chosen) == k:  # Their k maxima outrank the rest, which a heap then skips quickly.
+        ordinals = jnp.where(ordinals >= group_maxima.ravel()[chosen].min(), ordinals, ABSENT)
+    found = best(ordinals.ravel(), k)
     slots, lanes = lax.div(found, jnp.int32(window)), lax.rem(found, jnp.int32(window))
-    return keys.ravel()[found], rows[slots], (starts + offset)[slots] + lanes
+    return ordinals.ravel()[found], rows[slots], (starts + offset)[slots] + lanes

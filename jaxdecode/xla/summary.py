@@ -13,7 +13,14 @@ from jax import lax
 
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from pallas_kernels.portable.ranking import GROUP, INF_KEY, INT_MAX, NAN_KEY, Tally, from_key
+from pallas_kernels.portable.ranking import (
+    GROUP,
+    INF_ORDINAL,
+    INT_MAX,
+    NAN_ORDINAL,
+    Tally,
+    from_ordinal,
+)
 
 
 def grouped(x: jax.Array, phase: jax.Array | None = None) -> jax.Array:
@@ -35,13 +42,13 @@ def grouped(x: jax.Array, phase: jax.Array | None = None) -> jax.Array:
 # It also compiles them as one loop, where a plain reduction becomes up to three.
 
 
-def heads(groups: jax.Array) -> jax.Array:
-    """The key of each group's best entry."""
+def group_maxima(groups: jax.Array) -> jax.Array:
+    """The ordinal of each group's best entry."""
     bits = lax.bitcast_convert_type(groups, jnp.int32)
     magnitude = bits & INT_MAX
     signed = jnp.where(bits < 0, -magnitude, magnitude)
     best, greatest = _reduce(lax.max, (signed, magnitude), (np.int32(-INT_MAX), np.int32(0)))
-    return jnp.where(greatest > INF_KEY, NAN_KEY, best)
+    return jnp.where(greatest > INF_ORDINAL, NAN_ORDINAL, best)
 
 
 def tally(kept: jax.Array, weights: jax.Array) -> Tally:
@@ -65,7 +72,7 @@ def _reduce(op: Callable[..., jax.Array], arrays: Any, identities: Any) -> Any:
 
 def maxima(groups: jax.Array) -> jax.Array:
     """Each group's best logit, or +inf if it holds a NaN, which a float maximum may drop."""
-    return from_key(jnp.minimum(heads(groups), INF_KEY))
+    return from_ordinal(jnp.minimum(group_maxima(groups), INF_ORDINAL))
 
 
 def masses(groups: jax.Array, best: jax.Array, scale: jax.Array | float) -> jax.Array:

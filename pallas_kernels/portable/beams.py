@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable.ranking import INF_KEY
+from pallas_kernels.portable.ranking import INF_ORDINAL
 
 
 def beam_offset(
@@ -11,11 +11,11 @@ def beam_offset(
 ) -> tuple[jax.Array, jax.Array]:
     """What a beam adds to its shifted logits (-inf if it has nothing to offer), and if it is bad.
 
-    `top` is the key of its best logit. The logits of a beam scored -inf do not matter.
+    `top` is the ordinal of its best logit. The logits of a beam scored -inf do not matter.
     """
     live = ~(beam_score == -jnp.inf)
-    bad = live & ((top >= INF_KEY) | ~(beam_score < jnp.inf))
-    return jnp.where(live & ~bad & (top > -INF_KEY), beam_score - log_mass, -jnp.inf), bad
+    bad = live & ((top >= INF_ORDINAL) | ~(beam_score < jnp.inf))
+    return jnp.where(live & ~bad & (top > -INF_ORDINAL), beam_score - log_mass, -jnp.inf), bad
 
 
 def continuation(logits: jax.Array, shift: jax.Array, offset: jax.Array) -> jax.Array:

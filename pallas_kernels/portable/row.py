@@ -25,8 +25,8 @@ class Row(abc.ABC):
 
     Attributes:
       size: The vocabulary's.
-      maxima: The key of each group's best logit, and that of -inf past the last group.
-      top: The key of the best logit, or at least `INF_KEY` if any is NaN.
+      maxima: The ordinal of each group's best logit, and that of -inf past the last group.
+      top: The ordinal of the best logit, or at least `INF_ORDINAL` if any is NaN.
       listed: Whether a row that races has its best tokens in a list already. Static.
     """
 
@@ -36,7 +36,7 @@ class Row(abc.ABC):
     listed: bool = False
 
     @abc.abstractmethod
-    def weight(self, keys: jax.Array) -> jax.Array:
+    def weight(self, ordinals: jax.Array) -> jax.Array:
         """Unnormalised probabilities: 1 for the best token."""
 
     @abc.abstractmethod
@@ -49,7 +49,7 @@ class Row(abc.ABC):
 
     @abc.abstractmethod
     def load(self, group: jax.Array) -> jax.Array:
-        """The 128 keys of a group, `ABSENT` past the end of the row."""
+        """The 128 ordinals of a group, `ABSENT` past the end of the row."""
 
     @abc.abstractmethod
     def find(self, goal: Goal, earlier: Any, wanted: jax.Array) -> Any:
@@ -68,7 +68,7 @@ class Row(abc.ABC):
 
     @abc.abstractmethod
     def best_listed(self, found: Any, score: Callable[..., jax.Array]) -> jax.Array:
-        """The id with the highest `score(keys, ids)`, in a list that holds the prefix just found.
+        """The id with the highest `score(ordinals, ids)`, in a list that holds the prefix found.
 
         The prefix's goal must have been at most `MAX_RACE` tokens.
         """
@@ -90,8 +90,8 @@ class Row(abc.ABC):
         """How many groups are `chosen`, and the sum of their `masses`."""
 
     @abc.abstractmethod
-    def pick(self, keys: jax.Array, lane: jax.Array) -> jax.Array:
-        """`keys[lane]`."""
+    def pick(self, ordinals: jax.Array, lane: jax.Array) -> jax.Array:
+        """`ordinals[lane]`."""
 
     @abc.abstractmethod
     def first(self, mask: jax.Array) -> jax.Array:

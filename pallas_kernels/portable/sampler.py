@@ -4,7 +4,8 @@ Every filter keeps a prefix of the ranking, so together they are one cut. A row'
 its backend, decide how its token is drawn:
 
 - Greedy takes the first best token of the first best group.
-- With top-k up to `MAX_RACE`, the cut is found and its survivors race.
+- With top-k up to `MAX_RACE`, the cut is found and its survivors run an exponential race: each
+  weight is divided by an Exp(1) variate, and the largest wins. This is the Gumbel-max trick.
 - Otherwise a group is drawn by its mass, and a token within it. If top-p renormalises over what
   top-k or min-p left, the cut is found first, and the draw is made within it.
 - In all other cases the cut is rarely worth finding, and this is rejection sampling. The token is
@@ -26,13 +27,13 @@ from pallas_kernels.portable.fields import in_range
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
-    INF_KEY,
+    INF_ORDINAL,
     INT_MAX,
-    MIN_FINITE_KEY,
+    MIN_ORDINAL,
     Cut,
     Goal,
     Tally,
-    from_key,
+    from_ordinal,
     select,
 )
 from pallas_kernels.portable.row import Groups, Row
@@ -64,7 +65,7 @@ def sample(row: Row, settings: Settings, key: noise.Key) -> jax.Array:
 
 def cutoff(row: Row, settings: Settings) -> Cutoff:
     """The exact cut that `sample` draws from."""
-    top = from_key(row.top)
+    top = from_ordinal(row.top)
 
     def greedy(best: jax.Array) -> Cutoff:
         return Cutoff(top, Cut(row.top, best), jnp.float32(1))
@@ -77,10 +78,10 @@ def cutoff(row: Row, settings: Settings) -> Cutoff:
         def by_floor() -> Cutoff:
             return Cutoff(top, Cut.at(rule.floor), row.within(Cut.at(rule.floor))[0].mass)
 
-        uncut = Cutoff(top, Cut.at(MIN_FINITE_KEY), rule.groups.whole)
+        uncut = Cutoff(top, Cut.at(MIN_ORDINAL), rule.groups.whole)
         if not rule.searches and settings.min_p is None:
             return uncut
-        cuts = (rule.k < INT_MAX) | (rule.budget < jnp.inf) | (rule.floor > MIN_FINITE_KEY)
+        cuts = (rule.k < INT_MAX) | (rule.budget < jnp.inf) | (rule.floor > MIN_ORDINAL)
         cuts &= rule.wanted
         return row.when(cuts, by_search if rule.searches else by_floor, uncut)
 
@@ -102,7 +103,7 @@ def renormalises(settings: Settings, size: int) -> jax.Array | bool:
 
 def _dispatch(row: Row, settings: Settings, greedy: Any, otherwise: Any, bad: Any) -> Any:
     """`greedy(best token)`, `otherwise(rule)` or `bad`, as suits the row."""
-    good = (row.top > -INF_KEY) & (row.top < INF_KEY) & in_range(settings)
+    good = (row.top > -INF_ORDINAL) & (row.top < INF_ORDINAL) & in_range(settings)
     if settings.greedy:
         return select(good, greedy(_best(row)), bad)
     result, k = bad, settings.limit(row.size)
@@ -122,7 +123,7 @@ class _Rule:
 
     Attributes:
       k: The most that do.
-      floor: The lowest key that does.
+      floor: The lowest ordinal that does.
       budget: Unless top-p renormalises, less than this mass ranks ahead of any that does.
       races: Whether k is small enough for a race.
       searches: Whether there is a filter whose cut takes a search. Static.
@@ -163,12 +164,12 @@ class _Rule:
         return ~Goal(self.k, self.budget * (1 + margin), self.floor).is_met(ahead)
 
     def _before_top_p(self) -> Goal:
-        floor = self.floor if self.settings.min_p_first else jnp.int32(MIN_FINITE_KEY)
+        floor = self.floor if self.settings.min_p_first else jnp.int32(MIN_ORDINAL)
         k = jnp.int32(INT_MAX) if self.settings.top_p_first else self.k
         return Goal(k, jnp.float32(jnp.inf), floor)
 
     def _nucleus_of(self, found: Any) -> Goal:
-        floor = jnp.maximum(self.floor, found.cut.key)
+        floor = jnp.maximum(self.floor, found.cut.ordinal)
         return Goal(self.k, self._share_of(found.tally.mass), floor)
 
     def _share_of(self, mass: jax.Array) -> jax.Array:
@@ -178,7 +179,7 @@ class _Rule:
 
 class _Proposal(NamedTuple):
     token: jax.Array
-    key: jax.Array
+    ordinal: jax.Array
     accepted: jax.Array
 
 
@@ -190,22 +191,22 @@ class _Round(NamedTuple):
 
 def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
     row, settings = rule.row, rule.settings
-    everything, lowest = Cut.at(MIN_FINITE_KEY), Cut.at(rule.floor)
+    everything, lowest = Cut.at(MIN_ORDINAL), Cut.at(rule.floor)
     if not rule.searches and settings.min_p is None:
         return _propose(row, key, jnp.int32(0), rule.groups.masses, everything)[0]
     # If top-k comes first, a list of k tokens holds all that the other filters need.
     races_at_once = row.listed and settings.top_k is not None and not settings.top_p_first
 
     def race(found: Any) -> _Proposal:
-        def score(keys: jax.Array, ids: jax.Array) -> jax.Array:
-            weights = jnp.where(found.cut.keeps(keys, ids), row.weight(keys), 0.0)
+        def score(ordinals: jax.Array, ids: jax.Array) -> jax.Array:
+            weights = jnp.where(found.cut.keeps(ordinals, ids), row.weight(ordinals), 0.0)
             return weights * noise.speeds(key, jnp.int32(0), ids)
 
         return _Proposal(row.best_listed(found, score), jnp.int32(ABSENT), jnp.bool_(True))
 
     def judge_exactly(proposal: _Proposal, wanted: jax.Array) -> tuple[Cut, _Proposal]:
         found = rule.exact_cut(wanted)
-        proposal = proposal._replace(accepted=found.cut.keeps(proposal.key, proposal.token))
+        proposal = proposal._replace(accepted=found.cut.keeps(proposal.ordinal, proposal.token))
         if settings.top_k is not None and not races_at_once:
             proposal = row.when(wanted & rule.races, lambda: race(found), proposal)
         return found.cut, proposal
@@ -214,8 +215,8 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
         """Judges the last proposal, and if that is rejected makes another."""
         last, running = s.proposal, ~s.proposal.accepted
         # Only a token that reaches the floor needs judging. The next comes from above it.
-        pending = ~s.exact & (last.key >= rule.floor)
-        cut = select(pending, Cut(last.key, last.token - 1), lowest)
+        pending = ~s.exact & (last.ordinal >= rule.floor)
+        cut = select(pending, Cut(last.ordinal, last.token - 1), lowest)
         if rule.searches:
             exact = running & s.exact
             cut, last = row.when(exact, lambda: judge_exactly(last, exact), (cut, last))
@@ -245,24 +246,23 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
 def _propose(
     row: Row, key: noise.Key, number: jax.Array, masses: jax.Array, cut: Cut
 ) -> tuple[jax.Array, jax.Array]:
-    """Draws a group by its mass, then a token of it that `cut` keeps. Returns its id and key."""
-
+    """Draws a group by its mass, then a token of it that `cut` keeps: its id and ordinal."""
     speeds = noise.speeds(key, number + 1, row.positions(2 - (-len(masses) // GROUP)))
     # A column of the groups, and then a group of the column, takes a tenth of the random bits.
     column = row.argmax(masses.sum(0) * speeds[:1].sum(0))
     group = row.argmax(row.column(masses, column) * speeds[2:]) * GROUP + column
-    keys, ids = row.load(group), group * GROUP + row.lanes()
-    weights = jnp.where(cut.keeps(keys, ids), row.weight(keys), 0.0)
+    ordinals, ids = row.load(group), group * GROUP + row.lanes()
+    weights = jnp.where(cut.keeps(ordinals, ids), row.weight(ordinals), 0.0)
     lane = row.argmax(weights * speeds[1:2].sum(0))
-    return group * GROUP + lane, row.pick(keys, lane)
+    return group * GROUP + lane, row.pick(ordinals, lane)
 
 
-def _surely_survives(rule: _Rule, key: jax.Array) -> jax.Array:
+def _surely_survives(rule: _Rule, ordinal: jax.Array) -> jax.Array:
     """Judges a token by the summary: all that ranks above it is in the groups that reach it."""
     if not rule.searches:
-        return key >= rule.floor
+        return ordinal >= rule.floor
     row = rule.row
-    reach = row.maxima >= key
+    reach = row.maxima >= ordinal
     groups, mass = row.tally(reach, rule.groups.masses)
-    ahead = Tally(groups * GROUP - 1, mass - row.weight(key))
-    return (key >= rule.floor) & rule.leaves_room(ahead, -_MARGIN)
+    ahead = Tally(groups * GROUP - 1, mass - row.weight(ordinal))
+    return (ordinal >= rule.floor) & rule.leaves_room(ahead, -_MARGIN)

@@ -1,7 +1,7 @@
 """The sampling settings, and what they mean for one row.
 
 `Settings` is their one declaration. The checks of every op and loop, a batcher's slots and the
-demo's config keys are all derived from it.
+demo's config ordinals are all derived from it.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.portable.fields import flag, per_row
-from pallas_kernels.portable.ranking import INT_MAX, MIN_FINITE_KEY, TINY, from_key, to_key
+from pallas_kernels.portable.ranking import INT_MAX, MIN_ORDINAL, TINY, from_ordinal, to_ordinal
 
 # Keeps min-p inclusive for a token exactly on its threshold, when the logarithm rounds up.
 _LOG_SLACK = 1 + 2.0**-21
@@ -61,12 +61,12 @@ class Settings:
         return k if self.temperature is None else jnp.where(self.temperature < TINY, 1, k)
 
     def floor(self, top: jax.Array) -> jax.Array:
-        """The lowest key that min-p allows, when the best is `top`."""
+        """The lowest ordinal that min-p allows, when the best is `top`."""
         if self.min_p is None:
-            return jnp.int32(MIN_FINITE_KEY)
+            return jnp.int32(MIN_ORDINAL)
         gap = jnp.log(self.min_p) * _LOG_SLACK
         gap = gap if self.temperature is None else gap * self.temperature
-        best = from_key(top)
+        best = from_ordinal(top)
         threshold = best + gap
         rounded_down = (threshold - best < gap).astype(jnp.int32)
-        return jnp.maximum(to_key(threshold) + rounded_down, MIN_FINITE_KEY)
+        return jnp.maximum(to_ordinal(threshold) + rounded_down, MIN_ORDINAL)

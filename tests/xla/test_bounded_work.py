@@ -18,17 +18,17 @@ class BoundedWorkTest(parameterized.TestCase):
     def test_search_takes_few_probes(self, kind, most):
         size = 2**18
         values = np.zeros(size) if kind == "equal" else np.geomspace(1e30, 1e-30, size).round(25)
-        keys, ids, probes = ranking.to_key(jnp.asarray(values)), jnp.arange(size), []
+        ordinals, ids, probes = ranking.to_ordinal(jnp.asarray(values)), jnp.arange(size), []
 
         def measure(cut):
             probes.append(cut)
-            return ranking.Tally(cut.keeps(keys, ids).sum(), jnp.float32(0))
+            return ranking.Tally(cut.keeps(ordinals, ids).sum(), jnp.float32(0))
 
         with jax.disable_jit():
             _, tally = bisection.search(
                 measure,
-                ranking.Goal(size - 99, np.inf, jnp.int32(ranking.MIN_FINITE_KEY)),
-                top=keys.max(),
+                ranking.Goal(size - 99, np.inf, jnp.int32(ranking.MIN_ORDINAL)),
+                top=ordinals.max(),
                 size=size,
                 dtype=jnp.float32,
             )

@@ -1,0 +1,103 @@
+"""What XLA works out for all the rows of a batch together: summaries, and short lists."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdecode.core.vocabulary import WHOLE, Vocabulary
+from jaxdecode.xla import summary
+from jaxdecode.xla.selector import best, best_tokens
+from pallas_kernels.portable.ranking import (
+    ABSENT,
+    GROUP,
+    INF_ORDINAL,
+    logit_ordinal,
+)
+from pallas_kernels.portable.sampler import MAX_RACE, renormalises
+from pallas_kernels.portable.settings import Settings
+
+# Shapes are static, so a batch whose every list is this short gets a cheaper selection.
+_SHORT_LIST = 64
+
+
+class BatchSummary(NamedTuple):
+    """What the sampler knows of each row before it starts on any."""
+
+    own_maxima: jax.Array  # Of this device's groups.
+    own_masses: jax.Array | None  # Likewise. A whole row weighs its groups only if it must.
+    group_maxima: jax.Array  # The best ordinal in each group of the whole vocabulary, as tiles.
+    # The ordinals and ids of the best tokens, in order, and how many of them the row may use.
+    listed: tuple[jax.Array, jax.Array, jax.Array] | None
+
+
+def summarise_batch(
+    logits: jax.Array, settings: Settings, vocabulary: Vocabulary, implementation: str
+) -> BatchSummary:
+    width = logits.shape[1]
+    if vocabulary == WHOLE:
+        maxima, masses = summary.maxima(summary.grouped(logits)), None
+    else:
+        scale, phase = jnp.asarray(settings.scale(), jnp.float32), shard_phase(vocabulary, width)
+        maxima, masses = summary.of_shard(logits, implementation, scale, phase)
+    group_maxima = vocabulary.max(
+        among_all_groups(logit_ordinal(maxima), ABSENT, vocabulary, width)
+    )
+    unlisted = BatchSummary(maxima, masses, as_tiles(group_maxima, -INF_ORDINAL), None)
+    if settings.greedy or (settings.top_k is None and not settings.min_p_first):
+        return unlisted
+
+    def shortlist(k: int) -> tuple[jax.Array, jax.Array]:
+        def one(x: jax.Array, maxima: jax.Array) -> Any:
+            offset = vocabulary.offset(width)
+            return best_tokens(x[None], maxima[None], k, lambda x, _: logit_ordinal(x), offset)
+
+        ordinals = ids = jnp.zeros_like(group_maxima[:, :0])
+        if k:
+            ordinals, _, ids = jax.vmap(one)(logits, group_maxima)
+        if k and vocabulary != WHOLE:
+            ordinals, ids = vocabulary.concatenate(ordinals, ids)
+            found = best(ordinals, k)
+            ordinals, ids = (jnp.take_along_axis(x, found, axis=1) for x in (ordinals, ids))
+        padding = (0, 0), (0, MAX_RACE - ordinals.shape[1])
+        return jnp.pad(ordinals, padding, constant_values=ABSENT), jnp.pad(ids, padding)
+
+    # A race needs its k tokens. A nucleus that must be found is usually in a short list too.
+    size = width * vocabulary.shards
+    k = jnp.broadcast_to(settings.limit(size), len(logits))
+    lengths = jnp.where(k <= MAX_RACE, k, _SHORT_LIST * jnp.int32(renormalises(settings, size)))
+    longest = lengths.max(initial=0)
+    branches = [functools.partial(shortlist, k) for k in (0, _SHORT_LIST, MAX_RACE)]
+    ordinals, ids = lax.switch(jnp.int32(longest > 1) + jnp.int32(longest > _SHORT_LIST), branches)
+    return unlisted._replace(listed=(ordinals, ids, lengths))
+
+
+def as_tiles(entries: jax.Array, blank: float) -> jax.Array:
+    """An entry for each group, as `[..., height, 128]`."""
+    *batch, groups = entries.shape
+    padding = [(0, 0)] * len(batch) + [(0, -groups % GROUP)]
+    return jnp.pad(entries, padding, constant_values=blank).reshape(
+        *batch, -(-groups // GROUP), GROUP
+    )
+
+
+def shard_phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:
+    """How far into a group this shard starts, unless every shard starts on one."""
+    if vocabulary == WHOLE or width % GROUP == 0:
+        return None
+    return jnp.asarray(vocabulary.offset(width) % GROUP)
+
+
+def among_all_groups(
+    entries: jax.Array, blank: float, vocabulary: Vocabulary, width: int
+) -> jax.Array:
+    """This device's groups among those of the whole vocabulary."""
+    if vocabulary == WHOLE:
+        return entries
+    groups = -(-width * vocabulary.shards // GROUP)
+    # One spare, since the last shard's last group may lie wholly past the end.
+    whole = jnp.full_like(entries, blank, shape=(*entries.shape[:-1], groups + 1))
+    first = vocabulary.offset(width) // GROUP
+    return lax.dynamic_update_slice_in_dim(whole, entries, first, axis=-1)[..., :groups]
