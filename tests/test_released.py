@@ -1,0 +1,120 @@
+"""All that version 0.1.0 made public is still there. Never change or remove what is listed here."""
+
+import functools
+import re
+from unittest import mock
+
+from absl.testing import absltest, parameterized
+
+import jaxdecode
+from jaxdecode import cli
+from jaxdecode.demo import config, ops
+from tests import api_reference
+from tests.demo.util import DemoTestCase, main
+from tests.util import DATA
+
+SIGNATURES = (DATA / "released_0.1.0.txt").read_text().splitlines()
+ATTRIBUTES = "__version__ Batcher.pending Batcher.cache paddle.BeamStep paddle.ImageChunks"
+CHECKED = "rebuild_padding remove_padding min_p_filter top_k beam_top_k sample filter_logits"
+SUITES = """sample logprobs penalties generate verify_draft top_k beam_top_k beam_step min_p_filter
+rebuild_padding split_fuse schedule_step growth"""
+COMMANDS = [
+    "--version",
+    "run --list",
+    *(
+        f"run demo --json --trace --implementation {x}"
+        for x in ("auto", "xla", "pallas", "interpret")
+    ),
+    "check --full " + " ".join(f"--op {op}" for op in CHECKED.split()),
+    "check " + " ".join(f"--width {n}" for n in (1, 129, 1000, 50257, 151936, 262144)),
+    f"bench {SUITES} --batch 1 2 --vocab 9 --dtype float32 bfloat16 float16 --peers --quick --json",
+    *(f"bench --implementation {x}" for x in ("auto", "xla", "pallas")),
+    "bench --plot a.png",
+    "bench --compile-only",
+    "bench --serving",
+    "bench --serving serving --model a/b",
+]
+CONFIGS = "beams demo greedy image min_p ops sampling serving"
+OPS = """apply_logit_bias apply_penalties apply_token_mask beam_top_k filter_logits locate_items
+logprobs min_p_filter rebuild_padding remove_padding restore_padding sample split_fuse top_k
+top_logprobs verify_draft"""
+TOP = {"dtype": "bfloat16", "token_budget": 5, "max_slots": 6, "split_images": False}
+MODEL = {
+    "vocab_size": 11,
+    "hidden_size": 8,
+    "intermediate_size": 12,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 6,
+    "max_position_embeddings": 99,
+    "rms_norm_eps": 0.5,
+    "rope_theta": 7.0,
+    "tie_word_embeddings": True,
+}
+SAMPLING = {"temperature": 0.5, "top_k": -1, "top_p": 0.9, "min_p": 0.1}
+PENALTIES = {"repetition": 1.5, "frequency": -0.5, "presence": 0.25}
+REQUEST = {"prompt": "x", "chat": True, "max_new_tokens": 3, "seed": 4, "stop": ("a",)}
+BEAMS = {"num_beams": 2, "length_penalty": 0.5, "early_stopping": "never"}
+
+
+def look_up(name):
+    return functools.reduce(getattr, name.split("."), jaxdecode)
+
+
+def parameters(signature):
+    """Those that may go by position, and the rest, each as `name` or `name=default`."""
+    positional, _, keywords = re.fullmatch(r"[\w.]+\((.*)\)", signature)[1].partition("*, ")
+    return [[part for part in text.split(", ") if part] for text in (positional, keywords)]
+
+
+class PythonTest(parameterized.TestCase):
+    @parameterized.named_parameters((line.partition("(")[0], line) for line in SIGNATURES)
+    def test_calls_still_bind(self, released):
+        name = released.partition("(")[0]
+        old_positional, old_keywords = parameters(released)
+        positional, keywords = parameters(api_reference.signature(name, look_up(name)))
+        self.assertEqual(positional[: len(old_positional)], old_positional)
+        self.assertContainsSubset(old_keywords, keywords)
+        added = {*positional, *keywords} - {*old_positional, *old_keywords}
+        self.assertEmpty([part for part in added if "=" not in part and "*" not in part])
+
+    def test_attributes(self):
+        self.assertNotIn(None, list(map(look_up, ATTRIBUTES.split())))
+
+
+class CommandLineTest(DemoTestCase):
+    @parameterized.parameters(COMMANDS)
+    def test_flags(self, argv):
+        for command in (cli.run, cli.check, cli.bench):
+            self.enterContext(mock.patch.object(command, "run", return_value=0))
+        self.assertEqual(main(*argv.split()).status, 0)
+
+    def test_names(self):
+        self.assertContainsSubset(SUITES.split(), cli.bench.SUITES)
+        self.assertContainsSubset(CONFIGS.split(), config.shipped_configs())
+        self.assertContainsSubset(OPS.split(), ops.OPS)
+
+    def parse(self, requests, **top):
+        return config.parse_config(config.read_toml(self.config(requests, **top)), DATA)
+
+    def test_config_keys(self):
+        penalties = {f"{name}_penalty": value for name, value in PENALTIES.items()}
+        request = REQUEST | SAMPLING | penalties | {"images": ["red-circle.png"]}
+        parsed = self.parse([request, {"prompt": "x"} | BEAMS], model="a/b", **TOP)
+        sampled, searched = parsed.requests
+        self.assertEqual(vars(parsed), vars(parsed) | TOP | {"model": "a/b"})
+        self.assertEqual(vars(sampled), vars(sampled) | REQUEST)
+        self.assertEqual(sampled.sampling, sampled.sampling | SAMPLING)
+        self.assertEqual(sampled.penalties, sampled.penalties | PENALTIES)
+        self.assertEqual(sampled.images, (DATA / "red-circle.png",))
+        self.assertEqual(vars(searched.beams), vars(searched.beams) | BEAMS)
+
+    def test_config_keys_of_random_weights(self):
+        parsed = self.parse([{"prompt_ids": [1, 2]}, {"prompt_length": 7}], model=MODEL)
+        self.assertEqual(vars(parsed.model), vars(parsed.model) | MODEL)
+        self.assertEqual([request.prompt for request in parsed.requests], [(1, 2), 7])
+
+
+if __name__ == "__main__":
+    absltest.main()
