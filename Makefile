@@ -21,7 +21,7 @@ GPU_COMPILER = 'jax[cuda12-local]; $(WHERE_KERNELS_RUN)' 'nvidia-cuda-nvcc-cu12;
 HAS_KERNELS = -c 'import jax, sys; sys.exit(jax.__version_info__ < (0, 11, 2))'
 XLA_ONLY = echo "The kernels need Python 3.12 and JAX 0.11.2, so only the XLA path runs here." >&2
 
-.PHONY: demo test lint check bench docs clean
+.PHONY: demo test quick lint wheel check bench docs clean
 
 demo: $(DEMO_VENV)/.ready
 	@$(DEMO_VENV)/bin/python $(HAS_KERNELS) || $(XLA_ONLY)
@@ -34,6 +34,23 @@ test: $(TEST_VENV)/.ready
 	@$(TEST_VENV)/bin/python $(HAS_KERNELS) 2>/dev/null || $(XLA_ONLY)
 	$(if $(CUDA),,JAX_PLATFORMS=cpu) \
 	  $(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# About two minutes: XLA alone, on the ops and the rules that most changes touch.
+QUICK = tests/test_api.py tests/test_released.py tests/core/test_errors.py tests/core/test_settings.py \
+  tests/demo/test_config.py tests/loops/test_meshes.py tests/ops/test_min_p.py tests/ops/test_padding.py \
+  tests/ops/test_penalties.py tests/ops/test_sample.py tests/ops/test_schedule.py tests/ops/test_top_k.py
+
+quick:
+	$(MAKE) test ARGS="$(QUICK) -m 'not kernel' -k 'not any_width' $(ARGS)"
+
+# Builds the wheel, and runs what it installs from outside the checkout.
+wheel: $(TEST_VENV)/.ready
+	rm -rf build dist
+	$(TEST_VENV)/bin/uv build -q --wheel -p $(TEST_VENV)
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	  $(TEST_VENV)/bin/uv venv -q -p $(TEST_VENV) "$$folder/venv" && \
+	  $(TEST_VENV)/bin/uv pip install -q -p "$$folder/venv" '$(JAX)' dist/*.whl && \
+	  cd "$$folder" && JAX_PLATFORMS=cpu venv/bin/jaxdecode run ops > /dev/null
 
 lint: $(TEST_VENV)/.ready
 	$(TEST_VENV)/bin/ruff check .

@@ -122,7 +122,8 @@ def _prefill_chunk(
     *,
     implementation: Any,
 ) -> tuple[jax.Array, Cache]:
-    seq_lens = jnp.sum(slots == jnp.arange(len(last_hidden))[:, None], axis=1, dtype=jnp.int32)
+    owns = slots[None] == jnp.arange(len(last_hidden), dtype=jnp.int32)[:, None]
+    seq_lens = owns.sum(1, dtype=jnp.int32)
     x, cache = llama.forward(params, cache, x, attention.packed_layout(slots, positions, seq_lens))
     last_rows = jaxdecode.rebuild_padding(x, seq_lens, implementation=implementation)
     return jnp.where(seq_lens[:, None] > 0, last_rows, last_hidden), cache

@@ -25,7 +25,7 @@ class VerdictTest(absltest.TestCase):
 
     def test_memory_that_grows_too_fast_is_a_miss(self):
         def outer(x):
-            return x[:, None] * x
+            return x[:, None] * x[None]
 
         small = Rival("a tenth", outer, inputs=lambda: (np.ones(10, np.float32),))
         large = {"ones": lambda: (np.ones(100, np.float32),)}

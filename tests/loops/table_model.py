@@ -20,7 +20,8 @@ def random_tables(seed, rows, vocab, steps):
 def step_fn(state, tokens):
     def lookup(table, index):
         # A select, not a gather, so that it needs no annotation on an Explicit mesh.
-        return jnp.where((jnp.arange(table.shape[1]) == index[:, None])[..., None], table, 0).sum(1)
+        chosen = jnp.arange(table.shape[1], dtype=index.dtype)[None] == index[:, None]
+        return jnp.where(chosen[..., None], table, 0).sum(1)
 
     logits = lookup(state["by_token"], tokens) + lookup(state["by_step"], state["step"])
     return logits, state | {"step": state["step"] + 1}

@@ -24,7 +24,7 @@ traced_shapes = []
 
 def logits_after(table, history, length):
     """The model. Its logits depend on the value and the place of every input so far."""
-    places = jnp.arange(MAX_LEN)
+    places = jnp.arange(MAX_LEN)[None]
     history = jnp.where(places < length[:, None], history, 0)
     logits = table[(history * (places + 1)).sum(-1) % STATES]
     return jnp.where((history == POISON).any(-1, keepdims=True), jnp.nan, logits)

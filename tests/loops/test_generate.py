@@ -22,7 +22,7 @@ NO_STOPS = np.full((ROWS, 2, 3), -1)
 
 def recording_step(state, tokens):
     """The table model, which also notes the tokens that it is fed."""
-    here = jnp.arange(STEPS) == state["step"][:, None] - 1
+    here = jnp.arange(STEPS, dtype=state["step"].dtype)[None] == state["step"][:, None] - 1
     return step_fn(state | {"fed": jnp.where(here, tokens[:, None], state["fed"])}, tokens)
 
 
@@ -174,7 +174,9 @@ class SamplingTest(parameterized.TestCase):
 
     def test_penalties_then_a_processor_with_state(self):
         def never_twice_running(calls, logits, tokens, lengths):
-            last = jnp.where(jnp.arange(STEPS) == lengths[:, None] - 1, tokens + 1, 0).sum(1) - 1
+            last = (
+                jnp.where(jnp.arange(STEPS)[None] == lengths[:, None] - 1, tokens + 1, 0).sum(1) - 1
+            )
             return jaxdecode.apply_logit_bias(logits, last[:, None], -np.inf), calls + 1
 
         tables = random_tables(5, ROWS, VOCAB, STEPS)
@@ -206,11 +208,10 @@ class CompilationTest(parameterized.TestCase):
             options = {"eos_ids": [n], "stop": [[n, 2]], "token_limits": 3 + n, "min_new_tokens": n}
             # As Python numbers, those that mean off or greedy would each compile once more.
             sampling = {"temperature": 1.0 - n, "top_p": 1 / (1 + n), "min_p": n / 9}
+            sampling["repetition"] = 1.0 + n
             options |= jax.tree.map(np.float32, sampling) | {"top_k": np.int32(n)}
             fn = Partial(model, weights, jnp.tanh)
-            return jaxdecode.generate(
-                key, fn, None, np.eye(1, 5), max_new_tokens=4, repetition=1.0 + n, **options
-            )
+            return jaxdecode.generate(key, fn, None, np.eye(1, 5), max_new_tokens=4, **options)
 
         key, weights = jax.random.key(0), [jnp.zeros((5, 5)), jnp.eye(5)[jnp.full(5, 3)]]
         with jax.transfer_guard("disallow"):

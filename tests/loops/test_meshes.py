@@ -93,7 +93,7 @@ class MeshTest(parameterized.TestCase):
 
         biases = jnp.asarray(99 * np.eye(WIDTH, dtype=np.float32)[[7, 8]])
         with jax.set_mesh(make_mesh((2,), ("d",))):
-            got = jax.shard_map(lambda bias: run(bias).tokens, out_specs=P("d"))(
+            got = jax.jit(jax.shard_map(lambda bias: run(bias).tokens, out_specs=P("d")))(
                 jax.device_put(biases, BY_ROWS)
             )
         first = TABLE[0].argmax()

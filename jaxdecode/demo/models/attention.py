@@ -96,6 +96,6 @@ def _attend(
 ) -> jax.Array:
     """Some tokens of one slot, over that slot's cache."""
     scores = contract("thgd,hld->htgl", queries * queries.shape[-1] ** -0.5, keys)
-    visible = jnp.arange(keys.shape[1]) <= positions[:, None, None]
+    visible = jnp.arange(keys.shape[1])[None, None] <= positions[:, None, None]
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     return contract("htgl,hld->htgd", weights, values).swapaxes(0, 1)

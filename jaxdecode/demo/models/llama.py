@@ -133,7 +133,8 @@ class Llama:
     ) -> tuple[jax.Array, Cache]:
         """Runs the embeddings `x[T, D]` through the layers, and adds them to the cache."""
         exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim
-        angles = layout.positions[:, None, None] * (1 / self.rope_theta**exponents)
+        rates = (1 / self.rope_theta**exponents)[None, None]
+        angles = layout.positions[:, None, None].astype(jnp.float32) * rates
         # Without the barrier, XLA computes the sines again in every layer.
         rotation = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
         new_cache = []
@@ -166,7 +167,8 @@ class Llama:
         return x + linear(jax.nn.silu(gate) * up, layer["down"]), cache
 
     def _rms_norm(self, x: jax.Array, scale: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.rms_norm_eps) * scale
+        mean_square = jnp.mean(x * x, -1, keepdims=True)
+        return x * jax.lax.rsqrt(mean_square + self.rms_norm_eps) * scale[None]
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

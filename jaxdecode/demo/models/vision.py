@@ -132,8 +132,8 @@ class VisionTower:
     def _layer_norm(self, x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
         x -= x.mean(-1, keepdims=True)
         variance = jnp.mean(x * x, -1, keepdims=True)
-        return x * jax.lax.rsqrt(variance + self.layer_norm_eps) * scale + bias
+        return x * jax.lax.rsqrt(variance + self.layer_norm_eps) * scale[None] + bias[None]
 
 
 def _affine(x: jax.Array, matrix: jax.Array, bias: jax.Array) -> jax.Array:
-    return linear(x, matrix) + bias
+    return linear(x, matrix) + bias[None]
