@@ -1,8 +1,10 @@
 """Lets `jax.export` serialise functions that take or return this package's types."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 
@@ -25,4 +27,15 @@ def register_types(candidates: Iterable[object], prefix: str) -> None:
                 serialized_name=name,
                 serialize_auxdata=lambda static: json.dumps(static).encode(),
                 deserialize_auxdata=lambda data: tuple(json.loads(data)),
+                from_children=functools.partial(_from_saved, cls),
             )
+
+
+def _from_saved(cls: Any, static: Sequence[Any], children: Sequence[Any]) -> Any:
+    """Leaves the fields that are newer than the saved program at their defaults."""
+    saved: dict[str, Any] = {}
+    for is_static, values in ((True, static), (False, children)):
+        fields = dataclasses.fields(cls)
+        names = [f.name for f in fields if f.metadata.get("static", False) == is_static]
+        saved |= zip(names[: len(values)], values, strict=True)
+    return cls(**saved)

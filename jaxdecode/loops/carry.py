@@ -1,9 +1,10 @@
-"""A `while_loop` whose carry may start out sharded differently from what its body returns."""
+"""Readies what a loop carries for a mesh, so that its prefill may be sharded in any way."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxdecode.core.vocabulary import vary
 
@@ -29,6 +30,13 @@ def while_loop(condition: Callable[[T], jax.Array], body: Callable[[T], T], star
             break
         start = jax.tree.unflatten(structure, moved)
     return jax.lax.while_loop(condition, body, start)
+
+
+def never_empty(ids: jax.Array) -> jax.Array:
+    """Under `shard_map`, a -1 in place of no ids: JAX 0.11.2 crashes on a loop's empty array."""
+    if ids.size or not jax.sharding.get_abstract_mesh().manual_axes:
+        return ids
+    return jnp.full([max(size, 1) for size in ids.shape], -1, ids.dtype)
 
 
 def sharded_like(x: Any, other: Any) -> Any:

@@ -17,7 +17,7 @@ from jaxdecode.core.settings import (
     suggests_keywords,
 )
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
-from jaxdecode.loops.carry import while_loop
+from jaxdecode.loops.carry import never_empty, while_loop
 from jaxdecode.loops.rows import ban_eos, check_eos_ids, check_prefill, each_row
 from jaxdecode.loops.stopping import Finish, finish_reason
 from jaxdecode.ops.logprobs import logprobs
@@ -121,9 +121,11 @@ def generate(
     check = Checks("generate")
     logits = check_prefill(check, logits)
     size = check.static_int("max_new_tokens", max_new_tokens, low=1)
+    stop = np.zeros((0, 0), int) if stop is None else stop
+    prompt_tokens = () if prompt_tokens is None else prompt_tokens
     rules = _Rules(
-        check_eos_ids(check, eos_ids),
-        check.ints("stop", np.zeros((0, 0), int) if stop is None else stop, "... S L", low=-1),
+        never_empty(check_eos_ids(check, eos_ids)),
+        never_empty(check.ints("stop", stop, "... S L", low=-1)),
         check.ints("token_limits", size if token_limits is None else token_limits, low=0),
         check.ints("min_new_tokens", min_new_tokens, low=0),
     )
@@ -133,7 +135,7 @@ def generate(
     widens = processor is not None and any(value is not None for value in given.values())
     sampler = _Sampler(
         check.keys("key", key),
-        check.ints("prompt_tokens", () if prompt_tokens is None else prompt_tokens, "... P"),
+        never_empty(check.ints("prompt_tokens", prompt_tokens, "... P")),
         penalties if widens or jax.tree.leaves(penalties) else None,
         None if processor is None else Callback.of(check, "processor", processor),
         check_sampling(check, logits.shape[-1], sampling),

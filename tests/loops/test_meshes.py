@@ -83,19 +83,21 @@ class MeshTest(parameterized.TestCase):
         got = loop(jax.device_put(TABLE[:ROWS], sharding), sharding)
         np.testing.assert_array_equal(got, on_one_device(loop))
 
-    def test_a_prefill_that_all_shards_of_a_shard_map_share(self):
+    @parameterized.parameters("generate", "beam_search")
+    def test_a_shared_prefill_and_no_stops_under_shard_map(self, loop):
         def run(bias):
             def step_fn(state, tokens):
                 return logits_after(tokens, None) + bias, state
 
-            key, prefill = jax.random.key(0), TABLE[:1]
-            return jaxdecode.generate(key, step_fn, None, prefill, max_new_tokens=2, temperature=0)
+            arguments = step_fn, None, TABLE[:1]
+            if loop == "beam_search":
+                return jaxdecode.beam_search(*arguments, num_beams=1, max_new_tokens=2).tokens[0]
+            options = {"max_new_tokens": 2, "temperature": 0, "repetition": 1.2}
+            return jaxdecode.generate(jax.random.key(0), *arguments, **options).tokens
 
-        biases = jnp.asarray(99 * np.eye(WIDTH, dtype=np.float32)[[7, 8]])
+        biases = 99 * np.eye(WIDTH, dtype=np.float32)[[7, 8]]
         with jax.set_mesh(make_mesh((2,), ("d",))):
-            got = jax.jit(jax.shard_map(lambda bias: run(bias).tokens, out_specs=P("d")))(
-                jax.device_put(biases, BY_ROWS)
-            )
+            got = jax.jit(jax.shard_map(run, out_specs=P("d")))(jax.device_put(biases, BY_ROWS))
         first = TABLE[0].argmax()
         np.testing.assert_array_equal(got, [[first, 7], [first, 8]])
 

@@ -19,7 +19,7 @@ from jaxdecode.loops.beam.step import (
     start_beams,
 )
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
-from jaxdecode.loops.carry import while_loop
+from jaxdecode.loops.carry import never_empty, while_loop
 from jaxdecode.loops.rows import ban_eos, check_prefill
 
 
@@ -91,6 +91,7 @@ def beam_search(
     beams = start_beams(
         check, num_beams, max_new_tokens, eos_ids, length_penalty, early_stopping, min_new_tokens
     )
+    beams = dataclasses.replace(beams, eos_ids=never_empty(beams.eos_ids))
     search = _Search(
         Callback.of(check, "step_fn", step_fn),
         check_axes(check, "state", state, state_axes, len(logits))
