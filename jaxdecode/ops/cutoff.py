@@ -25,12 +25,9 @@ def scaled_logits(
     top = cutoff.top[:, None]
     cut = Cut(cutoff.cut.ordinal[:, None], cutoff.cut.last[:, None])
     kept = cut.keeps(logit_ordinal(jax.lax.stop_gradient(logits)), ids) & ~jnp.isnan(top)
-    below = logits.astype(jnp.float32) - top
-    scale = jnp.asarray(settings.scale(), jnp.float32).reshape(-1, 1)
-    # Masked before the product too, or a banned token would put NaN in the gradient. So would one
-    # whose product overflows, as a mask of `finfo.min` does.
-    kept &= jax.lax.stop_gradient(below * scale) > -jnp.inf
-    scaled = jnp.where(kept, below, 0.0) * scale
+    # Masked before the product too, or a banned token would put NaN in the gradient.
+    below = jnp.where(kept, logits.astype(jnp.float32) - top, 0.0)
+    scaled = below * jnp.asarray(settings.scale(), jnp.float32).reshape(-1, 1)
     return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
 
 
