@@ -126,7 +126,7 @@ class SearchTest(parameterized.TestCase):
 
     def test_a_processor_acts_on_logprobs_and_its_state_follows_the_beams(self):
         def tax_repeats(counts, logprobs, tokens, lengths):
-            newest = jnp.arange(STEPS) == lengths[:, None] - 1
+            newest = jnp.arange(STEPS)[None] == lengths[:, None] - 1
             counts += jax.nn.one_hot(jnp.where(newest, tokens, -1), VOCAB).sum(1)
             return logprobs - 2 * counts - 0.1, counts
 
