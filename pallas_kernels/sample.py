@@ -26,22 +26,22 @@ from pallas_kernels.tiles import Ref
 
 
 def sample(logits: jax.Array, keys: noise.Key, settings: Settings) -> jax.Array:
-    def draw(row: Row, settings: Settings, index: jax.Array, keys: noise.Key) -> jax.Array:
+    def select_token(row: Row, settings: Settings, index: jax.Array, keys: noise.Key) -> jax.Array:
         def read(ref: Ref) -> tuple[jax.Array, ...]:
             return tuple(_own_row(ref, index)[word] for word in range(ref.shape[1]))
 
         return sampler.sample(row, settings, jax.tree.map(read, keys))
 
     weighted = settings.top_p is not None
-    return _map_rows(draw, jnp.int32, logits, settings, keys, weighted=weighted)
+    return _map_rows(select_token, jnp.int32, logits, settings, keys, weighted=weighted)
 
 
 def cutoff(logits: jax.Array, settings: Settings) -> sampler.Cutoff:
-    def find(row: Row, settings: Settings, _: jax.Array) -> sampler.Cutoff:
+    def select_cut(row: Row, settings: Settings, _: jax.Array) -> sampler.Cutoff:
         return sampler.cutoff(row, settings)
 
     dtypes: Any = jnp.float32, Cut(jnp.int32, jnp.int32), jnp.float32
-    return _map_rows(find, sampler.Cutoff(*dtypes), logits, settings, weighted=True)
+    return _map_rows(select_cut, sampler.Cutoff(*dtypes), logits, settings, weighted=True)
 
 
 def _map_rows(
@@ -65,7 +65,7 @@ def _map_rows(
     summary = summarise(x, *temperature, scale=None if settings.greedy else scale)
     inputs, input_tree = jax.tree.flatten((x, summary, settings, others))
 
-    def select_token(index: jax.Array, *refs: Ref) -> None:
+    def select(index: jax.Array, *refs: Ref) -> None:
         x, summary, settings, others = jax.tree.unflatten(input_tree, refs[: len(inputs)])
         *outputs, scratch = refs[len(inputs) :]
         settings = jax.tree.map(lambda ref: _own_row(ref, index)[...], settings)
@@ -74,10 +74,11 @@ def _map_rows(
         for output, result in zip(outputs, results, strict=True):
             output[index] = result
 
+    select.__name__ = function.__name__  # Profiles and the compiler's reports go by this name.
     leaves, tree = jax.tree.flatten(dtypes)
     out_type = tuple(jax.ShapeDtypeStruct((len(x),), dtype) for dtype in leaves)
     scratch = Scratch.of(summary[0].shape[1])
-    kernel = tiles.launch(select_token, out_type, {"row": len(x)}, [scratch])
+    kernel = tiles.launch(select, out_type, {"row": len(x)}, [scratch])
     return jax.tree.unflatten(tree, kernel(*inputs))
 
 

@@ -40,6 +40,8 @@ def pytest_configure(config):
     if cache := getattr(config, "cache", None):
         jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        # A program for an absent GPU cannot be loaded again, so JAX warns and compiles it.
+        config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation")
 
 
 @pytest.fixture(autouse=True, scope="module")

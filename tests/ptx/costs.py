@@ -48,7 +48,7 @@ def costs(log, op, rows, **setting):
         result = jaxdecode.logprobs(logits, np.zeros(len(logits), np.int32), **options)
     result.block_until_ready()
     name, blocks = log[-1]
-    assert name == "select_token"
+    assert name == ("select_token" if op == "sample" else "select_cut")
     return sorted(blocks)
 
 
