@@ -185,12 +185,14 @@ def _remove_rows(
     valid = (seq_lens >= 0) & (seq_lens <= length)
     lengths = jnp.pad(jnp.where(valid, seq_lens, 0), ((0, 0), (1, 0)))
     bounds = jnp.cumsum(lengths, axis=1, dtype=jnp.int32)
-    token = jnp.arange(capacity, dtype=jnp.int32)
-    slots = (
-        jax.vmap(lambda b: jnp.searchsorted(b, token, "right", method="scan_unrolled"))(bounds) - 1
-    )
-    used = token[None] < bounds[:, -1:]
-    positions = jnp.where(used, token[None] - jnp.take_along_axis(bounds, slots, axis=1), 0)
+    token = jnp.arange(capacity, dtype=jnp.int32)[None]
+    # A binary search. JAX 0.10's `searchsorted` fails under `vmap` on an Explicit mesh.
+    slots = jnp.zeros((rows, capacity), jnp.int32)
+    for bit in reversed(range(batch.bit_length())):
+        further = jnp.minimum(slots + (1 << bit), batch)
+        slots = jnp.where(jnp.take_along_axis(bounds, further, axis=1) <= token, further, slots)
+    used = token < bounds[:, -1:]
+    positions = jnp.where(used, token - jnp.take_along_axis(bounds, slots, axis=1), 0)
     values = gather_rows(
         padded.reshape(rows, batch * length, math.prod(features)),
         jnp.where(used, slots * length + positions, EMPTY),
