@@ -33,7 +33,7 @@ check bench: $(DEMO_VENV)/.ready
 test: $(TEST_VENV)/.ready
 	@$(TEST_VENV)/bin/python $(HAS_KERNELS) 2>/dev/null || $(XLA_ONLY)
 	$(if $(CUDA),,JAX_PLATFORMS=cpu) \
-	  $(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	  $(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadscope --no-loadscope-reorder $(ARGS)
 
 # About two minutes: XLA alone, on the ops and the rules that most changes touch.
 QUICK = tests/test_api.py tests/test_released.py tests/core/test_errors.py tests/core/test_settings.py \

@@ -1,5 +1,6 @@
 """Gives the tests eight CPU devices, strict flags and a shared compilation cache."""
 
+import gc
 import os
 
 import jax
@@ -19,6 +20,9 @@ for flag, value in {
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")
 
+# Tracing leaves millions of live objects, which each full collection walks.
+gc.set_threshold(100_000)
+
 # These depend on the code that XLA generates, or on its speed. The rest compile faster without it.
 OPTIMISED = (
     "bench/*",
@@ -29,10 +33,13 @@ OPTIMISED = (
     "ops/test_*top_k.py",
     "ops/test_distribution.py",
     "ops/test_min_p.py",
+    "ops/test_replay.py",
     "ops/test_sample.py",
     "ops/test_selection.py",
     "tests/test_setups.py",
 )
+# These take minutes, so they start first, and no worker is left running one alone at the end.
+LONGEST = ("demo/test_real_models.py", "ops/test_selection.py", "ops/test_next_token.py", "loops/*")
 
 
 def pytest_configure(config):
@@ -52,6 +59,7 @@ def optimisation(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not any(map(item.path.match, LONGEST)))
     for item in items:
         # A parameterized case runs a kernel when its name ends in the implementation.
         if item.name.endswith(("_interpret", "_pallas")):

@@ -80,7 +80,7 @@ class Kernel:
 
     def _interpret(self, *operands: jax.Array) -> Any:
         with _INTERPRETER_LOCK, pkgutil.resolve_name("pallas_kernels.inline:interpreted")():
-            return jax.device_get(_jitted(self)(*map(np.asarray, operands)))
+            return jax.device_get(_unoptimised(self)(*map(np.asarray, operands)))
 
     def _result_shapes(self, operands: tuple[jax.Array, ...]) -> Any:
         def plain(x: Any) -> jax.ShapeDtypeStruct:
@@ -124,6 +124,13 @@ class Kernel:
 def _jitted(kernel: Kernel) -> Callable[..., Any]:
     """Shares one trace of a kernel among all that ask for it."""
     return jax.jit(kernel.__call__)
+
+
+@functools.lru_cache(maxsize=256)
+def _unoptimised(kernel: Kernel) -> Callable[..., Any]:
+    """For the interpreter, whose time goes to compiling and to callbacks, not to arithmetic."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    return jax.jit(kernel.__call__, compiler_options=options)
 
 
 def _vary_like(result: Any, operands: tuple[jax.Array, ...]) -> Any:
