@@ -10,8 +10,10 @@ from jaxdecode.loops.beam.step import BeamResult, BeamState, beam_finalize, beam
 from jaxdecode.loops.generate import Generation, generate
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
+from jaxdecode.ops.entropy import entropy
 from jaxdecode.ops.logprobs import TopLogprobs, filter_logits, logprobs, top_logprobs
 from jaxdecode.ops.min_p import min_p_filter
+from jaxdecode.ops.next_token import NextToken, next_token
 from jaxdecode.ops.padding import Packed, rebuild_padding, remove_padding, restore_padding
 from jaxdecode.ops.penalties import apply_logit_bias, apply_penalties, apply_token_mask
 from jaxdecode.ops.sample import sample
@@ -32,6 +34,7 @@ __all__ = [
     "Generation",
     "ItemEncoder",
     "ItemStarts",
+    "NextToken",
     "Packed",
     "PackedBatch",
     "Request",
@@ -48,11 +51,13 @@ __all__ = [
     "beam_search",
     "beam_step",
     "beam_top_k",
+    "entropy",
     "filter_logits",
     "generate",
     "locate_items",
     "logprobs",
     "min_p_filter",
+    "next_token",
     "paddle",
     "rebuild_padding",
     "remove_padding",

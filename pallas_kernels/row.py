@@ -7,9 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import intrinsics, threads, threshold, tiles
 from pallas_kernels.order import Order
+from pallas_kernels.overlay import UNEDITED, Overlay
+from pallas_kernels.portable import noise
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
@@ -22,12 +25,25 @@ from pallas_kernels.portable.ranking import (
     logit_ordinal,
 )
 from pallas_kernels.portable.row import Groups, Row
+from pallas_kernels.portable.sampler import Cutoff
 from pallas_kernels.selector import Found, Scratch, Selector
 from pallas_kernels.summary import load_summary
 from pallas_kernels.sweep import Rows, Slab
 from pallas_kernels.tiles import THREADS, Ref, largest, smallest, total
 
 _RUN = 16  # Neighbours that a thread weighs at a time.
+
+
+def own_scalars(refs: Any, index: jax.Array) -> Any:
+    """One row's values, from a pytree of refs."""
+    return jax.tree.map(lambda ref: tiles.own_row(ref, index)[...], refs)
+
+
+def own_key(keys: noise.Key, index: jax.Array) -> noise.Key:
+    def read(ref: Ref) -> tuple[jax.Array, ...]:
+        return tuple(tiles.own_row(ref, index)[word] for word in range(ref.shape[1]))
+
+    return jax.tree.map(read, keys)
 
 
 class _LogitOrder(Order):
@@ -67,12 +83,13 @@ class KernelRow(Row):
         size: int,
         scale: jax.Array | float,
         weighted: bool,
+        overlay: Overlay = UNEDITED,
     ) -> None:
         maxima, *masses = (load_summary(ref, index) for ref in summary)
         self.size, self.scratch, self.maxima = size, scratch, logit_ordinal(maxima)
         self.top = largest(self.maxima)
-        self.order = _LogitOrder(x.dtype, self.top, scale)
-        self.rows = Rows(x, summary[0], index, self.order, scratch)
+        self.order = _LogitOrder(x.dtype if overlay.patch is None else jnp.float32, self.top, scale)
+        self.rows = Rows(x, summary[0], index, self.order, scratch, overlay=overlay)
         if masses:
             self.peaks = self.order.weight(maxima)
             self.masses = masses[0] * self.peaks
@@ -130,6 +147,28 @@ class KernelRow(Row):
         return Found.nothing()
 
     def find(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
+        return self._selector().find(goal, earlier)
+
+    def best(self, count: jax.Array, room: int, cutoff: Cutoff, write: Callable[..., None]) -> None:
+        """Calls `write(ranks, ordinals, ids, where)` to cover each rank under `room` once.
+
+        The first `count` get the best tokens that reach the cut's ordinal. The rest get `ABSENT`.
+        """
+
+        def write_found(ranks: jax.Array, ids: jax.Array, values: jax.Array, where: Any) -> None:
+            write(ranks, logit_ordinal(values), ids, where)
+
+        def select() -> jax.Array:
+            return jnp.minimum(self._selector().best(count, cutoff.cut.ordinal, write_found), count)
+
+        found = self.when((count > 0) & (cutoff.top == cutoff.top), select, jnp.int32(0))
+
+        @pl.loop(0, pl.cdiv(room, THREADS))
+        def _(block: jax.Array) -> None:
+            ranks = block * THREADS + tiles.lanes()
+            write(ranks, tiles.fill(ABSENT), tiles.fill(-1), ranks >= found)
+
+    def _selector(self) -> Selector:
         def mass_below(ordinal: jax.Array) -> jax.Array:
             rest = jnp.where(self.maxima >= ordinal, self.masses - self.peaks, self.masses)
             return total(jnp.minimum(rest, GROUP * self.weight(ordinal)))
@@ -138,7 +177,7 @@ class KernelRow(Row):
             bound = None if self.order.mass is None else mass_below
             return threshold.guess(self.order, self.maxima, self.rows.groups, goal, bound)
 
-        return Selector(self.rows, self.scratch, guess).find(goal, earlier)
+        return Selector(self.rows, self.scratch, guess)
 
     def best_listed(self, found: Found, score: Callable[..., jax.Array]) -> jax.Array:
         s, length = self.scratch, found.listed.tokens

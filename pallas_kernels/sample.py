@@ -14,23 +14,18 @@ import jax.numpy as jnp
 
 from pallas_kernels import tiles
 from pallas_kernels.portable import noise, sampler
-from pallas_kernels.portable.ranking import (
-    Cut,
-)
+from pallas_kernels.portable.ranking import Cut
 from pallas_kernels.portable.row import Row
 from pallas_kernels.portable.settings import Settings
-from pallas_kernels.row import KernelRow
+from pallas_kernels.row import KernelRow, own_key, own_scalars
 from pallas_kernels.selector import Scratch
-from pallas_kernels.summary import summarise
+from pallas_kernels.summary import summarise_for
 from pallas_kernels.tiles import Ref
 
 
 def sample(logits: jax.Array, keys: noise.Key, settings: Settings) -> jax.Array:
     def select_token(row: Row, settings: Settings, index: jax.Array, keys: noise.Key) -> jax.Array:
-        def read(ref: Ref) -> tuple[jax.Array, ...]:
-            return tuple(_own_row(ref, index)[word] for word in range(ref.shape[1]))
-
-        return sampler.sample(row, settings, jax.tree.map(read, keys))
+        return sampler.sample(row, settings, own_key(keys, index))
 
     weighted = settings.top_p is not None
     return _map_rows(select_token, jnp.int32, logits, settings, keys, weighted=weighted)
@@ -57,31 +52,17 @@ def _map_rows(
     `weighted` says whether its selections need the masses of their cuts.
     """
     x = tiles.at_least_a_block(logits, -jnp.inf)
+    summary = summarise_for(x, settings)
 
-    def scale(index: jax.Array, *refs: Ref) -> jax.Array | float:
-        return Settings(temperature=_own_row(refs[0], index)[...] if refs else None).scale()
-
-    temperature = jax.tree.leaves(settings.temperature)
-    summary = summarise(x, *temperature, scale=None if settings.greedy else scale)
-    inputs, input_tree = jax.tree.flatten((x, summary, settings, others))
-
-    def select(index: jax.Array, *refs: Ref) -> None:
-        x, summary, settings, others = jax.tree.unflatten(input_tree, refs[: len(inputs)])
-        *outputs, scratch = refs[len(inputs) :]
-        settings = jax.tree.map(lambda ref: _own_row(ref, index)[...], settings)
+    def select(index: jax.Array, x: Ref, inputs: Any, outputs: Any, scratch: Scratch) -> None:
+        summary, settings, others = inputs
+        settings = own_scalars(settings, index)
         row = KernelRow(x, summary, index, scratch, logits.shape[1], settings.scale(), weighted)
-        results = jax.tree.leaves(function(row, settings, index, *others))
-        for output, result in zip(outputs, results, strict=True):
+        results = function(row, settings, index, *others)
+        for output, result in zip(*map(jax.tree.leaves, (outputs, results)), strict=True):
             output[index] = result
 
-    select.__name__ = function.__name__  # Profiles and the compiler's reports go by this name.
-    leaves, tree = jax.tree.flatten(dtypes)
-    out_type = tuple(jax.ShapeDtypeStruct((len(x),), dtype) for dtype in leaves)
-    scratch = Scratch.of(summary[0].shape[1])
-    kernel = tiles.launch(select, out_type, {"row": len(x)}, [scratch])
-    return jax.tree.unflatten(tree, kernel(*inputs))
-
-
-def _own_row(ref: Ref, index: jax.Array) -> Ref:
-    """An argument that all rows share has only one."""
-    return ref.at[index if ref.shape[0] > 1 else 0]
+    select.__name__ = function.__name__
+    out_type = jax.tree.map(lambda dtype: jax.ShapeDtypeStruct((len(x),), dtype), dtypes)
+    kernel = tiles.launch(select, out_type, {"row": len(x)}, [Scratch.of(summary[0].shape[1])])
+    return kernel(x, (summary, settings, others))

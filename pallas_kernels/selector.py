@@ -99,7 +99,7 @@ class Selector:
         ranked = unless_from_top(earlier.ranked, lambda: self._rank(listed, goal))
         return Found(*self._read_cut(ranked, goal), listed, ranked)
 
-    def best(self, k: int, floor: int, write: Callable[..., None]) -> jax.Array:
+    def best(self, k: Any, floor: Any, write: Callable[..., None]) -> jax.Array:
         """Calls `write(ranks, ids, values, where)` to cover the `k` best ordinals from `floor` up.
 
         Returns how many there are, or more if there are more than `k`.

@@ -18,8 +18,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import intrinsics, threads, tiles
+from pallas_kernels.overlay import UNEDITED, Overlay
 from pallas_kernels.portable.ranking import GROUP, from_ordinal, to_ordinal
-from pallas_kernels.tiles import THREADS, Ref
+from pallas_kernels.portable.settings import Settings
+from pallas_kernels.sweep import load_slab
+from pallas_kernels.tiles import THREADS, WORD, Ref
 
 _GROUPS = 64
 _SLAB = 8  # Groups that an edge copies at a time.
@@ -85,6 +88,41 @@ def summarise(
     )(x, x.reshape(rows, -1, GROUP) if aligned else x, *settings)
 
 
+def summarise_for(x: jax.Array, settings: Settings) -> tuple[jax.Array, ...]:
+    """The summary that the sampler needs."""
+    temperature = jax.tree.leaves(settings.temperature)
+    return summarise(x, *temperature, scale=None if settings.greedy else _scale)
+
+
+def summarise_edited(
+    x: jax.Array, overlay: Overlay, temperature: jax.Array | None, *, raw: bool
+) -> list[Any]:
+    """The maxima and masses of `x` under `overlay`, and if `raw` those of `x` alone at scale 1.
+
+    A thread takes the 32 neighbours that a word of a bitmask covers, so a tile is 32 groups.
+    """
+    rows, width = x.shape
+    groups, per_tile = pl.cdiv(width, GROUP), THREADS * WORD // GROUP
+    padded = pl.cdiv(groups, THREADS) * THREADS
+
+    def summary_edited(row: jax.Array, tile: jax.Array, x: Ref, inputs: Any, outputs: Any) -> None:
+        overlay, temperature = inputs
+        first = (tile * THREADS + tiles.lanes()) * WORD
+        wanted, first = first < width, jnp.minimum(first, groups * GROUP - WORD)
+        slab = load_slab((x.at[row],), first, WORD, wanted, UNEDITED)
+        edited = overlay.of_row(row).along(first, first - slab.first, slab.values)
+        views = (edited, _scale(row, *jax.tree.leaves(temperature))), (slab.values, 1.0)
+        for (values, scale), refs in zip(views, outputs, strict=False):
+            results = _weigh_runs(slab.masked(values, -jnp.inf), scale)
+            for ref, result in zip(refs, results, strict=True):
+                own = ref.at[row, pl.ds(tile * per_tile, per_tile)]
+                threads.scatter(own, tiles.lanes() >> 2, result, tiles.lanes() & 3 == 0)
+
+    summary = (jax.ShapeDtypeStruct((rows, padded), jnp.float32),) * 2
+    grid = {"row": rows, "tile": padded // per_tile}
+    return tiles.launch(summary_edited, [summary] * (1 + raw), grid)(x, (overlay, temperature))
+
+
 def load_summary(ref: Ref, row: jax.Array, turn: jax.Array | int = 0) -> jax.Array:
     """One row's maxima or masses as a tile, with its columns rotated by `turn`."""
     shape = ref.shape[1] // THREADS, THREADS
@@ -128,6 +166,11 @@ def _stage_edge(row: Ref, start: jax.Array, stage: Ref) -> None:
         stage[pl.ds(slab * _SLAB, _SLAB)] = jnp.where(own, values, -jnp.inf)
 
 
+def _scale(row: jax.Array, temperature: Ref | None = None) -> jax.Array | float:
+    own = None if temperature is None else tiles.own_row(temperature, row)[...]
+    return Settings(temperature=own).scale()
+
+
 def _rank(values: jax.Array) -> jax.Array:
     return from_ordinal(to_ordinal(values).max(1))
 
@@ -137,4 +180,18 @@ def _weigh(values: jax.Array, scale: jax.Array | float) -> list[jax.Array]:
     shift = lax.broadcast_in_dim(jnp.where(best == -jnp.inf, 0.0, best), values.shape, (0,))
     mass = jnp.exp2((values - plgpu.layout_cast(shift, _QUADS)) * (scale / math.log(2))).sum(1)
     # The maximum may drop a NaN, but the sum does not.
+    return [jnp.where(mass == mass, best, jnp.inf), mass]
+
+
+def _weigh_runs(values: jax.Array, scale: jax.Array | float) -> list[jax.Array]:
+    """`_weigh`, where a column is a thread's run, and four neighbouring threads share a group."""
+
+    def across(combine: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+        for distance in (1, 2):
+            x = combine(x, intrinsics.shuffle(x, distance))
+        return x
+
+    best = across(jnp.maximum, values.max(0))
+    shift = tiles.down(jnp.where(best == -jnp.inf, 0.0, best), len(values))
+    mass = across(jnp.add, intrinsics.exp2((values - shift) * (scale / math.log(2))).sum(0))
     return [jnp.where(mass == mass, best, jnp.inf), mass]

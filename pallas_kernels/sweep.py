@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import intrinsics, lists, threads, tiles
 from pallas_kernels.order import Order
+from pallas_kernels.overlay import UNEDITED, Overlay
 from pallas_kernels.portable.ranking import GROUP
 from pallas_kernels.tiles import THREADS, WORD, Ref, traced_once
 
@@ -40,6 +41,10 @@ class Slab(NamedTuple):
         valid = (tiles.down(self.valid, rows) >> intrinsics.row_numbers(rows)) & 1 != 0
         return jnp.where(valid, tiles.down(values, rows), otherwise)
 
+    def masked(self, tile: jax.Array, otherwise: float) -> jax.Array:
+        """`tile`, with `otherwise` for the entries that do not count."""
+        return jnp.where(self.if_valid(jnp.int32(1), 0) != 0, tile, otherwise)
+
 
 _Step: TypeAlias = Callable[[Slab, Any], Any]
 _More: TypeAlias = Callable[[Any], jax.Array] | None
@@ -57,7 +62,7 @@ class Rows:
     """`segments` consecutive rows of `x`, from `first_row` on, with their group maxima.
 
     An id is `segment * stride + token`. A subclass may rank by a `score` of each value, which
-    must not decrease with it.
+    must not decrease with it. A single row may have an `overlay` of edits.
     """
 
     def __init__(
@@ -68,8 +73,9 @@ class Rows:
         order: Order,
         scratch: Any,
         segments: int = 1,
+        overlay: Overlay = UNEDITED,
     ) -> None:
-        self.order = order
+        self.order, self.overlay = order, overlay
         self.x, self.maxima, self.first_row, self.segments = x, maxima, first_row, segments
         self.lister, self.listed_groups = scratch.lister, scratch.groups
         self.width, self.height = x.shape[1], maxima.shape[1] // THREADS
@@ -93,7 +99,8 @@ class Rows:
         """The scores of `ids`."""
         segment, token = self.split(ids)
         if self.segments == 1:
-            return self.score(segment, threads.gather(self.x.at[self.first_row], token))
+            values = threads.gather(self.x.at[self.first_row], token).astype(jnp.float32)
+            return self.score(segment, self.overlay.at(token, values))
         return self.score(segment, threads.gather(self.x, self.first_row + segment, token))
 
     def fold(self, low: Any, step: _Step, init: Any, run: int, more: _More = None) -> Any:
@@ -143,21 +150,26 @@ class Rows:
 
     def _load(self, first: jax.Array, run: int, wanted: jax.Array) -> Slab:
         segment, token = self.split(first)
-        # A run that hangs over the end of the row is moved back inside it.
-        valid = -wanted.astype(jnp.int32)
-        if self.width % GROUP:
-            back = jnp.maximum(token - (self.width - run), 0)
-            first, token, valid = (
-                first - back,
-                token - back,
-                jnp.where(back < run, valid & ~_low_bits(back), 0),
-            )
-        step = math.gcd(tiles.WIDEST_LOAD // self.x.dtype.itemsize, self.width)
         where: tuple[Any, ...] = (self.x.at[self.first_row],)
         if self.segments > 1:
             where = self.x, self.first_row + segment
-        values = threads.gather_run(*where, token, length=run, step=step)
-        return Slab(self.score(segment, values), first, valid, self.width % run > 0)
+        slab = load_slab(where, token, run, wanted, self.overlay)
+        first = slab.first if self.segments == 1 else first - (token - slab.first)
+        return slab._replace(values=self.score(segment, slab.values), first=first)
+
+
+def load_slab(
+    row: tuple[Any, ...], first: jax.Array, run: int, wanted: jax.Array, overlay: Overlay
+) -> Slab:
+    """Each thread's `run` logits from `first` on. `row` is a ref, and any index before the last."""
+    x, valid, back = row[0], -wanted.astype(jnp.int32), None
+    width, start = x.shape[-1], first
+    if width % GROUP:  # A run that hangs over the end of the row is moved back inside it.
+        back = jnp.maximum(first - (width - run), 0)
+        start, valid = first - back, jnp.where(back < run, valid & ~_low_bits(back), 0)
+    step = math.gcd(tiles.WIDEST_LOAD // x.dtype.itemsize, width)
+    values = threads.gather_run(*row, start, length=run, step=step).astype(jnp.float32)
+    return Slab(overlay.along(first, back, values), start, valid, width % run > 0)
 
 
 class Listed(NamedTuple):

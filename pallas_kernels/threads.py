@@ -110,17 +110,30 @@ def scatter_add(ref: Ref, row: int, index: jax.Array, value: jax.Array, where: j
         return
     # With the row in the instruction, the rows share their addresses.
     ptx = f"red.shared.add.s32 [$0+{row * ref.shape[1] * ref.dtype.itemsize}], $1;"
+    _atomically(ptx, ref, index, value, where)
 
-    def add(ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
-        for at, item, wanted in zip(*map(inline.own, arrays), strict=True):
-            utils.inline_ptx(ptx, _address(ref, at), item, predicate=wanted)
 
-    inline.writing(add, ref, index, value, where)
+def set_bits(ref: Ref, bits: jax.Array, where: jax.Array) -> None:
+    """Sets bits of a bitmask in shared memory, atomically, where `where` holds."""
+    if inline.interpreting.value:
+        size = ref.shape[0] * WORD
+        marks = jnp.zeros(size, jnp.int32).at[jnp.where(where, bits, size)].set(1, mode="drop")
+        ref[...] = ref[...] | (marks.reshape(-1, WORD) << jnp.arange(WORD)[None]).sum(1)
+        return
+    _atomically("red.shared.or.b32 [$0], $1;", ref, bits >> 5, 1 << (bits & (WORD - 1)), where)
 
 
 def barrier() -> None:
     if not inline.interpreting.value:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def _atomically(ptx: str, ref: Ref, index: jax.Array, value: jax.Array, where: jax.Array) -> None:
+    def update(ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
+        for at, item, wanted in zip(*map(inline.own, arrays), strict=True):
+            utils.inline_ptx(ptx, _address(ref, at), item, predicate=wanted)
+
+    inline.writing(update, ref, index, value, where)
 
 
 def _store(ref: ir.Value, index: ir.Value, item: ir.Value, wanted: ir.Value | None = None) -> None:

@@ -41,30 +41,54 @@ def launch(
     scratch: Any = (),
     **compiler_params: Any,
 ) -> Callable[..., Any]:
-    """A kernel whose `body` gets its block's indices, then the inputs, outputs and scratch."""
-    sizes = tuple(grid.values())
+    """A kernel whose `body` gets its block's indices, then the inputs, outputs and scratch.
 
-    def kernel(*refs: Ref) -> None:
+    An input may be a pytree. So may `out_type`, whose parts come apart only if it is a plain tuple.
+    """
+    sizes = tuple(grid.values())
+    out_leaves, out_tree = jax.tree.flatten(out_type)
+
+    def kernel(in_tree: Any, *refs: Ref) -> None:
+        in_refs, refs = refs[: in_tree.num_leaves], refs[in_tree.num_leaves :]
+        out_refs, scratch = refs[: len(out_leaves)], refs[len(out_leaves) :]
+        inputs = jax.tree.unflatten(in_tree, in_refs)
+        outputs = jax.tree.unflatten(out_tree, out_refs)
         # One flat grid, since only its first dimension may exceed 65,535.
         block = lax.axis_index("block")
         indices: list[jax.Array] = []
         for size in reversed(sizes[1:]):
             indices.insert(0, lax.rem(block, size))
             block = lax.div(block, size)
-        body(block, *indices, *refs)
+        body(
+            block, *indices, *inputs, *(outputs if type(outputs) is tuple else [outputs]), *scratch
+        )
 
-    kernel.__name__ = body.__name__
-    return plgpu.kernel(
-        kernel,
-        out_type=out_type,
-        grid=(math.prod(sizes),),
-        grid_names=("block",),
-        scratch_types=scratch,
-        # Explicit layouts compile five times faster than inferred ones.
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, **compiler_params
-        ),
-    )
+    def call(*inputs: Any) -> Any:
+        leaves, in_tree = jax.tree.flatten(inputs)
+
+        def named(*refs: Ref) -> None:
+            kernel(in_tree, *refs)
+
+        named.__name__ = body.__name__  # Profiles and the compiler's reports go by this name.
+        results = plgpu.kernel(
+            named,
+            out_type=tuple(out_leaves),
+            grid=(math.prod(sizes),),
+            grid_names=("block",),
+            scratch_types=scratch,
+            # Explicit layouts compile five times faster than inferred ones.
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane, **compiler_params
+            ),
+        )(*leaves)
+        return jax.tree.unflatten(out_tree, results)
+
+    return call
+
+
+def own_row(ref: Ref, index: jax.Array) -> Ref:
+    """`ref.at[index]`, but an argument that all rows share has only one."""
+    return ref.at[index if ref.shape[0] > 1 else 0]
 
 
 def load(ref: Ref, layout: Any) -> jax.Array:

@@ -53,6 +53,14 @@ class ExamplesTest(absltest.TestCase):
         pytest.importorskip("flax")
         self.check("flax_nnx.py", lambda model, tokens: model(tokens[None], decode=False)[0])
 
+    def test_grpo_raises_the_reward(self):
+        pytest.importorskip("optax")
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(str(EXAMPLES / "grpo.py"), run_name="__main__")
+        first, *_, last = (float(line.split()[-1]) for line in printed.getvalue().splitlines())
+        self.assertLess(first, 0.2)
+        self.assertGreater(last, 0.7)
+
     def test_equinox(self):
         pytest.importorskip("equinox")
 

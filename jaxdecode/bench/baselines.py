@@ -64,6 +64,12 @@ def logprobs_by_sorting(logits: jax.Array, tokens: jax.Array, params: Params) ->
     return jnp.take_along_axis(logprobs, tokens[:, None], -1)[:, 0]
 
 
+def logprob_plus_entropy(logits: jax.Array, tokens: jax.Array, *_: Any) -> jax.Array:
+    logprobs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    scores = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
+    return scores.sum() - (jnp.exp(logprobs) * logprobs).sum()
+
+
 def top_logprobs(logits: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
     return top_k(jax.nn.log_softmax(logits.astype(jnp.float32)), n, stable=False)
 

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode
+from jaxdecode.bench.suites.step import every_edit
 
 _WIDTHS = (1, 129, 1000, 50257, 151936, 262144)
 _DTYPES = ("float32", "bfloat16", "float16")
 # Compiling is most of the time, so by default the slow kernels get one width of each kind:
 # short, ragged and aligned. The interpreter is slower still.
 _SAMPLER_WIDTHS = (129, 50257, 151936)
+_STEP_WIDTHS = (50257, 151936)
 _INTERPRETED_WIDTHS = (129, 50257)
 _ROWS = {"pallas": 32, "interpret": 4}
 # Temperature, top-k, top-p and min-p. Rows take them in turn, and so take every path.
@@ -56,6 +58,29 @@ def _sampling(x: jax.Array) -> dict[str, Any]:
     rows = [_SETTINGS[row % len(_SETTINGS)] for row in range(len(x))]
     names = "temperature", "top_k", "top_p", "min_p"
     return dict(zip(names, zip(*rows, strict=True), strict=True))
+
+
+def _whole_step(x: jax.Array, **how: Any) -> Any:
+    how |= every_edit(*x.shape) | _sampling(x)
+    return jaxdecode.next_token(jax.random.key(0), x, top_n=min(5, x.shape[1]), max_kept=64, **how)
+
+
+def _raw_step(x: jax.Array, **how: Any) -> Any:
+    key, n = jax.random.key(0), min(5, x.shape[1])
+    return jaxdecode.next_token(key, x, temperature=0.8, report="raw", top_n=n, **how)
+
+
+def _same_step(got: jaxdecode.NextToken, expected: jaxdecode.NextToken) -> bool:
+    """Of thousands of survivors, rounding may decide the last few."""
+    counts = np.asarray(got.kept_count), np.asarray(expected.kept_count)
+    got, expected = (dataclasses.replace(result, kept_count=None) for result in (got, expected))
+    return np.allclose(*counts, rtol=1e-3) and _close(got, expected, tolerance=1e-4)
+
+
+def _replay(x: jax.Array, **how: Any) -> Any:
+    """The first row overflowed its list, which is when a replay runs the kernels."""
+    kept = np.where(np.arange(len(x))[:, None] > 0, np.arange(8)[None], -1)
+    return jaxdecode.logprobs(x, 0, kept=kept, **how), jaxdecode.entropy(x, kept=kept, **how)
 
 
 def _beams(x: jax.Array, **how: Any) -> Any:
@@ -121,6 +146,9 @@ _CHECKS = {
         lambda x, **how: jaxdecode.sample(jax.random.key(0), x, temperature=0, **how),
         widths=_SAMPLER_WIDTHS,
     ),
+    "next_token": _Check(_whole_step, _same_step, _STEP_WIDTHS),
+    "raw_report": _Check(_raw_step, _close, _STEP_WIDTHS),
+    "replay": _Check(_replay, _close, _STEP_WIDTHS),
     "shard_summary": _Check(_shard, widths=_SAMPLER_WIDTHS),
 }
 

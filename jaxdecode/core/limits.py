@@ -4,10 +4,14 @@ from typing import Any
 
 import jax
 
+from pallas_kernels.portable.edits import Edits
 from pallas_kernels.portable.ranking import MAX_K
 
 # A block keeps the summary of its row in registers, 64 to a thread at this width.
 _MAX_WIDTH = 2**20
+# The patch's bitmask and its prefix sums then fit in the least shared memory, an L4's.
+_MAX_PATCHED_WIDTH = 9 * 2**15
+_MAX_BIASES = 1024  # The patch compares them all with all.
 
 
 def too_wide(x: jax.Array, *_: jax.Array, k: int = 1, **__: Any) -> str | None:
@@ -17,3 +21,9 @@ def too_wide(x: jax.Array, *_: jax.Array, k: int = 1, **__: Any) -> str | None:
     if k > MAX_K:
         return f"the kernel covers k up to {MAX_K}, not {k}"
     return None
+
+
+def too_many_edits(x: jax.Array, edits: Edits) -> bool:
+    """Whether XLA must make the biases and penalties, before the kernels draw."""
+    biases = 0 if edits.bias_ids is None else edits.bias_ids.shape[-1]
+    return bool(edits.id_lists) and (x.shape[-1] > _MAX_PATCHED_WIDTH or biases > _MAX_BIASES)

@@ -25,6 +25,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdecode.core import launch
 from jaxdecode.core.implementation import choose
+from jaxdecode.core.rules import differentiated_as
 from jaxdecode.core.vocabulary import AxisName, Vocabulary, check_axis, vary
 
 
@@ -139,7 +140,9 @@ class _Call:
         if self.op.sharded:
             # Selection compares one reading of the logits with another. If XLA fused their
             # producer into the readers, each might round them differently.
-            operands = (lax.optimization_barrier(operands[0]), *operands[1:])
+            # Gradients go round the barrier, so that those of two ops are summed in one pass.
+            stored = lax.optimization_barrier(lax.stop_gradient(operands[0]))
+            operands = (differentiated_as(lambda x: x, stored, operands[0]), *operands[1:])
         pairs = list(zip(operands, self.layout.ranks, strict=True))
         batch = jnp.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))
         axes = Vocabulary(self.axis_name).row_axes(*operands)

@@ -1,6 +1,5 @@
 """Turns keywords into records of settings, and back. All of it follows from the declarations."""
 
-import dataclasses
 import difflib
 import functools
 import inspect
@@ -10,22 +9,11 @@ from typing import Any, TypeVar, cast
 import jax
 
 from jaxdecode.core.checks import Checks
-from pallas_kernels.portable.fields import Range, declared, per_row
+from pallas_kernels.portable.edits import Penalties
+from pallas_kernels.portable.fields import Range, declared
 from pallas_kernels.portable.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Penalties:
-    """The keywords of `apply_penalties`. None is off, and compiles to nothing."""
-
-    # A positive logit is divided by it, so it must stay clear of 0.
-    repetition: jax.Array | None = per_row(off=1.0, low=1e-6)
-    frequency: jax.Array | None = per_row(off=0.0)
-    presence: jax.Array | None = per_row(off=0.0)
-
 
 SAMPLING: dict[str, Range] = declared(Settings, "range")
 ORDER_FLAGS: dict[str, tuple[str, ...]] = declared(Settings, "reorders")
@@ -42,7 +30,7 @@ def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settin
         del values["top_k"]
     if values.get("temperature", 1) is None:
         raise check.type_error("temperature", "None", "a number: 0 for greedy, or 1 for off")
-    if greedy := _is_literal(values.get("temperature"), 0.0):
+    if greedy := is_literal(values.get("temperature"), 0.0):
         del values["temperature"]
     arrays = check_traced(check, _those_on(values))
     flags: dict[str, Any] = {
@@ -98,10 +86,10 @@ def _those_on(given: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in given.items()
-        if value is not None and not _is_literal(value, (SAMPLING | PENALTIES)[name].off)
+        if value is not None and not is_literal(value, (SAMPLING | PENALTIES)[name].off)
     }
 
 
-def _is_literal(value: Any, number: float) -> bool:
+def is_literal(value: Any, number: float) -> bool:
     """NumPy's scalars are arrays, although its float64 is a subclass of float."""
     return type(value) in (int, type(number)) and value == number

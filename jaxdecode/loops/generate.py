@@ -9,37 +9,35 @@ import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
-from jaxdecode.core.settings import (
-    Penalties,
-    as_keywords,
-    check_penalties,
-    check_sampling,
-    suggests_keywords,
-)
+from jaxdecode.core.settings import check_penalties, check_sampling, is_literal, suggests_keywords
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
 from jaxdecode.loops.carry import never_empty, while_loop
-from jaxdecode.loops.rows import ban_eos, check_eos_ids, check_prefill, each_row
-from jaxdecode.loops.stopping import Finish, finish_reason
-from jaxdecode.ops.logprobs import logprobs
-from jaxdecode.ops.penalties import apply_penalties
-from jaxdecode.ops.sample import sample
-from pallas_kernels.portable.settings import Sampling, Settings
+from jaxdecode.loops.rows import check_eos_ids, check_prefill, each_row
+from jaxdecode.loops.step import Output, Rules, Sampler, step
+from jaxdecode.loops.stopping import Finish
+from jaxdecode.ops.next_token import Reported, check_report
+from pallas_kernels.portable.settings import Sampling
+from pallas_kernels.portable.step import Report
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Generation:
-    """The result of `generate`.
+    """The result of `generate`. A field that was not asked for is None.
 
     Attributes:
-        tokens: int32[B, N], the new tokens with their EOS or stop sequence, padded with -1.
+        tokens: int32[B, N], the new tokens with their EOS or stop sequence, padded with `pad_id`.
         lengths: int32[B], how many there are.
-        logprobs: float32[B, N], each token's under the distribution that it was drawn from, after
-            the penalties, the processor and the filters. Padded with 0.
+        logprobs: float32[B, N], each token's under the distribution that `report` names. Padded
+            with 0.
         finish: int32[B], why each row ended, as a `Finish`.
         state: The model's last state. The final step's tokens have not been fed to it, and the
             part of a row that finished earlier is unspecified.
         processor_state: The processor's last state.
+        top_tokens: int32[B, N, top_n], as in `NextToken`. Padded with -1.
+        top_logprobs: float32[B, N, top_n], likewise. Padded with -inf.
+        kept: int32[B, N, max_kept], likewise. Padded with -1.
+        kept_count: int32[B, N], likewise. Padded with 0.
     """
 
     tokens: jax.Array
@@ -48,6 +46,10 @@ class Generation:
     finish: jax.Array
     state: Any
     processor_state: Any
+    top_tokens: jax.Array | None = None
+    top_logprobs: jax.Array | None = None
+    kept: jax.Array | None = None
+    kept_count: jax.Array | None = None
 
 
 @suggests_keywords
@@ -68,14 +70,19 @@ def generate(
     presence: ArrayLike | None = None,
     processor: Processor | None = None,
     processor_state: Any = None,
+    report: Reported = "filtered",
+    top_n: int = 0,
+    max_kept: int = 0,
+    pad_id: ArrayLike = -1,
     implementation: Implementation = "auto",
     **sampling: Unpack[Sampling],
 ) -> Generation:
     """Samples from a model until every row has finished, in one compiled loop.
 
     Each step applies the penalties, `min_new_tokens` and the processor, in that order, and then
-    calls `sample`. The model is not called after the last draw. Every array below is traced, and
-    may be one value for all rows, so a new value never recompiles, except as `sample` describes.
+    draws as `next_token` does. The model is not called after the last draw. Every array below is
+    traced, and may be one value for all rows. So a new value never recompiles, unless it is a
+    Python number that moves to or from off or greedy.
 
     Args:
         key: One PRNG key, or one per row. Step n uses `fold_in(key, n)`. With a key per row, a
@@ -98,6 +105,11 @@ def generate(
         processor: `(own_state, logits[B, V], tokens[B, N], lengths[B]) -> (logits, own_state)`,
             called before each draw with the output so far.
         processor_state: The processor's first state.
+        report: As in `next_token`. `"filtered"` comes after the penalties, `min_new_tokens`, the
+            processor and the filters, and `"raw"` before them all.
+        top_n: As in `next_token`.
+        max_kept: As in `next_token`.
+        pad_id: Fills `tokens` after a row has ended. A processor still sees -1.
         implementation: As in `sample`.
         **sampling: The settings of `sample`.
 
@@ -123,131 +135,130 @@ def generate(
     size = check.static_int("max_new_tokens", max_new_tokens, low=1)
     stop = np.zeros((0, 0), int) if stop is None else stop
     prompt_tokens = () if prompt_tokens is None else prompt_tokens
-    rules = _Rules(
+    rules = Rules(
         never_empty(check_eos_ids(check, eos_ids)),
         never_empty(check.ints("stop", stop, "... S L", low=-1)),
         check.ints("token_limits", size if token_limits is None else token_limits, low=0),
-        check.ints("min_new_tokens", min_new_tokens, low=0),
+        None
+        if is_literal(min_new_tokens, 0)
+        else check.ints("min_new_tokens", min_new_tokens, low=0),
     )
     given = {"repetition": repetition, "frequency": frequency, "presence": presence}
     penalties = check_penalties(check, **given)
-    # Penalties that are off would only widen the logits to float32, which a processor can see.
     widens = processor is not None and any(value is not None for value in given.values())
-    sampler = _Sampler(
-        check.keys("key", key),
-        never_empty(check.ints("prompt_tokens", prompt_tokens, "... P")),
-        penalties if widens or jax.tree.leaves(penalties) else None,
-        None if processor is None else Callback.of(check, "processor", processor),
+    sampler = Sampler(
         check_sampling(check, logits.shape[-1], sampling),
-        size,
+        penalties if widens or jax.tree.leaves(penalties) else None,
+        never_empty(check.ints("prompt_tokens", prompt_tokens, "... P")),
+        None if processor is None else Callback.of(check, "processor", processor),
+        check_report(check, logits.shape[-1], report, top_n, max_kept),
         check.choice("implementation", implementation, IMPLEMENTATIONS),
     )
-    model = Callback.of(check, "step_fn", step_fn)
-    return _generate(model, sampler, rules, logits, state, processor_state)
-
-
-class _Rules(NamedTuple):
-    eos_ids: jax.Array
-    stop: jax.Array
-    limits: jax.Array
-    min_new_tokens: jax.Array
-
-
-class _Output(NamedTuple):
-    tokens: jax.Array
-    lengths: jax.Array
-    logprobs: jax.Array
-    finish: jax.Array
+    loop = _Loop(
+        check.keys("key", key),
+        Callback.of(check, "step_fn", step_fn),
+        sampler,
+        rules,
+        check.ints("pad_id", pad_id),
+        size,
+    )
+    return _generate(loop, logits, state, processor_state)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Sampler:
-    """Everything between the model's logits and the next tokens."""
+class _Loop:
+    """What stays the same from step to step."""
 
     key: jax.Array
-    prompt_tokens: jax.Array
-    penalties: Penalties | None
-    processor: Callback | None
-    settings: Settings
-    max_new_tokens: int = dataclasses.field(metadata={"static": True})
-    implementation: Any = dataclasses.field(metadata={"static": True})
+    model: Callback
+    sampler: Sampler
+    rules: Rules
+    pad_id: jax.Array
+    size: int = dataclasses.field(metadata={"static": True})
 
-    def draw(
-        self, step: jax.Array, logits: jax.Array, output: _Output, rules: _Rules, own_state: Any
-    ) -> tuple[_Output, jax.Array, Any]:
-        """The longer output, the tokens to feed the model, and the processor's state."""
-        if self.penalties is not None:
-            penalties = as_keywords(self.penalties)
-            logits = apply_penalties(logits, self.prompt_tokens, output.tokens, **penalties)
-        logits = ban_eos(logits, rules.eos_ids, output.lengths < rules.min_new_tokens)
-        if self.processor is not None:
-            args = (own_state, logits, output.tokens, output.lengths)
-            logits, own_state = call_for_logits(
-                "generate", "processor", self.processor, logits.shape, *args
-            )
-        fold_in = jax.vmap(jax.random.fold_in, (0, None)) if self.key.ndim else jax.random.fold_in
-        options = {**as_keywords(self.settings), "implementation": self.implementation}
-        tokens = sample(fold_in(self.key, step), logits, **options)
-        chances = logprobs(logits, tokens, **options)
-        return *each_row(_append, output, rules, tokens, chances), own_state
+
+class _Reports(NamedTuple):
+    """What `Generation` holds for each token besides its id, or None."""
+
+    logprobs: Any
+    top_tokens: Any
+    top_logprobs: Any
+    kept: Any
+    kept_count: Any
+
+    @classmethod
+    def padding(cls, report: Report, *shape: int) -> "_Reports":
+        def full(wanted: Any, value: np.number, *trailing: int) -> jax.Array | None:
+            return jnp.full((*shape, *trailing), value) if wanted else None
+
+        _, n, kept = report
+        return cls(
+            full(report.of, np.float32(0)),
+            full(n, np.int32(-1), n),
+            full(n, np.float32(-np.inf), n),
+            full(kept, np.int32(-1), kept),
+            full(kept, np.int32(0)),
+        )
+
+
+class _Carry(NamedTuple):
+    steps: jax.Array
+    output: Output
+    reports: _Reports
+    fed: jax.Array  # The tokens that the model gets next.
+    state: Any
+    processor_state: Any
 
 
 @jit_when_eager
-def _generate(
-    model: Callback, sampler: _Sampler, rules: _Rules, logits: jax.Array, state: Any, own_state: Any
-) -> Generation:
-    batch, size = len(logits), sampler.max_new_tokens
-    rules = _Rules(
-        jnp.broadcast_to(rules.eos_ids, (batch, *rules.eos_ids.shape[-1:])),
-        jnp.broadcast_to(rules.stop, (batch, *rules.stop.shape[-2:])),
-        jnp.broadcast_to(jnp.minimum(rules.limits, size), (batch,)),
-        jnp.broadcast_to(rules.min_new_tokens, (batch,)),
+def _generate(loop: _Loop, logits: jax.Array, state: Any, processor_state: Any) -> Generation:
+    batch, size = len(logits), loop.size
+    eos_ids, stop, limits, minimums = loop.rules
+    rules = Rules(
+        jnp.broadcast_to(eos_ids, (batch, *eos_ids.shape[-1:])),
+        jnp.broadcast_to(stop, (batch, *stop.shape[-2:])),
+        jnp.broadcast_to(jnp.minimum(limits, size), (batch,)),
+        None if minimums is None else jnp.broadcast_to(minimums, (batch,)),
     )
     finish = jnp.where(rules.limits > 0, Finish.RUNNING.value, Finish.LENGTH.value)
-    finish = jnp.where((rules.limits < 0) | (rules.min_new_tokens < 0), Finish.ERROR.value, finish)
-    empty = _Output(
-        jnp.full((batch, size), -1, jnp.int32),
-        jnp.zeros(batch, jnp.int32),
-        jnp.zeros((batch, size), jnp.float32),
-        finish.astype(jnp.int32),
-    )
+    invalid = (rules.limits < 0) | (minimums is not None and minimums < 0)
+    finish = jnp.where(invalid, Finish.ERROR.value, finish).astype(jnp.int32)
+    fold_in = jax.vmap(jax.random.fold_in, (0, None)) if loop.key.ndim else jax.random.fold_in
 
-    def any_running(carry: tuple[Any, ...]) -> jax.Array:
-        _, _, output, _, _ = carry
-        return (output.finish == Finish.RUNNING.value).any()
-
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        step, state, output, tokens, own_state = carry
-        new_logits, state = call_for_logits(
-            "generate", "step_fn", model, logits.shape, state, tokens
+    def draw(c: _Carry, logits: jax.Array) -> _Carry:
+        key = fold_in(loop.key, c.steps)
+        output, drawn, own = step(key, logits, c.output, loop.sampler, rules, c.processor_state)
+        new = _Reports(
+            drawn.logprob, drawn.top_tokens, drawn.top_logprobs, drawn.kept, drawn.kept_count
         )
-        return step + 1, state, *sampler.draw(step, new_logits, output, rules, own_state)
+        place = jnp.where(output.lengths > c.output.lengths, c.output.lengths, size)
+        fed = jnp.where(output.finish == Finish.RUNNING.value, drawn.token, 0)
+        return _Carry(c.steps + 1, output, each_row(_put, c.reports, new, place), fed, c.state, own)
 
+    def advance(c: _Carry) -> _Carry:
+        new_logits, state = call_for_logits(
+            "generate", "step_fn", loop.model, logits.shape, c.state, c.fed
+        )
+        return draw(c._replace(state=state), new_logits)
+
+    zeros = jnp.zeros(batch, jnp.int32)
+    output = Output(jnp.full((batch, size), -1, jnp.int32), zeros, finish)
+    reports = _Reports.padding(loop.sampler.report, batch, size)
     # With the first draw outside it, the loop ends on a draw, and carries no logits.
-    start = (jnp.int32(1), state, *sampler.draw(jnp.int32(0), logits, empty, rules, own_state))
-    _, state, output, _, own_state = while_loop(any_running, advance, start)
-    return Generation(**output._asdict(), state=state, processor_state=own_state)
+    start = draw(_Carry(jnp.int32(0), output, reports, zeros, state, processor_state), logits)
+    end = while_loop(lambda c: (c.output.finish == Finish.RUNNING.value).any(), advance, start)
+    tokens, lengths, finish = end.output
+    return Generation(
+        tokens=jnp.where(tokens >= 0, tokens, loop.pad_id.reshape(-1, 1)),
+        lengths=lengths,
+        finish=finish,
+        state=end.state,
+        processor_state=end.processor_state,
+        **end.reports._asdict(),
+    )
 
 
-def _append(
-    row: _Output, rules: _Rules, token: jax.Array, logprob: jax.Array
-) -> tuple[_Output, jax.Array]:
-    """Adds a token to one row, unless it has finished. Also returns the token to feed it."""
-    running = row.finish == Finish.RUNNING.value
-    drew = running & (token >= 0)
-    here = drew & (jnp.arange(len(row.tokens), dtype=jnp.int32) == row.lengths)
-    tokens = jnp.where(here, token, row.tokens)
-    reason = finish_reason(
-        tokens[None],
-        row.lengths[None] + 1,
-        eos_ids=rules.eos_ids[None],
-        stop=rules.stop[None],
-        limits=rules.limits,
-        min_new_tokens=rules.min_new_tokens,
-    )
-    finish = jnp.where(running, reason[0], row.finish)
-    row = _Output(
-        tokens, row.lengths + jnp.int32(drew), jnp.where(here, logprob, row.logprobs), finish
-    )
-    return row, jnp.where(finish == Finish.RUNNING.value, token, 0)
+def _put(reports: _Reports, new: _Reports, place: jax.Array) -> _Reports:
+    """Writes one row's newest entries, unless `place` is past its end."""
+    return jax.tree.map(lambda rows, row: rows.at[place].set(row, mode="drop"), reports, new)

@@ -31,11 +31,26 @@ def scaled_logits(
     return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
 
 
+def normalised(scaled: jax.Array, mass: jax.Array) -> jax.Array:
+    """Scaled logits as logprobs. -inf and NaN stay as they are, with no gradient."""
+    finite = scaled > -jnp.inf
+    logprobs = scaled - jnp.log(jnp.where(finite, mass, 1.0))
+    return jnp.where(finite, logprobs, jax.lax.stop_gradient(scaled))
+
+
+def weigh(scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weights of scaled logits, and those logits with 0 wherever there is no weight."""
+    # The tangent of a very low logit can overflow, and its weight of 0 would turn that to NaN.
+    weighs = scaled > _NO_WEIGHT
+    scaled = jnp.where(weighs, scaled, 0.0)
+    return jnp.where(weighs, jnp.exp(scaled), 0.0), scaled
+
+
 def _cutoff_xla(logits: jax.Array, settings: Settings, **how: Any) -> Cutoff:
     return map_rows(sampler.cutoff, logits, settings, **how)
 
 
-def _differentiable(
+def differentiable_cutoff(
     known: Cutoff,
     logits: jax.Array,
     settings: Settings,
@@ -49,9 +64,7 @@ def _differentiable(
     excess = jnp.where(is_top, logits.astype(jnp.float32) - known.top[:, None], 0.0).sum(-1)
     ties = vocabulary.sum(is_top.sum(-1, dtype=jnp.float32))
     known = known._replace(top=known.top + vocabulary.sum(excess) / jnp.maximum(ties, 1))
-    scaled = scaled_logits(known, settings, logits, ids)
-    # The tangent of a very low logit can overflow, and its weight of 0 would turn that to NaN.
-    weights = jnp.exp(jnp.where(scaled > _NO_WEIGHT, scaled, -jnp.inf))
+    weights, _ = weigh(scaled_logits(known, settings, logits, ids))
     return known._replace(mass=vocabulary.sum(weights.sum(-1)))
 
 
@@ -61,7 +74,7 @@ find_cutoff = Op(
     xla=_cutoff_xla,
     kernel="pallas_kernels.sample:cutoff",
     limit=too_wide,
-    differentiable=_differentiable,
+    differentiable=differentiable_cutoff,
     sharded=_cutoff_xla,
     shares=True,
     cpu=functools.partial(_cutoff_xla, cpu=True),

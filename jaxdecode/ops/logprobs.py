@@ -11,7 +11,8 @@ from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
-from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
+from jaxdecode.ops.cutoff import find_cutoff, normalised, scaled_logits
+from jaxdecode.ops.sums import check_kept, sums
 from jaxdecode.ops.top_k import largest
 from pallas_kernels.portable.settings import Sampling, Settings
 
@@ -50,7 +51,8 @@ def filter_logits(
     """
     check = Checks("filter_logits")
     logits = check.logits("logits", logits)
-    return _call(filter_rows, check, [logits], sampling, axis_name, implementation)
+    settings = _settings(check, logits, sampling, axis_name)
+    return _call(filter_rows, (logits, settings), axis_name, implementation)
 
 
 @suggests_keywords
@@ -58,6 +60,7 @@ def logprobs(
     logits: ArrayLike,
     tokens: ArrayLike,
     *,
+    kept: ArrayLike | None = None,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
     **sampling: Unpack[Sampling],
@@ -69,9 +72,12 @@ def logprobs(
     Args:
       logits: `[..., V]`.
       tokens: `[...]`, one id per row.
+      kept: int `[..., K]`, the survivors of an earlier draw, to replay in place of the filters.
+        Only these ids and the scored one are read, and each counts once. Ids outside `[0, V)`, like
+        the padding -1, are ignored, and a row with no other stands for the whole vocabulary.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
       implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
-      **sampling: The settings of `sample`.
+      **sampling: The settings of `sample`. With `kept`, only `temperature`.
 
     Returns:
       float32 `[...]`. It is 0 for the padding token -1 and -inf for a token that was cut. It is
@@ -82,10 +88,14 @@ def logprobs(
       >>> logits = jnp.array([[0.0, 3.0, 3.0]] * 3)
       >>> jnp.exp(jaxdecode.logprobs(logits, [1, 0, -1], top_k=2)).tolist()
       [0.5, 0.0, 1.0]
+      >>> jnp.exp(jaxdecode.logprobs(logits[0], 1, kept=[1, 2, -1])).tolist()
+      0.5
     """
     check = Checks("logprobs")
-    operands = [check.logits("logits", logits), check.ints("tokens", tokens)]
-    return _call(_logprobs, check, operands, sampling, axis_name, implementation)
+    logits, tokens = check.logits("logits", logits), check.ints("tokens", tokens)
+    settings = _settings(check, logits, sampling, axis_name)
+    operands = logits, tokens, check_kept(check, kept, settings), settings
+    return _call(_logprobs, operands, axis_name, implementation)
 
 
 @suggests_keywords
@@ -117,26 +127,20 @@ def top_logprobs(
     check = Checks("top_logprobs")
     logits = check.logits("logits", logits)
     n = check.static_int("n", n, high=logits.shape[-1] * shard_count(check.op, axis_name, logits))
-    return _call(_top_logprobs, check, [logits], sampling, axis_name, implementation, k=n)
+    settings = _settings(check, logits, sampling, axis_name)
+    return _call(_top_logprobs, (logits, settings), axis_name, implementation, k=n)
 
 
-def _call(
-    op: Op,
-    check: Checks,
-    operands: list[jax.Array],
-    sampling: Sampling,
-    axis_name: AxisName,
-    implementation: Implementation,
-    **static: Any,
-) -> Any:
-    size = operands[0].shape[-1] * shard_count(check.op, axis_name, operands[0])
-    return op(
-        *operands,
-        check_sampling(check, size, sampling),
-        axis_name=axis_name,
-        implementation=choose(op.name, implementation, operands[0], too_wide(*operands, **static)),
-        **static,
-    )
+def _settings(
+    check: Checks, logits: jax.Array, sampling: Sampling, axis_name: AxisName
+) -> Settings:
+    size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
+    return check_sampling(check, size, sampling)
+
+
+def _call(op: Op, operands: Any, axis_name: AxisName, implementation: str, **static: Any) -> Any:
+    chosen = choose(op.name, implementation, operands[0], too_wide(*operands, **static))
+    return op(*operands, axis_name=axis_name, implementation=chosen, **static)
 
 
 def _filter_rows(
@@ -146,41 +150,27 @@ def _filter_rows(
     return scaled_logits(cutoff, settings, logits, vocabulary.ids(logits.shape[-1])[None])
 
 
-def _normalised(
-    logits: jax.Array,
-    values: jax.Array,
-    ids: jax.Array,
-    settings: Settings,
-    *,
-    vocabulary: Vocabulary,
-    **static: Any,
-) -> jax.Array:
-    """The log-probabilities of the tokens `ids[rows, n]`, whose logits are `values`."""
-    cutoff = find_cutoff(logits, settings, axis_name=vocabulary.axis_name, **static)
-    scaled = scaled_logits(cutoff, settings, values, ids)
-    return scaled - jnp.where(scaled > -jnp.inf, jnp.log(cutoff.mass)[:, None], 0.0)
-
-
 def _logprob_rows(
     logits: jax.Array,
     tokens: jax.Array,
+    kept: jax.Array | None,
     settings: Settings,
     *,
     vocabulary: Vocabulary = WHOLE,
     **static: Any,
 ) -> jax.Array:
-    ids = jnp.broadcast_to(tokens[:, None], (len(logits), 1))
-    values = vocabulary.take(logits, ids)
-    result = _normalised(logits, values, ids, settings, vocabulary=vocabulary, **static)[:, 0]
     known = (tokens >= 0) & (tokens < logits.shape[-1] * vocabulary.shards)
-    return jnp.where(tokens == -1, 0.0, jnp.where(known, result, jnp.nan))
+    mass, own, _ = sums(logits, tokens, kept, known, settings, vocabulary=vocabulary, **static)
+    assert own is not None
+    return jnp.where(tokens == -1, 0.0, jnp.where(known, normalised(own, mass), jnp.nan))
 
 
 def _top_rows(
     logits: jax.Array, settings: Settings, *, k: int, vocabulary: Vocabulary = WHOLE, **static: Any
 ) -> TopLogprobs:
     values, ids = largest(logits, k, flush=True, axis_name=vocabulary.axis_name, **static)
-    result = _normalised(logits, values, ids, settings, vocabulary=vocabulary, **static)
+    cutoff = find_cutoff(logits, settings, axis_name=vocabulary.axis_name, **static)
+    result = normalised(scaled_logits(cutoff, settings, values, ids), cutoff.mass[:, None])
     return TopLogprobs(result, jnp.where(result > -jnp.inf, ids, -1))
 
 
@@ -192,5 +182,5 @@ filter_rows = Op(
     keeps_vocabulary=True,
     shares=True,
 )
-_logprobs = Op("logprobs", (1, 0, 0), _logprob_rows, sharded=_logprob_rows, shares=True)
+_logprobs = Op("logprobs", (1, 0, 1, 0), _logprob_rows, sharded=_logprob_rows, shares=True)
 _top_logprobs = Op("top_logprobs", (1, 0), _top_rows, sharded=_top_rows, shares=True)

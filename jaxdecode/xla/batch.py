@@ -29,13 +29,14 @@ class BatchSummary(NamedTuple):
     own_maxima: jax.Array  # Of this device's groups.
     own_masses: jax.Array | None  # Likewise. A whole row weighs its groups only if it must.
     group_maxima: jax.Array  # The best ordinal in each group of the whole vocabulary, as tiles.
-    # The ordinals and ids of the best tokens, in order, and how many of them the row may use.
-    listed: tuple[jax.Array, jax.Array, jax.Array] | None
+    listed: tuple[jax.Array, jax.Array] | None  # The ordinals and ids of the best tokens, in order.
+    lengths: jax.Array | None  # How many of them each row's search may use, if any's may.
 
 
 def summarise_batch(
-    logits: jax.Array, settings: Settings, vocabulary: Vocabulary, implementation: str
+    logits: jax.Array, settings: Settings, vocabulary: Vocabulary, implementation: str, least: int
 ) -> BatchSummary:
+    """It lists at least the `least` best tokens of every row."""
     width = logits.shape[1]
     if vocabulary == WHOLE:
         maxima, masses = summary.maxima(summary.grouped(logits)), None
@@ -45,9 +46,7 @@ def summarise_batch(
     group_maxima = vocabulary.max(
         among_all_groups(logit_ordinal(maxima), ABSENT, vocabulary, width)
     )
-    unlisted = BatchSummary(maxima, masses, as_tiles(group_maxima, -INF_ORDINAL), None)
-    if settings.greedy or (settings.top_k is None and not settings.min_p_first):
-        return unlisted
+    unlisted = BatchSummary(maxima, masses, as_tiles(group_maxima, -INF_ORDINAL), None, None)
 
     def shortlist(k: int) -> tuple[jax.Array, jax.Array]:
         def one(x: jax.Array, maxima: jax.Array) -> Any:
@@ -61,17 +60,20 @@ def summarise_batch(
             ordinals, ids = vocabulary.concatenate(ordinals, ids)
             found = best(ordinals, k)
             ordinals, ids = (jnp.take_along_axis(x, found, axis=1) for x in (ordinals, ids))
-        padding = (0, 0), (0, MAX_RACE - ordinals.shape[1])
+        padding = (0, 0), (0, max(least, MAX_RACE) - ordinals.shape[1])
         return jnp.pad(ordinals, padding, constant_values=ABSENT), jnp.pad(ids, padding)
 
+    if settings.greedy or (settings.top_k is None and not settings.min_p_first):
+        return unlisted._replace(listed=shortlist(least) if least else None)
     # A race needs its k tokens. A nucleus that must be found is usually in a short list too.
     size = width * vocabulary.shards
     k = jnp.broadcast_to(settings.limit(size), len(logits))
     lengths = jnp.where(k <= MAX_RACE, k, _SHORT_LIST * jnp.int32(renormalises(settings, size)))
-    longest = lengths.max(initial=0)
-    branches = [functools.partial(shortlist, k) for k in (0, _SHORT_LIST, MAX_RACE)]
-    ordinals, ids = lax.switch(jnp.int32(longest > 1) + jnp.int32(longest > _SHORT_LIST), branches)
-    return unlisted._replace(listed=(ordinals, ids, lengths))
+    sizes = sorted({max(least, size) for size in (0, _SHORT_LIST, MAX_RACE)})
+    # A greedy row needs no list.
+    choice = sum(jnp.int32(lengths.max(initial=0) > max(size, 1)) for size in sizes[:-1])
+    listed = lax.switch(choice, [functools.partial(shortlist, size) for size in sizes])
+    return unlisted._replace(listed=listed, lengths=lengths)
 
 
 def as_tiles(entries: jax.Array, blank: float) -> jax.Array:

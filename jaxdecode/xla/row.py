@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.implementation import target
+from jaxdecode.core.rules import any_row
 from jaxdecode.core.vocabulary import WHOLE, Vocabulary, vary
 from jaxdecode.xla import summary
 from jaxdecode.xla.batch import (
@@ -47,15 +48,17 @@ def map_rows(
     vocabulary: Vocabulary = WHOLE,
     implementation: str = "xla",
     cpu: bool = False,
+    best: int = 0,
 ) -> Any:
     """Calls `function(row, settings, *others)` on each row of `logits[rows, V]`.
 
-    `cpu` asks for the CPU's way whatever the target. It is also the quicker to trace.
+    `cpu` asks for the CPU's way whatever the target. It is also the quicker to trace. `best` is the
+    most that `function` asks of `row.best`.
     """
     settings, others = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
     )
-    shared = summarise_batch(logits, settings, vocabulary, implementation)
+    shared = summarise_batch(logits, settings, vocabulary, implementation, best)
 
     def among_others(x: jax.Array, shared: BatchSummary, settings: Settings, others: Any) -> Any:
         x, shared = jax.tree.map(lambda x: x[None], (x, shared))
@@ -91,7 +94,7 @@ class XlaRow(Row):
         self.width, self.scale = batch.shape[1], scale
         self.size = self.width * vocabulary.shards
         self.maxima, self.axes = _at(shared.group_maxima, index), vocabulary.row_axes(batch)
-        self.top, self.listed = self.maxima.max(), shared.listed is not None
+        self.top, self.listed = self.maxima.max(), shared.lengths is not None
 
     def weight(self, ordinals: jax.Array) -> jax.Array:
         return jnp.exp((from_ordinal(ordinals) - from_ordinal(self.top)) * self.scale)
@@ -146,9 +149,13 @@ class XlaRow(Row):
         return self._search_list(goal)[0]
 
     def best_listed(self, found: _Found, score: Callable[..., jax.Array]) -> jax.Array:
-        assert self.shared.listed is not None
-        ordinals, ids, _ = self._own(self.shared.listed)
+        ordinals, ids = self.best(MAX_RACE)
         return ids[self.argmax(score(ordinals, ids))]
+
+    def best(self, count: int) -> tuple[jax.Array, jax.Array]:
+        """The ordinals and ids at the head of the list."""
+        ordinals, ids = self._own(self.shared.listed)
+        return ordinals[:count], ids[:count]
 
     def lanes(self) -> jax.Array:
         return jnp.arange(GROUP, dtype=jnp.int32)
@@ -180,7 +187,7 @@ class XlaRow(Row):
 
     def _search_list(self, goal: Goal) -> tuple[_Found, jax.Array]:
         """The prefix of the list that meets `goal`, and whether one does."""
-        ordinals, ids, length = self._own(self.shared.listed)
+        (ordinals, ids), length = self.best(MAX_RACE), self._own(self.shared.lengths)
         tokens = jnp.arange(1, MAX_RACE + 1, dtype=jnp.int32)
         through = Tally(
             tokens, jnp.cumsum(jnp.where(ordinals > ABSENT, self.weight(ordinals), 0.0))
@@ -215,20 +222,9 @@ class XlaRow(Row):
 
 class _VmappedRow(XlaRow):
     def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
-        result = super().when(_any_row(condition), then, otherwise)
+        result = super().when(any_row(condition), then, otherwise)
         return select(condition, result, vary(otherwise, self.axes))
 
 
 def _at(x: jax.Array, index: jax.Array | int) -> jax.Array:
     return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
-
-
-@jax.custom_batching.custom_vmap
-def _any_row(condition: jax.Array) -> jax.Array:
-    """Under `vmap`, one answer for all rows, so that a `cond` on it stays a branch."""
-    return condition
-
-
-@_any_row.def_vmap
-def _any_row_vmap(size: int, mapped: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
-    return _any_row(condition.any(0)), False

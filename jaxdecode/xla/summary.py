@@ -23,17 +23,17 @@ from pallas_kernels.portable.ranking import (
 )
 
 
-def grouped(x: jax.Array, phase: jax.Array | None = None) -> jax.Array:
-    """`[..., V]` as float32 `[..., groups, GROUP]`, filled out with -inf."""
+def grouped(x: jax.Array, phase: jax.Array | None = None, *, blank: float = -np.inf) -> jax.Array:
+    """`[..., V]` as float32 `[..., groups, GROUP]`, filled out with `blank`."""
     *batch, width = x.shape
     x = x.astype(jnp.float32)
     groups = -(-(width if phase is None else width + GROUP - 1) // GROUP)
     if phase is None:
         padding = [(0, 0)] * len(batch) + [(0, groups * GROUP - width)]
-        x = jnp.pad(x, padding, constant_values=-jnp.inf)
+        x = jnp.pad(x, padding, constant_values=blank)
     else:
-        blank = jnp.full_like(x, -jnp.inf, shape=(*batch, groups * GROUP))
-        x = lax.dynamic_update_slice_in_dim(blank, x, phase, axis=-1)
+        wider = jnp.full_like(x, blank, shape=(*batch, groups * GROUP))
+        x = lax.dynamic_update_slice_in_dim(wider, x, phase, axis=-1)
     return x.reshape(*batch, groups, GROUP)
 
 
@@ -64,6 +64,13 @@ def total(tokens: jax.Array, masses: jax.Array) -> Tally:
     for _ in range(2):
         sums = _reduce(lax.add, sums, (np.float32(0), np.int32(0)))
     return Tally(sums[1], sums[0])
+
+
+def row_sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sums of two `[..., V]` arrays, a group at a time to keep rounding small."""
+    groups = grouped(a, blank=0), grouped(b, blank=0)
+    a, b = _reduce(lax.add, groups, (np.float32(0), np.float32(0)))
+    return a.sum(-1), b.sum(-1)
 
 
 def _reduce(op: Callable[..., jax.Array], arrays: Any, identities: Any) -> Any:

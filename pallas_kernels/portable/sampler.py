@@ -55,6 +55,22 @@ class Cutoff(NamedTuple):
     cut: Cut
     mass: jax.Array  # The survivors' total weight.
 
+    @classmethod
+    def of_bad_row(cls) -> "Cutoff":
+        return cls(jnp.float32(jnp.nan), Cut.at(INT_MAX), jnp.float32(1))
+
+
+class Draw(NamedTuple):
+    """A token, and the distribution that it came from."""
+
+    token: jax.Array
+    cutoff: Cutoff
+    survivors: jax.Array  # How many, if they were counted.
+
+    def listed(self, room: int) -> jax.Array:
+        """How many survivors go in a list with so much `room`: all of them, or none."""
+        return jnp.where(self.survivors <= room, self.survivors, 0)
+
 
 def sample(row: Row, settings: Settings, key: noise.Key) -> jax.Array:
     """One token from the filtered distribution, or -1 for a bad row."""
@@ -65,27 +81,34 @@ def sample(row: Row, settings: Settings, key: noise.Key) -> jax.Array:
 
 def cutoff(row: Row, settings: Settings) -> Cutoff:
     """The exact cut that `sample` draws from."""
-    top = from_ordinal(row.top)
+    return sample_with_cutoff(row, settings, None, counted=False).cutoff
 
-    def greedy(best: jax.Array) -> Cutoff:
-        return Cutoff(top, Cut(row.top, best), jnp.float32(1))
 
-    def filtered(rule: _Rule) -> Cutoff:
-        def by_search() -> Cutoff:
-            found = rule.exact_cut(cuts)
-            return Cutoff(top, found.cut, found.tally.mass)
+def sample_with_cutoff(
+    row: Row, settings: Settings, key: noise.Key | None, *, counted: bool
+) -> Draw:
+    """`sample` and `cutoff` from one search. With no key, nothing is drawn."""
+    top, no_token = from_ordinal(row.top), jnp.int32(-1)
 
-        def by_floor() -> Cutoff:
-            return Cutoff(top, Cut.at(rule.floor), row.within(Cut.at(rule.floor))[0].mass)
+    def greedy(best: jax.Array) -> Draw:
+        return Draw(best, Cutoff(top, Cut(row.top, best), jnp.float32(1)), jnp.int32(1))
 
-        uncut = Cutoff(top, Cut.at(MIN_ORDINAL), rule.groups.whole)
-        if not rule.searches and settings.min_p is None:
-            return uncut
+    def filtered(rule: _Rule) -> Draw:
         cuts = (rule.k < INT_MAX) | (rule.budget < jnp.inf) | (rule.floor > MIN_ORDINAL)
-        cuts &= rule.wanted
-        return row.when(cuts, by_search if rule.searches else by_floor, uncut)
+        lowest, found = Cut.at(rule.floor), None
+        cut, tally = lowest, Tally(jnp.int32(0), rule.groups.whole)
+        if rule.searches:
+            searching = rule.wanted & cuts
+            found = row.when(searching, lambda: rule.exact_cut(searching), row.nothing_found())
+            cut, tally = select(cuts, (found.cut, found.tally), (cut, tally))
+        # With no search, it takes a pass to weigh what min-p leaves, or to count finite logits.
+        if counted or (settings.min_p is not None and not rule.searches):
+            unknown = ~cuts if rule.searches else cuts | counted
+            tally = row.when(rule.wanted & unknown, lambda: row.within(lowest)[0], tally)
+        token = no_token if key is None else _draw(rule, key, found)
+        return Draw(token, Cutoff(top, cut, tally.mass), tally.tokens)
 
-    bad = Cutoff(jnp.float32(jnp.nan), Cut.at(INT_MAX), jnp.float32(1))
+    bad = Draw(no_token, Cutoff.of_bad_row(), jnp.int32(0))
     return _dispatch(row, settings, greedy, filtered, bad)
 
 
@@ -189,7 +212,8 @@ class _Round(NamedTuple):
     proposal: _Proposal  # The last round's.
 
 
-def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
+def _draw(rule: _Rule, key: noise.Key, known: Any = None) -> jax.Array:
+    """`known` is `rule.exact_cut`, if it has been found. The token is the same either way."""
     row, settings = rule.row, rule.settings
     everything, lowest = Cut.at(MIN_ORDINAL), Cut.at(rule.floor)
     if not rule.searches and settings.min_p is None:
@@ -205,7 +229,7 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
         return _Proposal(row.best_listed(found, score), jnp.int32(ABSENT), jnp.bool_(True))
 
     def judge_exactly(proposal: _Proposal, wanted: jax.Array) -> tuple[Cut, _Proposal]:
-        found = rule.exact_cut(wanted)
+        found = known or rule.exact_cut(wanted)
         proposal = proposal._replace(accepted=found.cut.keeps(proposal.ordinal, proposal.token))
         if settings.top_k is not None and not races_at_once:
             proposal = row.when(wanted & rule.races, lambda: race(found), proposal)
@@ -238,7 +262,7 @@ def _draw(rule: _Rule, key: noise.Key) -> jax.Array:
 
     first = _Proposal(jnp.int32(-1), jnp.int32(ABSENT), ~rule.wanted)
     if races_at_once:
-        first = row.when(rule.wanted & rule.races, lambda: race(rule.listed_cut()), first)
+        first = row.when(rule.wanted & rule.races, lambda: race(known or rule.listed_cut()), first)
     start = _Round(jnp.int32(0), rule.races | rule.renormalises, first)
     return row.while_loop(lambda s: ~s.proposal.accepted, one_round, start).proposal.token
 

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode
+from tests.step_cases import random_case
 from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, make_mesh, wide
 
 KEY = jax.random.key(0)
@@ -57,6 +58,28 @@ def distribution(x, **kw):
     return (values, top), (gradient, jaxdecode.filter_logits(x, **SAMPLING, **kw))
 
 
+def whole_step(x, **kw):
+    edits = random_case(0, 12, WIDTH)[2]
+    asked = {"top_n": 3, "max_kept": 70}
+    raw = jaxdecode.next_token(KEY, x, report="raw", temperature=0, **edits, **asked, **kw)
+    return (jaxdecode.next_token(KEY, x, **edits, **SAMPLING, **asked, **kw), raw), ()
+
+
+def replay(x, **kw):
+    kept = np.int32([[0, 701, 1399, 701]] * 11 + [[-1] * 4])
+
+    def total(x):
+        scores = jaxdecode.logprobs(x, 1399, kept=kept, **kw)
+        values = (
+            scores,
+            jaxdecode.entropy(x, kept=kept, **kw),
+            jaxdecode.entropy(x, min_p=0.1, **kw),
+        )
+        return sum(values).sum(), values
+
+    return jax.grad(total, has_aux=True)(x)[::-1]
+
+
 @functools.cache
 def on_one_device(function):
     return jax.jit(function)(LOGITS)
@@ -87,6 +110,8 @@ class ShardedVocabularyTest(parameterized.TestCase):
             (draws, (2, 4, 8)),
             (reordered_draws, (2,)),
             (distribution, (4,)),
+            (whole_step, (4,)),
+            (replay, (2,)),
         )
         for shards in ((2, 4, 8) if FULL else usual)
     )
@@ -100,7 +125,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
     def test_shards_use_the_kernels(self, function):
         assert_same(split(function, 2, implementation=IMPLEMENTATIONS[1]), on_one_device(function))
 
-    @parameterized.parameters(selections, draws)
+    @parameterized.parameters(selections, draws, whole_step, replay)
     def test_explicit_sharding_of_rows_and_vocabulary(self, function):
         mesh = make_mesh((2, 4), ("rows", "v"))
         with jax.set_mesh(mesh):

@@ -27,6 +27,11 @@ def sampling(n):
     return {"top_k": n * 95, "top_p": 0.9}
 
 
+def edits(n):
+    history = {"output_tokens": np.int32([WIDTH - 1, 0]), "presence": n / 2}
+    return {"bitmask": jnp.full(10, -1 - 2 * n), "bias_ids": n[None], "bias": 5.0, **history}
+
+
 # Each op as a function of one row and its parameter.
 OPS = {
     "min_p_filter": lambda x, n, **kw: jaxdecode.min_p_filter(jnp.exp(x), n / 4, **kw),
@@ -44,6 +49,10 @@ OPS = {
         x.reshape(6, -1), jnp.stack([n, 3 - n]), max_len=3, **kw
     ),
     "sample": lambda x, n, **kw: jaxdecode.sample(row_key(n), x, **sampling(n), **kw),
+    "next_token": lambda x, n, **kw: jaxdecode.next_token(
+        row_key(n), x, **edits(n), **sampling(n), top_n=2, max_kept=4, **kw
+    ),
+    "entropy": lambda x, n, **kw: jaxdecode.entropy(x, kept=jnp.stack([n, 2 * n]) - 1, **kw),
     "top_logprobs": lambda x, n, **kw: jaxdecode.top_logprobs(x, 2, **sampling(n), **kw),
     "verify_draft": lambda x, n, **kw: jaxdecode.verify_draft(
         row_key(n), x.reshape(2, -1), n[None], **sampling(n), **kw
@@ -141,7 +150,7 @@ class TransformsTest(parameterized.TestCase):
         np.testing.assert_array_equal(got[..., 0], x.argmax(-1))
 
     def test_empty_batches(self):
-        for name in ("min_p_filter", "top_k", "beam_top_k", "sample"):
+        for name in ("min_p_filter", "top_k", "beam_top_k", "sample", "next_token", "entropy"):
             for part in jax.tree.leaves(jax.vmap(OPS[name])(X[:0], N[:0])):
                 self.assertLen(part, 0)
 

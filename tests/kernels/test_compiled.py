@@ -25,6 +25,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdecode
 from jaxdecode.bench import compiled, machine_code
+from jaxdecode.bench.suites.sample import row_params
+from jaxdecode.bench.suites.step import every_edit
 from tests.ptx.machine import Kernel
 from tests.ptx.memory import GlobalMemory
 from tests.util import FULL
@@ -196,6 +198,33 @@ class OneGpuTest(CompiledTestCase):
         self.assertNotIn("red.shared", str(min_p))  # It has no search.
         sizes = [len(kernels["select_token"]) for kernels in (greedy, plain, min_p)]
         self.assertTrue(3 * sizes[0] < sizes[1] < sizes[2], sizes)
+
+    @cases([("no_edit", ALIGNED), ("every_edit", ALIGNED)], [("every_edit", 9 * 2**15 - 1)])
+    def test_the_whole_step(self, name, width):
+        def step(logits, keys, edits, settings):
+            return jaxdecode.next_token(keys, logits, **edits, **settings, top_n=5)
+
+        edits = every_edit(64, width) if name == "every_edit" else {}
+        args = *operands("sample", width, rows=64)[:2], edits, row_params((64,))
+        with watching_signedness() as signs:
+            program = compiled.describe(step, *args)
+        self.assertEqual((program.launches, program.loops), (3 if edits else 2, 0))
+        self.assertEqual(program.spills, 0)
+        self.assertLess(program.scratch, 0.25 * 64 * width * 2)
+        self.assertEmpty({primitive for primitive, kept in signs if not kept})
+        least = min(gpu.shared_kib for gpu in compiled.OTHER_GPUS) * 1024
+        self.assertLessEqual(max(Kernel(k).shared_bytes for k in program.kernels), least)
+
+    @cases([0, 64])
+    def test_the_gradient_stores_nothing_as_wide_as_the_logits(self, max_kept):
+        def objective(logits, tokens, kept):
+            scores = jaxdecode.logprobs(logits, tokens, kept=kept, temperature=0.7)
+            return (scores + jaxdecode.entropy(logits, kept=kept, temperature=0.7)).sum()
+
+        logits, tokens = operands("rebuild_padding", rows=2048)
+        kept = jax.ShapeDtypeStruct((2048, max_kept), I32) if max_kept else None
+        program = compiled.describe(jax.value_and_grad(objective), logits, tokens, kept)
+        self.assertLess(program.scratch, logits.size * 2 / 4)
 
     def test_generate_waits_for_the_host_once_a_step(self):
         def run(logits, keys, temperature, top_k, top_p, min_p):

@@ -13,6 +13,7 @@ from jaxdecode.bench import compiled
 from jaxdecode.xla import summary
 from tests.ptx.launch import compile_kernel, emulated
 from tests.ptx.memory import Fault
+from tests.step_cases import BIAS, EVERY_EDIT, random_case
 from tests.util import FULL
 
 pytestmark = [pytest.mark.kernel, pytest.mark.compiler]
@@ -205,6 +206,27 @@ class KernelsTest(parameterized.TestCase):
             return maxima, jnp.where(maxima == jnp.inf, 0, masses)  # A bad group has no mass.
 
         self.assert_agrees(summarise, tolerance=1e-5)
+
+    @cases(
+        [(8323, BF16, "every", "filtered", 5, 130), (4096, F32, "bitmask", "raw", 3, 0)],
+        [
+            (1, F32, "every", "raw", 1, 2),
+            (129, F16, "bias", "filtered", 129, 0),
+            (1000, BF16, "none", "raw", 2, 64),
+            (151936, BF16, "every", "filtered", 5, 1024),
+            (262208, F32, "every", None, 0, 0),
+        ],
+    )
+    def test_next_token(self, width, dtype, edits, report, top_n, max_kept):
+        names = {"every": EVERY_EDIT, "bitmask": ["bitmask"], "bias": BIAS, "none": []}[edits]
+        asked = {"report": report, "top_n": top_n, "max_kept": max_kept}
+        for seed in range(2):
+            # A wide row has more ids in this history than the patch counts in one turn.
+            keys, logits, edits, settings = random_case(seed, 9, width, dtype, names, (9000, 700))
+            logits = awkward_rows(width, dtype) if seed else logits
+            self.assert_agrees(
+                jaxdecode.next_token, keys, logits, **edits, **settings, **asked, tolerance=2e-5
+            )
 
 
 class EmulatorTest(parameterized.TestCase):

@@ -86,6 +86,18 @@ class Cases:
         expected = np.bincount(x & 7, (x >> 8) * (x > 0), minlength=128)
         np.testing.assert_array_equal(self.run_block(body, x, scratch=[shared(2, 128)]), expected)
 
+    def test_set_bits(self):
+        def body(_, x, out, words):
+            threads.scatter(words, tiles.lanes(), tiles.fill(1))
+            threads.barrier()
+            threads.set_bits(words, load(x) & 255, where=load(x) > 0)
+            threads.barrier()
+            out[...] = load(words)
+
+        x, got = VALUES[:128], self.run_block(body, VALUES, scratch=[shared(128)])
+        bits = np.flatnonzero(np.unpackbits(got.view(np.uint8), bitorder="little"))
+        np.testing.assert_array_equal(bits, np.union1d(x[x > 0] & 255, 32 * np.arange(128)))
+
     def test_shuffle_and_population_count(self):
         def body(_, x, out):
             out[...] = intrinsics.population_count(intrinsics.shuffle(load(x), 5))

@@ -155,6 +155,42 @@ class SamplingTest(parameterized.TestCase):
                 expected[step] = oracle.log_softmax(logits)[token]
             np.testing.assert_allclose(result.logprobs[row], expected, atol=1e-5)
 
+    @parameterized.parameters(("filtered", False), ("raw", False), ("raw", True))
+    def test_reports_are_those_of_next_token(self, report, has_processor):
+        tables = random_tables(7, ROWS, VOCAB, STEPS)
+        tables["by_step"][..., 0] += 2
+        options = {"temperature": 1.5, "top_k": 6, "presence": 0.5}
+        options |= {"report": report, "top_n": 2, "max_kept": 7}
+        hook = {"processor": lambda state, logits, *_: (logits, state)} if has_processor else {}
+        result = run(tables, eos_ids=[0, -1], min_new_tokens=2, pad_id=99, **options, **hook)
+        self.assertBetween(result.lengths.min(), 3, STEPS - 1)
+
+        state, logits = prefill(tables)
+        fields = ["tokens", "logprobs", "top_tokens", "top_logprobs", "kept", "kept_count"]
+        for step in range(STEPS):
+            drawn = jaxdecode.next_token(
+                jax.vmap(jax.random.fold_in, (0, None))(keys(), step),
+                logits,
+                output_tokens=np.where(np.arange(STEPS) < step, result.tokens, -1),
+                bitmask=[~1 if step < 2 else -1],
+                **options,
+            )
+            running = step < np.asarray(result.lengths)
+            pairs = zip(vars(drawn).values(), (99, 0, -1, -np.inf, -1, 0), strict=True)
+            for name, (expected, padding) in zip(fields, pairs, strict=True):
+                expected = np.where(running, np.transpose(expected), padding).T
+                np.testing.assert_allclose(getattr(result, name)[:, step], expected, atol=1e-5)
+            logits, state = step_fn(state, drawn.token)
+
+    def test_greedy_logprobs_are_the_models_own_when_raw(self):
+        tables = random_tables(3, ROWS, VOCAB, STEPS)
+        raw, silent = run(tables, report="raw"), run(tables, report=None)
+        np.testing.assert_array_equal(raw.tokens, silent.tokens)
+        self.assertEqual([silent.logprobs, silent.kept, raw.top_tokens], [None] * 3)
+        tokens, model = raw.tokens[0].tolist(), as_function(tables, 0)
+        expected = [oracle.log_softmax(model(tokens[:step])).max() for step in range(STEPS)]
+        np.testing.assert_allclose(raw.logprobs[0], expected, atol=1e-5)
+
     def test_a_request_is_the_same_in_any_slot_alone_with_x64_and_under_vmap(self):
         tables = random_tables(4, ROWS, VOCAB, STEPS)
         sampled = functools.partial(run, temperature=1.5, eos_ids=[0, 1])
@@ -205,11 +241,13 @@ class CompilationTest(parameterized.TestCase):
             return activation(weights[tokens]), state
 
         def generate(n, weights, key):
-            options = {"eos_ids": [n], "stop": [[n, 2]], "token_limits": 3 + n, "min_new_tokens": n}
+            options = {"eos_ids": [n], "stop": [[n, 2]], "token_limits": 3 + n}
             # As Python numbers, those that mean off or greedy would each compile once more.
             sampling = {"temperature": 1.0 - n, "top_p": 1 / (1 + n), "min_p": n / 9}
             sampling["repetition"] = 1.0 + n
-            options |= jax.tree.map(np.float32, sampling) | {"top_k": np.int32(n)}
+            options |= jax.tree.map(np.float32, sampling) | dict.fromkeys(
+                ["top_k", "min_new_tokens"], np.int32(n)
+            )
             fn = Partial(model, weights, jnp.tanh)
             return jaxdecode.generate(key, fn, None, np.eye(1, 5), max_new_tokens=4, **options)
 
@@ -225,10 +263,11 @@ class CompilationTest(parameterized.TestCase):
         tables = random_tables(0, ROWS, VOCAB, STEPS)
         program = jax.make_jaxpr(run)(tables)
         self.assertEqual([eqn.primitive.name for eqn in program.eqns].count("while"), 1)
-        self.assertNotIn("apply_penalties", str(program))
         off = jax.make_jaxpr(lambda t: run(t, repetition=1.0, presence=0))(tables)
         self.assertEqual(str(off), str(program))
-        self.assertIn("apply_penalties", str(jax.make_jaxpr(lambda t: run(t, presence=1))(tables)))
+        self.assertGreater(
+            len(str(jax.make_jaxpr(lambda t: run(t, presence=1))(tables))), len(str(off))
+        )
 
     @parameterized.parameters("Explicit", "shard_map")
     def test_sharded_rows(self, kind):
@@ -257,6 +296,8 @@ class CompilationTest(parameterized.TestCase):
         (ValueError, "repetition must be at least", {"repetition": 0}),
         (ValueError, "key must be one key, or one per row", {"key": np.zeros((3, 2), np.uint32)}),
         (TypeError, "got an unexpected .* Did you mean 'top_p'", {"topp": 0.5}),
+        (ValueError, "report must be 'filtered', 'raw' or None", {"report": "all"}),
+        (ValueError, "pad_id must be of shape", {"pad_id": [1, 2, 3]}),
         (TypeError, "step_fn must be a function", {"step_fn": None}),
         (TypeError, "step_fn's result must be a pair", {"step_fn": lambda s, t: jnp.ones((2, 4))}),
         (

@@ -45,6 +45,7 @@ def unchanged(state, logits, tokens, lengths):
 
 def generate(logits, spec):
     options = {"eos_ids": EOS, "min_new_tokens": 2, "stop": [[1, 2]], "presence": 0.5}
+    options |= {"top_n": 2, "max_kept": 2, "pad_id": 0}
     key, state = jax.random.key(0), jnp.zeros(len(logits))
     return jaxdecode.generate(
         key, model(spec), state, logits, max_new_tokens=6, temperature=0, **options

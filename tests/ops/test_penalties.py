@@ -120,6 +120,11 @@ class PenaltiesTest(parameterized.TestCase):
         self.assertEqual(masked.dtype, np.float16)
         self.assertEqual(np.flatnonzero(np.isfinite(masked)).tolist(), [0, 31])
 
+    @parameterized.parameters((4740, 151680), (4749, 151936), (0, 0))
+    def test_a_mask_sized_for_the_tokenizer(self, words, allowed):
+        masked = jaxdecode.apply_token_mask(np.zeros(151936), np.full(words, -1, np.int32))
+        np.testing.assert_array_equal(np.isfinite(masked), np.arange(151936) < allowed)
+
     def test_memory_is_the_vocabulary_plus_the_history(self):
         rows, vocab, history = 4, 50_000, 8192
         logits = jax.ShapeDtypeStruct((rows, vocab), jnp.float32)
@@ -141,7 +146,7 @@ class PenaltiesTest(parameterized.TestCase):
             jaxdecode.apply_penalties([1.0], [], [0.5])
         with self.assertRaisesRegex(ValueError, "apply_logit_bias: bias .* M = 2"):
             jaxdecode.apply_logit_bias([1.0], [0, 0], [1.0])
-        with self.assertRaisesRegex(ValueError, r"apply_token_mask: bitmask .*\(V/32\) = 2"):
-            jaxdecode.apply_token_mask(np.zeros(33), [1])
+        with self.assertRaisesRegex(ValueError, "apply_token_mask: bitmask must be of shape"):
+            jaxdecode.apply_token_mask(np.zeros(33), 1)
         with self.assertRaisesRegex(TypeError, "bitmask must be int32 or uint32"):
             jaxdecode.apply_token_mask([1.0], [True])

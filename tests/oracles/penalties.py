@@ -24,5 +24,6 @@ def apply_logit_bias(logits, token_ids, bias):
 
 
 def apply_token_mask(logits, bitmask):
-    allowed = [int(bitmask[token // 32]) >> (token % 32) & 1 for token in range(len(logits))]
+    words = [*map(int, bitmask), *[0] * len(logits)]
+    allowed = [words[token // 32] >> (token % 32) & 1 for token in range(len(logits))]
     return np.where(allowed, np.array(logits, np.float64), -np.inf)

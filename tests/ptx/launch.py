@@ -29,7 +29,7 @@ def emulated():
         function = real_launch(*args, **kwargs)
 
         def call(*operands):
-            types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+            types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
             kernel = compile_kernel(function, *types)
             out_types, tree = jax.tree.flatten(jax.eval_shape(function, *types))
 
@@ -40,7 +40,7 @@ def emulated():
                 log.append((kernel.name, costs))
                 return outputs
 
-            return tree.unflatten(jax.pure_callback(run, out_types, *operands))
+            return tree.unflatten(jax.pure_callback(run, out_types, *jax.tree.leaves(operands)))
 
         return call
 

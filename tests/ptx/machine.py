@@ -16,6 +16,7 @@ _ALL = np.ones(THREADS, bool)
 _REGISTERS = {"%p": TYPES["pred"], "%rs": TYPES["b16"], "%r": TYPES["b32"], "%rd": TYPES["b64"]}
 _JUMPS = ("bra", "bra.uni", "ret")
 _WARP_WIDE = ("shfl.", "redux.", "elect.", "bar.warp.")
+_ATOMICS = {"red.shared.add.s32": np.add, "red.shared.or.b32": np.bitwise_or}
 _ACCESS = re.compile(r"(ld|st)(?:\.(global|shared))?(?:\.nc)?(?:\.v(\d))?\.(\w+)")
 
 # Instructions of a block's busiest warp, and its trips to global memory that wait on each other.
@@ -225,8 +226,8 @@ def _decode(instruction):
         return lambda block: block.write(
             operands[0], np.full(THREADS, block.memory.address(block.kernel.arguments[index]))
         )
-    if opcode == "red.shared.add.s32":
-        return _decode_atomic_add(*operands)
+    if opcode in _ATOMICS:
+        return _decode_atomic(_ATOMICS[opcode], *operands)
     if match := _ACCESS.fullmatch(opcode):
         return _decode_access(instruction, *match.groups())
     if opcode.startswith("mov.") and "{" in "".join(operands):
@@ -275,14 +276,16 @@ def _address(operand):
     return _source(base, "s64"), int(offset or 0)
 
 
-def _decode_atomic_add(address, value):
+def _decode_atomic(operation, address, value):
     (base, offset), value = _address(address), _source(value, "s32")
 
-    def add(block):
+    def update(block):
         threads = _IDS[block.active]
-        block.shared.add(base(block)[threads] + offset, threads, value(block)[threads])
+        block.shared.update(
+            operation, base(block)[threads] + offset, threads, value(block)[threads]
+        )
 
-    return add
+    return update
 
 
 def _decode_access(instruction, direction, space, count, kind):

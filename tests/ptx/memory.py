@@ -115,8 +115,8 @@ class SharedMemory:
         for marks in (self.writers, self.users):
             _mark(marks, offsets, threads, span)
 
-    def add(self, offsets, threads, values):
-        """Atomic sums may meet each other, but no load or store."""
+    def update(self, operation, offsets, threads, values):
+        """Atomic updates may meet each other, but no load or store."""
         _check("shared memory", offsets, 4, 4, self.size)
         self._mark_loads()
         if (self.users[offsets] & ~_WARP_BITS[threads]).any():
@@ -124,7 +124,7 @@ class SharedMemory:
         if self.adders is None:
             self.adders = np.zeros(self.size, bool)
         self.adders[offsets] = True
-        np.add.at(self.buffer.view(np.int32), offsets // 4, values)
+        operation.at(self.buffer.view(np.int32), offsets // 4, values)
 
     def _check_no_sum(self, offsets):
         if self.adders is not None and self.adders[offsets].any():

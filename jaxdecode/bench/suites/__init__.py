@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 
 from jaxdecode.bench.case import Case, Setup
-from jaxdecode.bench.suites import growth, packing, sample, sampling, selection
+from jaxdecode.bench.suites import growth, packing, sample, sampling, selection, step
 
 SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "sample": sample.sample,
+    "next_token": step.next_token,
     "logprobs": sampling.logprobs,
+    "replay": step.replay,
     "penalties": sampling.penalties,
     "generate": sampling.generate,
     "verify_draft": sampling.draft,

@@ -124,7 +124,7 @@ def generate(setup: Setup) -> Iterator[Case]:
         dtype,
         run,
         sample_inputs((batch, setup.vocab), dtype, top_k=TOP_K, top_p=TOP_P),
-        [Rival("a scan of sample", draws_alone)],
+        [Rival("a scan of sample", draws_alone, cost=setup.target(cpu=1.25))],
     )
 
 

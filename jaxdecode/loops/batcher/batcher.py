@@ -81,9 +81,8 @@ class Batcher:
     """Runs many requests through one model, a fixed budget of tokens at a time.
 
     Each `step` is one compiled program: `schedule_step`, the model, `rebuild_padding`, the output
-    head, `apply_penalties`, `sample` and the update of the slots. A request's tokens do not depend
-    on the budget, its slot or its neighbours, as long as the model's logits do not. A batcher is
-    not thread-safe.
+    head, `next_token` and the update of the slots. A request's tokens do not depend on the budget,
+    its slot or its neighbours, as long as the model's logits do not. A batcher is not thread-safe.
 
     Args:
         model_fn: `(params, cache, batch: PackedBatch) -> (hidden[T, D], cache)`.

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.settings import PENALTIES, SAMPLING, Penalties, check_traced, suggests_keywords
+from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_keywords
 from jaxdecode.loops.batcher.slots import Slots
 from jaxdecode.ops.split_fuse import locate_items
+from pallas_kernels.portable.edits import Penalties
 from pallas_kernels.portable.settings import Settings
 
 _MAX_SEED = 2**32 - 1  # Wider seeds would give other keys with jax_enable_x64 than without.

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 
 from jaxdecode.core.checks import Checks
 from jaxdecode.core.implementation import Implementation
-from jaxdecode.core.settings import Penalties, as_keywords
-from jaxdecode.loops.carry import sharded_like
-from jaxdecode.loops.stopping import Finish, finish_reason
+from jaxdecode.loops.step import Output, Rules, Sampler, step
+from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.padding import rebuild_padding
-from jaxdecode.ops.penalties import apply_penalties
-from jaxdecode.ops.sample import sample
 from jaxdecode.ops.schedule import StepPlan, schedule_step
+from pallas_kernels.portable.edits import Penalties
 from pallas_kernels.portable.settings import Settings
+from pallas_kernels.portable.step import Report
 
 
 @jax.tree_util.register_dataclass
@@ -142,10 +141,9 @@ def run_step(
         hidden = rebuild_padding(hidden, plan.seq_lens, implementation=config.implementation)
     logits = check.logits("the logits from head_fn", config.head_fn(params, hidden), "S V")
 
-    # The slots are whole on every device, however the head splits its rows.
-    tokens = sharded_like(_draw(config, slots, plan.samples, logits), jax.typeof(slots.output_len))
-    slots, finish = _advance(slots, plan, tokens)
-    return cache, slots, StepOutput(plan.seq_lens, plan.samples, tokens, finish)
+    output, tokens = _draw(config, slots, plan.samples, logits)
+    slots = _advance(slots, plan, output)
+    return cache, slots, StepOutput(plan.seq_lens, plan.samples, tokens, output.finish)
 
 
 def _pack(
@@ -180,28 +178,32 @@ def _pack(
     )
 
 
-def _draw(config: StepConfig, slots: Slots, samples: jax.Array, logits: jax.Array) -> jax.Array:
-    logits = apply_penalties(logits, slots.prompt, slots.output, **as_keywords(slots.penalties))
+def _draw(
+    config: StepConfig, slots: Slots, samples: jax.Array, logits: jax.Array
+) -> tuple[Output, jax.Array]:
     keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key_data), slots.output_len)
-    # Rows whose token is thrown away take the cheapest path.
-    sampling = as_keywords(slots.sampling)
-    sampling["temperature"] = jnp.where(samples, sampling["temperature"], 0.0)
-    return sample(keys, logits, **sampling, implementation=config.implementation)
-
-
-def _advance(slots: Slots, plan: StepPlan, tokens: jax.Array) -> tuple[Slots, jax.Array]:
-    """Records the step, and frees the slots that it finished."""
-    rows = jnp.arange(tokens.size)
-    output = slots.output.at[rows, slots.output_len].set(jnp.where(plan.samples, tokens, -1))
-    output_len = slots.output_len + jnp.int32(plan.samples)
-    finish = finish_reason(
-        output, output_len, eos_ids=slots.eos_ids, stop=slots.stop, limits=slots.limit
+    # A slot that does not sample sits the step out, as a finished row does.
+    finish = jnp.where(samples, jnp.int32(Finish.RUNNING.value), Finish.LENGTH.value)
+    output, drawn, _ = step(
+        keys,
+        logits,
+        Output(slots.output, slots.output_len, finish),
+        Sampler(
+            slots.sampling, slots.penalties, slots.prompt, None, Report(), config.implementation
+        ),
+        Rules(slots.eos_ids, slots.stop, slots.limit),
+        keep_sharding=True,  # The slots are whole on every device, however the head splits rows.
     )
-    ended = plan.samples & (finish != Finish.RUNNING.value)
+    return output, drawn.token
+
+
+def _advance(slots: Slots, plan: StepPlan, output: Output) -> Slots:
+    """Records the step, and frees the slots that it finished."""
+    ended = plan.samples & (output.finish != Finish.RUNNING.value)
     return slots._replace(
         prompt_len=jnp.where(ended, 0, slots.prompt_len),
-        output=output,
-        output_len=output_len,
+        output=output.tokens,
+        output_len=output.lengths,
         past_len=jnp.where(ended, 0, slots.past_len + plan.seq_lens),
         waited=plan.waited,
-    ), finish
+    )

@@ -1,0 +1,83 @@
+"""The entropy of the distribution that `sample` draws from."""
+
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation, choose
+from jaxdecode.core.limits import too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.settings import check_sampling, suggests_keywords
+from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
+from jaxdecode.ops.sums import check_kept, sums
+from pallas_kernels.portable.settings import Sampling, Settings
+
+
+@suggests_keywords
+def entropy(
+    logits: ArrayLike,
+    *,
+    kept: ArrayLike | None = None,
+    where: ArrayLike = True,
+    axis_name: AxisName = None,
+    implementation: Implementation = "auto",
+    **sampling: Unpack[Sampling],
+) -> jax.Array:
+    """The entropy, in nats, of the distribution that `sample` draws from.
+
+    It is differentiable in the logits and the temperature, with the survivors held fixed. Tokens
+    that are banned or cut have zero gradient.
+
+    Args:
+      logits: `[..., V]`.
+      kept: int `[..., K]`, the survivors to replay, as in `logprobs`.
+      where: bool `[...]`. A row where it is False gets 0. With `kept`, pass `tokens >= 0`, or the
+        padding of a rollout stands for the whole vocabulary and costs a pass over the logits.
+      axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      **sampling: The settings of `sample`. With `kept`, only `temperature`.
+
+    Returns:
+      float32 `[...]`. A bad row gets NaN, with zero gradient.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxdecode
+      >>> round(float(jnp.exp(jaxdecode.entropy([0.0, 3.0, 3.0], top_k=2))), 3)
+      2.0
+    """
+    check = Checks("entropy")
+    logits = check.logits("logits", logits)
+    size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
+    settings = check_sampling(check, size, sampling)
+    where = check.array("where", where, "...")
+    if where.dtype != bool:
+        raise check.type_error("where", f"dtype {where.dtype}", "bool, such as tokens >= 0")
+    return _entropy(
+        logits,
+        check_kept(check, kept, settings),
+        where,
+        settings,
+        axis_name=axis_name,
+        implementation=choose(check.op, implementation, logits, too_wide(logits)),
+    )
+
+
+def _entropy_rows(
+    logits: jax.Array,
+    kept: jax.Array | None,
+    where: jax.Array,
+    settings: Settings,
+    *,
+    vocabulary: Vocabulary = WHOLE,
+    **static: Any,
+) -> jax.Array:
+    mass, _, moment = sums(logits, None, kept, where, settings, vocabulary=vocabulary, **static)
+    assert moment is not None
+    good = mass > 0
+    mass = jnp.where(good, mass, 1.0)
+    return jnp.where(where, jnp.where(good, jnp.log(mass) - moment / mass, jnp.nan), 0.0)
+
+
+_entropy = Op("entropy", (1, 1, 0, 0), _entropy_rows, sharded=_entropy_rows, shares=True)

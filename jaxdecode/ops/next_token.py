@@ -1,0 +1,229 @@
+"""The whole step in one call: the edits, the draw, its logprob, the top n and the survivors."""
+
+import dataclasses
+import functools
+from typing import Any, Literal, TypeAlias, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.implementation import Implementation, choose
+from jaxdecode.core.limits import too_many_edits, too_wide
+from jaxdecode.core.op import Op
+from jaxdecode.core.settings import check_penalties, check_sampling, suggests_keywords
+from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
+from jaxdecode.ops.cutoff import differentiable_cutoff, normalised, scaled_logits
+from jaxdecode.ops.logprobs import logprobs, top_logprobs
+from jaxdecode.ops.penalties import check_bias, check_bitmask, edit_rows, needed_edits
+from jaxdecode.ops.sample import row_keys
+from jaxdecode.xla import next_token as xla
+from jaxdecode.xla.edits import edit
+from pallas_kernels.portable import noise
+from pallas_kernels.portable.edits import Edits, Penalties
+from pallas_kernels.portable.settings import Sampling, Settings
+from pallas_kernels.portable.step import Report, Step
+
+Reported: TypeAlias = Literal["filtered", "raw"] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class NextToken:
+    """The result of `next_token`. A field that was not asked for is None.
+
+    Attributes:
+      token: int32 `[...]`, or -1 for a bad row.
+      logprob: float32 `[...]`, the token's under the reported distribution. It is 0 for -1.
+      top_tokens: int32 `[..., top_n]`, that distribution's likeliest tokens, padded with -1.
+      top_logprobs: float32 `[..., top_n]`, theirs, padded with -inf. NaN if it has a bad row.
+      kept: int32 `[..., max_kept]`, the ids that survived the filters, best first, padded with -1.
+        If they do not all fit, the row is all -1.
+      kept_count: int32 `[...]`, how many survived, whether or not they fit.
+    """
+
+    token: jax.Array
+    logprob: jax.Array | None = None
+    top_tokens: jax.Array | None = None
+    top_logprobs: jax.Array | None = None
+    kept: jax.Array | None = None
+    kept_count: jax.Array | None = None
+
+
+@suggests_keywords
+def next_token(
+    key: jax.Array,
+    logits: ArrayLike,
+    *,
+    bitmask: ArrayLike | None = None,
+    bias_ids: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    prompt_tokens: ArrayLike | None = None,
+    output_tokens: ArrayLike | None = None,
+    repetition: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    presence: ArrayLike | None = None,
+    report: Reported = "filtered",
+    top_n: int = 0,
+    max_kept: int = 0,
+    axis_name: AxisName = None,
+    implementation: Implementation = "auto",
+    **sampling: Unpack[Sampling],
+) -> NextToken:
+    """Edits the logits, draws a token from each row, and reports on the draw.
+
+    The token is what `sample` gives for the same key after `apply_logit_bias`, `apply_penalties`
+    and `apply_token_mask`, in that order. What is left out compiles to nothing.
+
+    Args:
+      key: One PRNG key, or one per row, as in `sample`.
+      logits: `[..., V]`.
+      bitmask: int32 or uint32 `[..., W]`, as in `apply_token_mask`.
+      bias_ids: int `[..., M]`, as in `apply_logit_bias`.
+      bias: float `[..., M]`, or a scalar for all.
+      prompt_tokens: int `[..., P]`, as in `apply_penalties`.
+      output_tokens: int `[..., N]`, likewise.
+      repetition: As in `apply_penalties`.
+      frequency: As in `apply_penalties`.
+      presence: As in `apply_penalties`.
+      report: The distribution that `logprob` and the top n describe. `"filtered"` is the one drawn
+        from. `"raw"` is the softmax of `logits`, before any edit or temperature. None computes
+        neither. Static.
+      top_n: How many of the likeliest tokens to report, from 0 to V. Static.
+      max_kept: Room for the survivors' ids, which `logprobs` and `entropy` can replay. A `top_k`
+        no larger ensures that they fit. Static.
+      axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. Ids and the
+        bitmask cover the whole vocabulary, on every shard.
+      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      **sampling: The settings of `sample`.
+
+    Returns:
+      A `NextToken`.
+
+    Example:
+      >>> import jax, jaxdecode
+      >>> result = jaxdecode.next_token(
+      ...     jax.random.key(0), [9.0, 1.0, 2.0, 3.0], bitmask=[0b1110], bias_ids=[1], bias=99.0,
+      ...     top_k=2, top_n=1, max_kept=3,
+      ... )
+      >>> result.token.tolist(), result.logprob.tolist(), result.kept.tolist()
+      (1, 0.0, [1, 3, -1])
+    """
+    check = Checks("next_token")
+    logits = check.logits("logits", logits)
+    size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
+    if (bias_ids is None) != (bias is None):
+        raise check.error("bias_ids and bias", "only one", "given together")
+    penalties = check_penalties(
+        check, repetition=repetition, frequency=frequency, presence=presence
+    )
+    edits = Edits(
+        None if bitmask is None else check_bitmask(check, bitmask),
+        *() if bias_ids is None else check_bias(check, "bias_ids", bias_ids, bias),
+        **{
+            name: check.ints(name, ids, shape)
+            for name, ids, shape in (
+                ("prompt_tokens", prompt_tokens, "... P"),
+                ("output_tokens", output_tokens, "... N"),
+            )
+            if ids is not None
+        },
+    )
+    return draw(
+        row_keys(check.keys("key", key), check.batch),
+        logits,
+        check_sampling(check, size, sampling),
+        needed_edits(edits, penalties),
+        penalties,
+        check_report(check, size, report, top_n, max_kept),
+        axis_name=axis_name,
+        implementation=implementation,
+    )
+
+
+def check_report(check: Checks, size: int, report: Reported, top_n: int, max_kept: int) -> Report:
+    if report is not None and not (isinstance(report, str) and report in ("filtered", "raw")):
+        raise check.error("report", repr(report), "'filtered', 'raw' or None")
+    top_n = check.static_int("top_n", top_n, high=size)
+    if top_n and report is None:
+        raise check.error("top_n", str(top_n), "0 with report=None: report 'filtered' or 'raw'")
+    return Report(report, top_n, check.static_int("max_kept", max_kept))
+
+
+def draw(
+    keys: noise.Key,
+    logits: jax.Array,
+    settings: Settings,
+    edits: Edits,
+    penalties: Penalties,
+    report: Report,
+    **how: Any,
+) -> NextToken:
+    """`next_token` of checked arguments."""
+    if (
+        too_many_edits(logits, edits)
+        and choose(_step.name, how["implementation"], logits, None) != "xla"
+    ):
+        edited = edit_rows(logits, edits, penalties, axis_name=how.get("axis_name"))
+        return draw_edited(keys, logits, edited, settings, report, **how)
+    return NextToken(*_step(logits, keys, settings, edits, penalties, report=report, **how)[:-1])
+
+
+def draw_edited(
+    keys: noise.Key,
+    raw: jax.Array,
+    edited: jax.Array,
+    settings: Settings,
+    report: Report,
+    **how: Any,
+) -> NextToken:
+    """`draw`, for logits whose edits have been made already."""
+    if report.of != "raw":
+        return draw(keys, edited, settings, Edits(), Penalties(), report, **how)
+    result = draw_edited(keys, raw, edited, settings, Report(max_kept=report.max_kept), **how)
+    top = top_logprobs(raw, report.top_n, **how) if report.top_n else (None, None)
+    logprob = logprobs(raw, result.token, **how)
+    return dataclasses.replace(result, logprob=logprob, top_logprobs=top[0], top_tokens=top[1])
+
+
+def _differentiable(
+    known: Step,
+    logits: jax.Array,
+    keys: noise.Key,
+    settings: Settings,
+    edits: Edits,
+    penalties: Penalties,
+    *,
+    report: Report,
+    vocabulary: Vocabulary,
+) -> Step:
+    if report.of is None:
+        return known
+    if report.of == "raw":
+        settings, edits, penalties = Settings(), Edits(), Penalties()
+    logits = edit(logits, edits, penalties, vocabulary)
+    cutoff = differentiable_cutoff(known.cutoff, logits, settings, vocabulary=vocabulary)
+
+    def score(ids: jax.Array) -> jax.Array:
+        scaled = scaled_logits(cutoff, settings, vocabulary.take(logits, ids), ids)
+        return jnp.where(ids >= 0, normalised(scaled, cutoff.mass[:, None]), 0.0)
+
+    top = score(known.top_tokens) if report.top_n else None
+    return known._replace(logprob=score(known.token[:, None])[:, 0], top_logprobs=top)
+
+
+def _limit(logits: jax.Array, *_: Any, report: Report) -> str | None:
+    return too_wide(logits, k=max(report.top_n, report.max_kept))
+
+
+_step = Op(
+    "next_token",
+    ranks=(1, 1, 0, 1, 0),
+    xla=xla.next_token,
+    kernel="pallas_kernels.next_token:next_token",
+    limit=_limit,
+    differentiable=_differentiable,
+    sharded=xla.next_token,
+    shares=True,
+    cpu=functools.partial(xla.next_token, cpu=True),
+)

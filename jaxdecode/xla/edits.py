@@ -1,0 +1,108 @@
+"""Biases, penalties and bitmasks in XLA: one pass over a row, then writes at the ids they touch."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdecode.core.vocabulary import WHOLE, Vocabulary
+from pallas_kernels.portable.edits import Edits, Penalties
+from pallas_kernels.portable.fields import in_range
+
+_WORD = 32  # Bits.
+
+
+def edit(
+    logits: jax.Array, edits: Edits, penalties: Penalties, vocabulary: Vocabulary = WHOLE
+) -> jax.Array:
+    """The edited `logits[rows, V]`: float32, unless there is only a bitmask."""
+    size, offset = logits.shape[1] * vocabulary.shards, vocabulary.offset(logits.shape[1])
+
+    def one_row(x: jax.Array, edits: Edits, penalties: Penalties) -> jax.Array:
+        # The bans go first, to share the one pass. A later edit must not undo them.
+        bias_ids = edits.bias_ids
+        if edits.bitmask is not None:
+            allowed = lax.dynamic_slice_in_dim(_unpack(edits.bitmask, size), offset, len(x))
+            x = jnp.where(allowed, x, -jnp.inf)
+            if bias_ids is not None:
+                bias_ids = jnp.where(_is_set(edits.bitmask, bias_ids), bias_ids, -1)
+        if jax.tree.leaves(penalties):
+            x = jnp.where(in_range(penalties), x.astype(jnp.float32), jnp.nan)
+        if bias_ids is not None and edits.bias is not None:
+            x = _add_bias(x.astype(jnp.float32), _local(bias_ids, offset), edits.bias)
+        return _penalise(x, edits, penalties, offset) if edits.histories else x
+
+    each_row = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (edits, penalties)
+    )
+    return jax.vmap(one_row)(logits, *each_row)
+
+
+def pack(ids: jax.Array, size: int) -> jax.Array:
+    """A bitmask of one row's `ids`, which must be distinct. Negative ones are ignored."""
+    return _add_at(jnp.zeros_like(ids, shape=-(-size // _WORD)), ids >> 5, 1 << (ids & 31))
+
+
+def bits(bitmask: jax.Array) -> jax.Array:
+    """One row's bitmask as booleans `[words, 32]`."""
+    return bitmask[:, None] >> jnp.arange(_WORD, dtype=bitmask.dtype)[None] & 1 == 1
+
+
+def by_word(row: jax.Array, padding: float) -> jax.Array:
+    """A row in the shape of its bitmask's `bits`."""
+    return jnp.pad(row, (0, -len(row) % _WORD), constant_values=padding).reshape(-1, _WORD)
+
+
+def _unpack(bitmask: jax.Array, size: int) -> jax.Array:
+    """One row's bitmask as `size` booleans. The ids past its last word are False."""
+    words = jnp.pad(bitmask, (0, max(-(-size // _WORD) - len(bitmask), 0)))
+    return bits(words).reshape(-1)[:size]
+
+
+def _is_set(bitmask: jax.Array, ids: jax.Array) -> jax.Array:
+    return _get(bitmask, ids >> 5) >> (ids & 31).astype(bitmask.dtype) & 1 == 1
+
+
+def _add_bias(x: jax.Array, ids: jax.Array, bias: jax.Array) -> jax.Array:
+    # A GPU would add the biases of a repeated id in any order. So total each run of equal ids
+    # first, and let its last entry alone reach the logits.
+    order = jnp.argsort(ids)
+    ids, bias = ids[order], jnp.broadcast_to(bias, order.shape)[order].astype(jnp.float32)
+
+    def add_within_run(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple:
+        return right[0], right[1] + jnp.where(left[0] == right[0], left[1], 0)
+
+    _, totals = lax.associative_scan(add_within_run, (ids, bias))
+    ends_run = ids != jnp.append(ids[1:], jnp.full_like(ids[:1], -1))
+    return _add_at(x, jnp.where(ends_run, ids, -1), totals)
+
+
+def _penalise(
+    x: jax.Array, edits: Edits, penalties: Penalties, offset: jax.Array | int
+) -> jax.Array:
+    ids = _local(jnp.concatenate(edits.histories), offset)
+    before, counts = _get(x, ids), jnp.zeros_like(ids, x.dtype)
+    counted = penalties.frequency is not None or penalties.presence is not None
+    if counted and edits.output_tokens is not None:
+        # The row itself holds the counts for a moment, so the barrier makes XLA read it first.
+        # Whole numbers add up the same in whatever order a GPU takes them.
+        x, before = lax.optimization_barrier((x, before))
+        x = _add_at(_set_at(x, ids, 0.0), _local(edits.output_tokens, offset), 1.0)
+        counts = _get(x, ids)
+    # An id that is listed twice is given the same value twice.
+    return _set_at(x, ids, penalties.apply(before, counts))
+
+
+def _local(ids: jax.Array, offset: jax.Array | int) -> jax.Array:
+    return jnp.maximum(ids, -1) - offset
+
+
+def _get(row: jax.Array, ids: jax.Array) -> jax.Array:
+    return row.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _add_at(row: jax.Array, ids: jax.Array, amounts: jax.Array | float) -> jax.Array:
+    return row.at[ids].add(amounts, mode="drop", wrap_negative_indices=False)
+
+
+def _set_at(row: jax.Array, ids: jax.Array, values: jax.Array | float) -> jax.Array:
+    return row.at[ids].set(values, mode="drop", wrap_negative_indices=False)

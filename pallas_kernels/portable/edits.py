@@ -1,0 +1,56 @@
+"""The edits to a row's logits before a draw: biases, then penalties, then a bitmask of bans."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.portable.fields import per_row
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Penalties:
+    """The keywords of `apply_penalties`. None is off, and compiles to nothing."""
+
+    # A positive logit is divided by it, so it must stay clear of 0.
+    repetition: jax.Array | None = per_row(off=1.0, low=1e-6)
+    frequency: jax.Array | None = per_row(off=0.0)
+    presence: jax.Array | None = per_row(off=0.0)
+
+    def apply(self, x: jax.Array, counts: jax.Array) -> jax.Array:
+        """Penalises the logits of tokens in the history, which the output holds `counts` times."""
+        if self.repetition is not None:
+            # An infinite logit stays out of the product, where its gradient would be NaN.
+            finite = jnp.abs(x) < jnp.inf
+            y = jnp.where(finite, x, 0.0)
+            x = jnp.where(finite, jnp.where(y > 0, y / self.repetition, y * self.repetition), x)
+        if self.frequency is not None:
+            x = jnp.where(counts > 0, x - counts.astype(jnp.float32) * self.frequency, x)
+        if self.presence is not None:
+            x = jnp.where(counts > 0, x - self.presence, x)
+        return x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Edits:
+    """The arrays of `next_token` that have a list for each row. One that changes nothing is None.
+
+    So none is empty, and a history is here only if some penalty reads it.
+    """
+
+    bitmask: jax.Array | None = None
+    bias_ids: jax.Array | None = None
+    bias: jax.Array | None = None  # One for each id, or one for all.
+    prompt_tokens: jax.Array | None = None
+    output_tokens: jax.Array | None = None
+
+    @property
+    def histories(self) -> list[jax.Array]:
+        return [ids for ids in (self.prompt_tokens, self.output_tokens) if ids is not None]
+
+    @property
+    def id_lists(self) -> list[jax.Array]:
+        """The lists of the ids whose logits may get new values."""
+        return self.histories + ([] if self.bias_ids is None else [self.bias_ids])
