@@ -33,8 +33,8 @@ def while_loop(condition: Callable[[T], jax.Array], body: Callable[[T], T], star
 
 
 def never_empty(ids: jax.Array) -> jax.Array:
-    """Under `shard_map`, a -1 in place of no ids: JAX 0.11.2 crashes on a loop's empty array."""
-    if ids.size or not jax.sharding.get_abstract_mesh().manual_axes:
+    """A -1 in place of no ids: on a mesh, JAX 0.11.2 crashes on a loop's empty array."""
+    if ids.size:
         return ids
     return jnp.full([max(size, 1) for size in ids.shape], -1, ids.dtype)
 

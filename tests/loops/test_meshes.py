@@ -84,6 +84,19 @@ class MeshTest(parameterized.TestCase):
         got = loop(jax.device_put(TABLE[:ROWS], sharding), sharding)
         np.testing.assert_array_equal(got, on_one_device(loop))
 
+    @parameterized.product(loop=("generate", "beam_search"), spec=(BY_ROWS, BY_BOTH))
+    def test_no_eos_and_no_stops(self, loop, spec):
+        with jax.set_mesh(make_mesh((2, 2), ("d", "v"))):
+            arguments = model(spec), jnp.zeros(ROWS), jax.device_put(TABLE[:ROWS], spec)
+            if loop == "beam_search":
+                got = jaxdecode.beam_search(*arguments, num_beams=1, max_new_tokens=2)
+            else:
+                options = {"max_new_tokens": 2, "temperature": 0}
+                got = jaxdecode.generate(jax.random.key(0), *arguments, **options)
+        first = TABLE[:ROWS].argmax(-1)
+        expected = np.stack([first, TABLE[first].argmax(-1)], axis=1)
+        np.testing.assert_array_equal(np.reshape(np.asarray(got.tokens), (ROWS, 2)), expected)
+
     @parameterized.parameters("generate", "beam_search")
     def test_a_shared_prefill_and_no_stops_under_shard_map(self, loop):
         def run(bias):
