@@ -42,7 +42,7 @@ class Generation:
 
     tokens: jax.Array
     lengths: jax.Array
-    logprobs: jax.Array
+    logprobs: jax.Array | None
     finish: jax.Array
     state: Any
     processor_state: Any

@@ -1,7 +1,7 @@
 """The sums over a row's survivors that give a logprob or an entropy.
 
 The survivors are those of a cut, or a list of ids that an earlier draw kept. Either way the
-backward pass is one elementwise function of the logits, so it stores nothing as wide as they are.
+logits' gradient is one elementwise function of them, so it stores nothing as wide as they are.
 """
 
 import functools
@@ -45,7 +45,7 @@ def check_kept(check: Checks, kept: ArrayLike | None, settings: Settings) -> jax
     for name in declared(settings, "range"):
         if name != "temperature" and getattr(settings, name) is not None:
             need = "left out when kept is given, since kept already says which tokens survive"
-            raise check.error(name, "both", need)
+            raise check.error(name, f"{name} and kept", need)
     return check.ints("kept", kept, "... K")
 
 
@@ -70,9 +70,12 @@ def sums(
         ids = _distinct(kept, tokens, size)
         overflowed = wanted & ~((kept >= 0) & (kept < size)).any(-1)
         listed = vary(_measure_list(x, tokens, fixed, ids, vocabulary), vocabulary.row_axes(x))
-        values, cutoff = lax.cond(
-            any_row(overflowed.any()), lambda: select(overflowed, measure(), listed), lambda: listed
-        )
+
+        def with_whole_rows() -> tuple[Sums, Cutoff]:
+            # `jnp.where` fails here under a `vmap` over an Explicit mesh axis.
+            return jax.tree.map(functools.partial(lax.select, overflowed), measure(), listed)
+
+        values, cutoff = lax.cond(any_row(overflowed.any()), with_whole_rows, lambda: listed)
         replayed = ids, overflowed
     formula = jax.checkpoint(functools.partial(_formula, vocabulary))
     return differentiated_as(formula, values, logits, tokens, settings, cutoff, replayed)

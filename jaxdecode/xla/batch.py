@@ -39,7 +39,7 @@ def summarise_batch(
     """It lists at least the `least` best tokens of every row."""
     width = logits.shape[1]
     if vocabulary == WHOLE:
-        maxima, masses = summary.maxima(summary.grouped(logits)), None
+        maxima, masses = summary.row_maxima(logits), None
     else:
         scale, phase = jnp.asarray(settings.scale(), jnp.float32), shard_phase(vocabulary, width)
         maxima, masses = summary.of_shard(logits, implementation, scale, phase)

@@ -82,6 +82,13 @@ def maxima(groups: jax.Array) -> jax.Array:
     return from_ordinal(jnp.minimum(group_maxima(groups), INF_ORDINAL))
 
 
+def row_maxima(logits: jax.Array) -> jax.Array:
+    """`maxima(grouped(logits))`. The ragged end goes apart, or the CPU stores the padded rows."""
+    whole = logits.shape[-1] // GROUP * GROUP
+    parts = [part for part in jnp.split(logits, [whole], axis=-1) if part.shape[-1]]
+    return jnp.concatenate([maxima(grouped(part)) for part in parts], axis=-1)
+
+
 def masses(groups: jax.Array, best: jax.Array, scale: jax.Array | float) -> jax.Array:
     """Each group's sum of `exp((logit - best) * scale)`."""
     tokens, mass = tally(groups > -jnp.inf, jnp.exp((groups - best[..., None]) * scale))

@@ -163,9 +163,9 @@ class ReplayTest(parameterized.TestCase):
             jax.effects_barrier()
             self.assertLen(passes, count)
 
-    @parameterized.parameters(0, 64)
-    def test_the_gradient_stores_nothing_as_wide_as_the_logits(self, max_kept):
-        logits = jax.ShapeDtypeStruct((4, 64, 151936), jnp.bfloat16)
+    @parameterized.product(max_kept=(0, 64), width=(50257, 151936))
+    def test_the_gradient_stores_nothing_as_wide_as_the_logits(self, max_kept, width):
+        logits = jax.ShapeDtypeStruct((4, 64, width), jnp.bfloat16)
         tokens = jax.ShapeDtypeStruct(logits.shape[:2], jnp.int32)
         kept = jax.ShapeDtypeStruct((*tokens.shape, max_kept), jnp.int32) if max_kept else None
 
