@@ -1,6 +1,8 @@
 """PaddleNLP's `rebuild_padding_v2`."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,19 @@ from jaxdecode.ops.padding import BAD, EMPTY, gather_rows
 from jaxdecode.paddle.arguments import check_scalar, drop_column
 
 
+def _offsets_may_come_fifth(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """PaddleNLP added `output_padding_offset` in the middle, and callers of both forms remain."""
+
+    @functools.wraps(function)
+    def either_form(*args: Any, **keywords: Any) -> jax.Array:
+        if len(args) + ("max_input_length" in keywords) == 6:
+            return function(*args[:4], *args[5:], output_padding_offset=args[4], **keywords)
+        return function(*args, **keywords)
+
+    return either_form
+
+
+@_offsets_may_come_fifth
 def rebuild_padding_v2(
     tmp_out: ArrayLike,
     cum_offsets: ArrayLike,
@@ -18,9 +33,13 @@ def rebuild_padding_v2(
     seq_lens_encoder: ArrayLike,
     max_input_length: ArrayLike,
     *,
+    output_padding_offset: ArrayLike | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Takes one row of a packed batch for each slot.
+    """Takes the rows of a packed batch that the output layer needs.
+
+    It also takes PaddleNLP's six positional arguments, of which `output_padding_offset` is the
+    fifth and `max_input_length` the last.
 
     Args:
         tmp_out: [tokens, D].
@@ -29,16 +48,22 @@ def rebuild_padding_v2(
         seq_lens_decoder: int[B]. A slot where it is not 0 gives its first row.
         seq_lens_encoder: int[B]. Any other slot gives the last of this many rows, or zeros for 0.
         max_input_length: The length that the slots were padded to.
+        output_padding_offset: int[N], for speculative decoding. Output `i` is the token at the
+            padded position `i + output_padding_offset[i]`. In a slot whose `seq_lens_encoder` is
+            not 0, it is that many rows further on, less one.
         implementation: As for `jaxdecode.rebuild_padding`.
 
     Returns:
-        [B, D]. A slot whose row lies outside `tmp_out` gets NaN.
+        [B, D], or [N, D] with `output_padding_offset`. An idle slot gives zeros. A row that lies
+        outside `tmp_out`, or in no slot, is NaN.
 
     Example:
         >>> from jaxdecode import paddle
         >>> rows = [[1.0], [2.0], [3.0]]
         >>> paddle.rebuild_padding_v2(rows, [0, 2, 5], [0, 7, 0], [2, 0, 0], 4).tolist()
         [[2.0], [3.0], [0.0]]
+        >>> paddle.rebuild_padding_v2(rows, [0, 3], [0, 7], [1, 0], [0, 3, 3], 4).tolist()
+        [[1.0], [2.0], [3.0]]
     """
     check = Checks("paddle.rebuild_padding_v2")
     tmp_out = check.floats("tmp_out", tmp_out, "tokens D")
@@ -48,7 +73,11 @@ def rebuild_padding_v2(
     longest = INT32_MAX // max(offsets.size, 1)
     length = check_scalar(check, "max_input_length", max_input_length, low=0, high=longest)
     check.choice("implementation", implementation, IMPLEMENTATIONS)
-    return _rebuild(tmp_out, offsets, decoder, encoder, length, implementation)
+    slots = offsets, decoder, encoder, length
+    if output_padding_offset is None:
+        return _rebuild(tmp_out, *slots, implementation)
+    shifts = check.ints("output_padding_offset", drop_column(output_padding_offset), "N")
+    return _rebuild_outputs(tmp_out, *slots, shifts, implementation)
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
@@ -62,6 +91,30 @@ def _rebuild(
 ) -> jax.Array:
     start = jnp.arange(offsets.size, dtype=jnp.int32) * length - offsets
     span = jnp.where(decoder != 0, 1, encoder)
-    inside = (start >= 0) & (span > 0) & (span <= len(packed) - start)
-    index = jnp.where(inside, start + span - 1, jnp.where(span == 0, EMPTY, BAD))
+    index = jnp.where(span == 0, EMPTY, _last_row(start, span, len(packed)))
     return gather_rows(packed, index, implementation=implementation)
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def _rebuild_outputs(
+    packed: jax.Array,
+    offsets: jax.Array,
+    decoder: jax.Array,
+    encoder: jax.Array,
+    length: jax.Array,
+    shifts: jax.Array,
+    implementation: Implementation,
+) -> jax.Array:
+    position = jnp.arange(shifts.size, dtype=jnp.int32) + shifts  # An overflow comes out negative.
+    placed = (position >= 0) & (position < offsets.size * length)
+    slot = jnp.where(placed, position // jnp.maximum(length, 1), 0)
+    # The padding gives a batch of no slots something to read.
+    offset, decoded, encoded = (jnp.pad(x, (0, 1))[slot] for x in (offsets, decoder, encoder))
+    start, span = position - offset, jnp.where(encoded != 0, encoded, 1)
+    index = jnp.where((decoded == 0) & (encoded == 0), EMPTY, _last_row(start, span, len(packed)))
+    return gather_rows(packed, jnp.where(placed, index, BAD), implementation=implementation)
+
+
+def _last_row(start: jax.Array, span: jax.Array, rows: int) -> jax.Array:
+    inside = (start >= 0) & (span > 0) & (span <= rows - start)
+    return jnp.where(inside, start + span - 1, BAD)

@@ -36,3 +36,60 @@ class RebuildPaddingTest(parameterized.TestCase):
         encoder = np.array([[2, 1], [1, 0]])
         grads = jax.jit(jax.vmap(jax.grad(total), (None, 0)))(jnp.ones((3, 1)), encoder)
         assert_array_equal(grads[..., 0], [[0, 1, 1], [1, 0, 0]])
+
+    @each_implementation
+    def test_speculative_batches(self, implementation):
+        """Built forwards, from each slot's tokens, where the op works back from the offsets."""
+        rng, longest = np.random.default_rng(0), 5
+        for _ in range(6):
+            # Idle, a prefill, a later chunk of a prefill, and two decodes with drafts.
+            kinds = rng.permutation(
+                [(0, 0, 0), (3, 0, 3), (2, 9, 2), (2, 8, 0), (3, 1, 0)]
+            ).tolist()
+            counts, decoder, encoder = np.transpose(kinds)
+            starts = np.cumsum(counts) - counts
+            rows, positions = [], []
+            for slot, (count, _, prefill) in enumerate(kinds):
+                own = list(range(starts[slot], starts[slot] + count))
+                own = own[-1:] if prefill else own
+                rows += own
+                positions += range(slot * longest, slot * longest + len(own))
+            got = paddle.rebuild_padding_v2(
+                self.packed,
+                np.arange(len(kinds)) * longest - starts,
+                decoder,
+                encoder,
+                (np.array(positions) - np.arange(len(rows)))[:, None],
+                longest,
+                implementation=implementation,
+            )
+            assert_array_equal(got, self.packed[rows])
+
+    def test_every_way_to_pass_the_last_arguments(self):
+        rebuild = functools.partial(
+            paddle.rebuild_padding_v2, self.packed, [0, 2, 5], [0, 8, 3], [3, 0, 0]
+        )
+        shifts = [0, 4, 4, 7]
+        for got in (
+            rebuild(shifts, 5),
+            rebuild(shifts, max_input_length=5),
+            rebuild(5, output_padding_offset=shifts),
+            rebuild(output_padding_offset=shifts, max_input_length=5),
+            jax.jit(jax.vmap(rebuild))(np.array([shifts]), np.array([5]))[0],
+        ):
+            assert_array_equal(got, self.packed[2:6])
+        for got in (rebuild(5), rebuild(max_input_length=5), rebuild(None, 5)):
+            assert_array_equal(got, self.packed[[2, 3, 5]])
+        with self.assertRaisesRegex(TypeError, "rebuild_padding_v2: output_padding_offset must be"):
+            rebuild([0.5], 5)
+
+    def test_a_bad_offset_spoils_only_its_own_row(self):
+        # Good, in an idle slot, before the batch, past it, past the input, overflowing, and good.
+        shifts = [1, 9, -3, 27, 25, 2**31 - 1, 14]
+        got = paddle.rebuild_padding_v2(self.packed, [0, 6, 16], [1, 0, 1], [0, 0, 0], shifts, 10)
+        nan = np.full(129, np.nan)
+        assert_array_equal(got, [self.packed[1], np.zeros(129), *[nan] * 4, self.packed[4]])
+        assert_array_equal(paddle.rebuild_padding_v2(self.packed, [], [], [], [0], 10), [nan])
+        self.assertEqual(
+            paddle.rebuild_padding_v2(self.packed, [0], [1], [0], [], 9).shape, (0, 129)
+        )
