@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxdecode.core.vocabulary import vary
 
@@ -36,7 +36,7 @@ def never_empty(ids: jax.Array) -> jax.Array:
     """A -1 in place of no ids: on a mesh, JAX 0.11.2 crashes on a loop's empty array."""
     if ids.size:
         return ids
-    return jnp.full([max(size, 1) for size in ids.shape], -1, ids.dtype)
+    return jax.device_put(np.full([max(size, 1) for size in ids.shape], -1, ids.dtype))
 
 
 def sharded_like(x: Any, other: Any) -> Any:
