@@ -8,7 +8,9 @@ from jaxdecode.loops.batcher.slots import PackedBatch
 from jaxdecode.loops.beam.search import beam_search
 from jaxdecode.loops.beam.step import BeamResult, BeamState, beam_finalize, beam_init, beam_step
 from jaxdecode.loops.generate import Generation, generate
+from jaxdecode.loops.generation_config import from_generation_config
 from jaxdecode.loops.stopping import Finish
+from jaxdecode.ops.bans import apply_bad_words, apply_no_repeat_ngram
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
 from jaxdecode.ops.entropy import entropy
 from jaxdecode.ops.logprobs import TopLogprobs, filter_logits, logprobs, top_logprobs
@@ -43,7 +45,9 @@ __all__ = [
     "TopK",
     "TopLogprobs",
     "VerifiedDraft",
+    "apply_bad_words",
     "apply_logit_bias",
+    "apply_no_repeat_ngram",
     "apply_penalties",
     "apply_token_mask",
     "beam_finalize",
@@ -53,6 +57,7 @@ __all__ = [
     "beam_top_k",
     "entropy",
     "filter_logits",
+    "from_generation_config",
     "generate",
     "locate_items",
     "logprobs",

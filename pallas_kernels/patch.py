@@ -1,4 +1,4 @@
-"""Works out the few logits that biases and penalties change, so that no edited row is stored.
+"""Works out the few logits that biases, penalties and bans change, so that no edited row is stored.
 
 Grid: a block for each row. It marks the ids in the row's lists in a bitmask, and a prefix sum over
 that gives each marked id a slot. It counts the history into those slots, and writes each id's new
@@ -24,8 +24,8 @@ from pallas_kernels.tiles import THREADS, WORD, Ref
 
 _MOST_TALLIES = 4096  # Slots that are counted at a time. A row with more takes several turns.
 _LOADS = 4  # Entries of a list that a thread has in flight.
-# A tally is two flags, and above them the id's count in the output.
-_IN_PROMPT, _BIASED, _COUNT = range(3)
+# A tally is three flags, and above them the id's count in the output.
+_IN_PROMPT, _BIASED, _BANNED, _COUNT = range(4)
 
 
 class Patch(NamedTuple):
@@ -138,6 +138,7 @@ class _Window(NamedTuple):
         _clear(self.tallies.at[0])
         self._each(edits.prompt_tokens, functools.partial(flag, _IN_PROMPT))
         self._each(edits.bias_ids, functools.partial(flag, _BIASED))
+        self._each(edits.banned_ids, functools.partial(flag, _BANNED))
         self._each(edits.output_tokens, add)
         threads.barrier()
 
@@ -151,12 +152,14 @@ class _Window(NamedTuple):
                 logits += _total_bias(ids, edits.bias_ids, edits.bias)
             else:
                 inside &= tally & (1 << _BIASED) == 0
-            seen = tally & ~(1 << _BIASED) != 0
+            seen = tally & ~(1 << _BIASED | 1 << _BANNED) != 0
             logits = jnp.where(seen, penalties.apply(logits, tally >> _COUNT), logits)
+            if edits.banned_ids is not None:
+                logits = jnp.where(tally & (1 << _BANNED) != 0, logits - jnp.inf, logits)
             threads.scatter(values, places + self.first, logits, inside)
 
-        for history in edits.histories:
-            self._each(history, functools.partial(store, False))
+        for ids in (*edits.histories, edits.banned_ids):
+            self._each(ids, functools.partial(store, False))
         self._each(edits.bias_ids, functools.partial(store, True))
 
     def _each(self, ids: Ref | None, visit: Callable[..., None]) -> None:

@@ -36,6 +36,7 @@ OPTIMISED = (
     "ops/test_replay.py",
     "ops/test_sample.py",
     "ops/test_selection.py",
+    "tests/test_examples.py",
     "tests/test_setups.py",
 )
 # These take minutes, so they start first, and no worker is left running one alone at the end.

@@ -1,4 +1,4 @@
-"""Runs each file in examples/, and checks its results against the model run without a loop."""
+"""Runs each file in examples/, and checks its results."""
 
 import contextlib
 import io
@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from absl.testing import absltest
 
+from tests.oracles.constraints import unpadded
 from tests.oracles.decoding import log_softmax
+from tests.util import load_json
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -60,6 +62,21 @@ class ExamplesTest(absltest.TestCase):
         first, *_, last = (float(line.split()[-1]) for line in printed.getvalue().splitlines())
         self.assertLess(first, 0.2)
         self.assertGreater(last, 0.7)
+
+    @pytest.mark.model
+    def test_t5_gives_the_beams_of_transformers(self):
+        hub = pytest.importorskip("huggingface_hub")
+        cases = load_json("t5_small.json")["cases"]
+        summarise = runpy.run_path(str(EXAMPLES / "t5.py"))["summarise"]
+        try:
+            summaries, beams = summarise([case["text"] for case in cases])
+        except hub.errors.LocalEntryNotFoundError as error:  # No network, and not in the cache.
+            pytest.skip(str(error))
+        # transformers tidies away the space before a full stop.
+        self.assertEqual([s.replace(" .", ".") for s in summaries], [c["summary"] for c in cases])
+        for case, tokens, scores in zip(cases, beams.tokens.tolist(), beams.scores, strict=True):
+            self.assertEqual(list(map(unpadded, tokens)), case["beams"])
+            np.testing.assert_allclose(scores, case["scores"], rtol=1e-4)
 
     def test_equinox(self):
         pytest.importorskip("equinox")

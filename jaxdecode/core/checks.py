@@ -1,5 +1,6 @@
 """Checks and conversions for the arguments of public functions."""
 
+import itertools
 import math
 import operator
 from collections.abc import Collection, Sequence
@@ -105,6 +106,18 @@ class Checks:
             x = x.clip(max(np.iinfo(x.dtype).min, -INT32_MAX), INT32_MAX)
         return _on_device(x.astype(np.int32))
 
+    def sequences(
+        self, name: str, value: ArrayLike, shape: str, *, low: int = -1, high: float = math.inf
+    ) -> jax.Array:
+        """`ints`, for lists of ids. Nested lists may be empty or ragged, and are padded with -1."""
+        if isinstance(value, list | tuple):
+            sizes = _longest(value)
+            value = _padded(value, sizes)
+            if 0 in sizes and not jax.tree.leaves(value):  # `[]` does not show its rank.
+                missing = len(shape.removeprefix("...").split()) - len(sizes)
+                value = np.full(sizes + (0,) * missing, -1)
+        return self.ints(name, value, shape, low=low, high=high)
+
     def keys(self, name: str, value: Any) -> jax.Array:
         """A typed PRNG key: one, or one per row in exactly the batch's shape."""
         dtype = getattr(value, "dtype", None)
@@ -195,6 +208,20 @@ class Checks:
             bad = ~((np.abs(wide) <= np.finfo(np.float32).max) & (wide >= low) & (wide <= high))
             if bad.any():
                 raise self.error(name, str(x[bad][0]), _describe_range(low, high))
+
+
+def _longest(value: Any) -> tuple[int, ...]:
+    """The shape that holds nested lists, whose parts may be arrays."""
+    if not isinstance(value, list | tuple):
+        return getattr(value, "shape", ())
+    return len(value), *map(max, itertools.zip_longest(*map(_longest, value), fillvalue=0))
+
+
+def _padded(value: Any, sizes: tuple[int, ...]) -> Any:
+    if not sizes or not (isinstance(value, list | tuple) or _longest(value)):
+        return value  # If it should have been a list, the check of the whole says so.
+    filler: Any = [] if sizes[1:] else -1
+    return [_padded(part, sizes[1:]) for part in [*value, *[filler] * (sizes[0] - len(value))]]
 
 
 def _on_device(x: Any) -> jax.Array:

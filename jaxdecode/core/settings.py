@@ -56,14 +56,6 @@ def check_traced(check: Checks, given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: as_array(name, value) for name, value in given.items()}
 
 
-def as_keywords(record: Settings | Penalties) -> dict[str, Any]:
-    """The keywords that would make `record` again."""
-    keywords = {name: value for name, value in vars(record).items() if value is not None}
-    if keywords.pop("greedy", False):
-        keywords["temperature"] = 0
-    return keywords
-
-
 def suggests_keywords(function: F) -> F:
     """Answers a misspelt keyword with the nearest real one. `**sampling` takes the settings."""
     known = set(inspect.signature(function).parameters)

@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.core.settings import PENALTIES
+from jaxdecode.demo.constraints import Constraints
 from jaxdecode.demo.model import Job, Model, cache_length
 from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
@@ -24,7 +25,7 @@ def beam_batches(jobs: Sequence[Job], max_slots: int) -> Iterator[list[Job]]:
         assert job.request.beams
         beams = job.request.beams
         static = (beams.num_beams, beams.early_stopping, job.request.max_new_tokens)
-        groups.setdefault(static, []).append(job)
+        groups.setdefault((*static, job.request.constraints), []).append(job)
     for group in groups.values():
         for start in range(0, len(group), max_slots):
             yield group[start : start + max_slots]
@@ -51,7 +52,8 @@ def search(
         cache,
         hidden,
         prompts,
-        penalties,
+        requests[0].constraints,
+        **penalties,
         eos_ids=np.array(model.eos_ids, np.int32),
         length_penalty=np.array([s.length_penalty for s in settings], np.float32),
         num_beams=settings[0].num_beams,
@@ -130,7 +132,14 @@ def _prefill_chunk(
 
 
 @jax.jit(
-    static_argnames=("llama", "num_beams", "early_stopping", "max_new_tokens", "implementation")
+    static_argnames=(
+        "llama",
+        "constraints",
+        "num_beams",
+        "early_stopping",
+        "max_new_tokens",
+        "implementation",
+    )
 )
 def _search(
     llama: Llama,
@@ -138,7 +147,7 @@ def _search(
     cache: Cache,
     hidden: jax.Array,
     prompts: jax.Array,
-    penalties: dict[str, jax.Array],
+    constraints: Constraints,
     **options: Any,
 ) -> jaxdecode.BeamResult:
     def step_fn(state: tuple[Cache, jax.Array], tokens: jax.Array) -> tuple[jax.Array, Any]:
@@ -147,18 +156,10 @@ def _search(
         x, cache = llama.forward(params, cache, llama.embed(params, tokens), layout)
         return llama.logits(params, x), (cache, positions + 1)
 
-    def penalize(
-        state: None, logprobs: jax.Array, tokens: jax.Array, lengths: jax.Array
-    ) -> tuple[jax.Array, None]:
-        history, amounts = jax.tree.map(
-            lambda x: jnp.repeat(x, options["num_beams"], axis=0), (prompts, penalties)
-        )
-        return jaxdecode.apply_penalties(logprobs, history, tokens, **amounts), state
-
     state = (cache, jnp.sum(prompts >= 0, axis=1, dtype=jnp.int32))
     logits = llama.logits(params, hidden)
-    processor = penalize if penalties else None
-    return jaxdecode.beam_search(step_fn, state, logits, processor=processor, **options)
+    options |= constraints.for_beam_search()
+    return jaxdecode.beam_search(step_fn, state, logits, prompt_tokens=prompts, **options)
 
 
 def _result(

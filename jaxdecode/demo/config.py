@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxdecode.core.settings import ORDER_FLAGS, PENALTIES, SAMPLING
+from jaxdecode.demo import constraints
+from jaxdecode.demo.constraints import Constraints
 from jaxdecode.demo.errors import InputError, suggest
 from jaxdecode.demo.models.llama import Llama
 from jaxdecode.demo.table import SHOWN_CHARS, Table
@@ -26,6 +28,7 @@ REQUEST_KEYS = (
     *("chat", "images", "max_new_tokens", "temperature"),
     *_SAMPLING_KEYS,
     *PENALTY_KEYS.values(),
+    *constraints.KEYS,
     "num_beams",
     *_BEAM_KEYS,
 )
@@ -52,6 +55,7 @@ class RequestConfig:
     max_new_tokens: int
     sampling: dict[str, Any]  # Keywords of `jaxdecode.Request`, as are the penalties.
     penalties: dict[str, Any]
+    constraints: Constraints
     seed: int
     stop: tuple[str, ...]
     beams: BeamSettings | None
@@ -169,6 +173,7 @@ def _parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
         penalties={
             name: _setting(table, key, PENALTIES[name]) for name, key in PENALTY_KEYS.items()
         },
+        constraints=Constraints.from_table(table),
         seed=table.integer("seed", position, low=0, high=_MAX_SEED),
         stop=table.strings("stop"),
         beams=_parse_beams(table),

@@ -73,10 +73,12 @@ class Model:
             ids = list(request.prompt)
 
         self._check_length(len(ids), request.max_new_tokens)
-        if max(ids) >= self.llama.vocab_size:
-            raise InputError(
-                f"the token id {max(ids)} is outside the vocabulary of {self.llama.vocab_size}."
-            )
+        for key, tokens in ({"": ids} | request.constraints.ids()).items():
+            if (largest := max(tokens, default=0)) >= self.llama.vocab_size:
+                raise InputError(
+                    f"the token id {largest}{key and f' in {key}'} is outside the vocabulary of "
+                    f"{self.llama.vocab_size}."
+                )
         placeholders, needed = ids.count(self.placeholder_id), len(tiles) * self.tokens_per_tile
         if placeholders != needed:
             raise InputError(

@@ -14,7 +14,9 @@ from jaxdecode.demo.errors import first_line, suggest
 from jaxdecode.demo.table import Table
 
 OPS = (
+    "apply_bad_words",
     "apply_logit_bias",
+    "apply_no_repeat_ngram",
     "apply_penalties",
     "apply_token_mask",
     "beam_top_k",

@@ -21,7 +21,8 @@ class Result:
     beams: list[Beam] | None = None
 
     def fail(self) -> None:
-        self.finish, self.error = "error", "the model's logits were not finite."
+        self.finish = "error"
+        self.error = "the model's logits were not finite, or every token was banned."
 
 
 class Timeline(NamedTuple):

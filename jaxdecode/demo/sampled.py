@@ -57,8 +57,12 @@ def new_batcher(
             width=llama.hidden_size,
             max_items=max_tiles,
         )
+    rooms = [job.request.constraints.room() for job in jobs]
+    room: dict[str, Any] = {name: max(needed[name] for needed in rooms) for name in rooms[0]}
+    model_fn, head_fn = _model_functions(llama)
     return jaxdecode.Batcher(
-        *_model_functions(llama),
+        model_fn,
+        head_fn,
         params,
         llama.new_cache(slots, max_len, config.dtype),
         max_slots=slots,
@@ -67,6 +71,7 @@ def new_batcher(
         vocab_size=llama.vocab_size,
         encoder=encoder,
         max_stops=max(len(model.eos_ids), 1),
+        **room,
         **config.order,
         decode_shape=budget > max(slots, _FREE_ROWS),
         implementation=implementation,
@@ -104,6 +109,7 @@ class SampledRequests:
             items=[(self._model.tokens_per_tile, tile) for tile in job.tiles],
             **request.sampling,
             **request.penalties,
+            **request.constraints.for_request(),
             seed=request.seed,
             eos_ids=self._model.eos_ids,
         )

@@ -94,13 +94,16 @@ class Table:
             raise self.wrong(key, 'a list of non-empty strings, like ["a", "b"]')
         return tuple(values)
 
-    def token_ids(self, key: str) -> tuple[int, ...]:
-        values = self.get(key, [])
-        if not isinstance(values, list) or not all(
-            type(v) is int and 0 <= v <= INT32_MAX for v in values
-        ):
+    def token_ids(self, key: str, *, low: int = 0) -> tuple[int, ...]:
+        if not _are_ids(values := self.get(key, []), low):
             raise self.wrong(key, "a list of token ids, like [1, 2]")
         return tuple(values)
+
+    def token_lists(self, key: str) -> tuple[tuple[int, ...], ...]:
+        values = self.get(key, [])
+        if not isinstance(values, list) or not all(_are_ids(ids, low=-1) for ids in values):
+            raise self.wrong(key, "a list of lists of token ids, like [[1], [2, 3]]")
+        return tuple(map(tuple, values))
 
     def table(self, key: str, default: Mapping[str, Any] | None = None) -> "Table":
         value = self.get(key, default)
@@ -115,3 +118,9 @@ class Table:
         if not values:
             raise self.error(f"there is no [[{key}]] table; add at least one.")
         return [Table(v, f"{self.where}: {key} {i}") for i, v in enumerate(values, 1)]
+
+
+def _are_ids(values: Any, low: int) -> bool:
+    return isinstance(values, list) and all(
+        type(v) is int and low <= v <= INT32_MAX for v in values
+    )

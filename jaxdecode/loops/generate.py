@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
-from jaxdecode.core.settings import check_penalties, check_sampling, is_literal, suggests_keywords
+from jaxdecode.core.settings import check_sampling, is_literal, suggests_keywords
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
 from jaxdecode.loops.carry import never_empty, while_loop
+from jaxdecode.loops.constraints import check_constraints
 from jaxdecode.loops.rows import check_eos_ids, check_prefill, each_row
 from jaxdecode.loops.step import Output, Rules, Sampler, step
 from jaxdecode.loops.stopping import Finish
@@ -68,6 +69,14 @@ def generate(
     repetition: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     presence: ArrayLike | None = None,
+    bias_ids: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    no_repeat_ngram: ArrayLike | None = 0,
+    bad_words: ArrayLike | None = None,
+    forced_tokens: ArrayLike | None = None,
+    banned_tokens: ArrayLike | None = None,
+    thinking_limit: ArrayLike | None = -1,
+    thinking_end: ArrayLike | None = None,
     processor: Processor | None = None,
     processor_state: Any = None,
     report: Reported = "filtered",
@@ -79,10 +88,10 @@ def generate(
 ) -> Generation:
     """Samples from a model until every row has finished, in one compiled loop.
 
-    Each step applies the penalties, `min_new_tokens` and the processor, in that order, and then
-    draws as `next_token` does. The model is not called after the last draw. Every array below is
-    traced, and may be one value for all rows. So a new value never recompiles, unless it is a
-    Python number that moves to or from off or greedy.
+    Each step applies the bias, the penalties, the bans, a forced token and the processor, in that
+    order, and then draws as `next_token` does. The model is not called after the last draw. Every
+    array below is traced, and may be one value for all rows. So a new value of the same shape never
+    recompiles, unless it is a Python number that moves to or from off or greedy.
 
     Args:
         key: One PRNG key, or one per row. Step n uses `fold_in(key, n)`. With a key per row, a
@@ -94,19 +103,32 @@ def generate(
         logits: float[B, V], from the prefill.
         max_new_tokens: The static length N of the output.
         eos_ids: An id, int[E] or int[B, E], padded with -1.
-        stop: int[B, S, L], each row's stop sequences, padded with -1. They match new tokens only.
+        stop: int[B, S, L], each row's stop sequences, ragged or padded with -1. They match new
+            tokens only.
         token_limits: int[B], a lower limit than N for some rows.
         min_new_tokens: int[B], the tokens that must come before an EOS, or before the end of a
             stop sequence. The token limit overrides it.
-        prompt_tokens: int[B, P], padded with -1, for the repetition penalty.
+        prompt_tokens: int[B, P], padded with -1, for `repetition`, `no_repeat_ngram` and
+            `bad_words`.
         repetition: As in `apply_penalties`.
         frequency: As in `apply_penalties`.
         presence: As in `apply_penalties`.
+        bias_ids: int[B, M], as in `apply_logit_bias`.
+        bias: float[B, M], or a scalar for all.
+        no_repeat_ngram: int[B], as in `apply_no_repeat_ngram`, over the prompt and the output.
+        bad_words: int[B, W, L], as in `apply_bad_words`, likewise.
+        forced_tokens: int[B, F]. New token i is `forced_tokens[i]` unless that is -1, whatever the
+            logits and the bans. Its filtered logprob is 0.
+        banned_tokens: int[B, F, M], ragged or padded with -1. New token i is none of
+            `banned_tokens[i]`.
+        thinking_limit: int[B]. If this many new tokens hold no `thinking_end`, the next is forced
+            to be it. -1 is off.
+        thinking_end: int[B], the id that ends a model's thinking.
         processor: `(own_state, logits[B, V], tokens[B, N], lengths[B]) -> (logits, own_state)`,
             called before each draw with the output so far.
         processor_state: The processor's first state.
-        report: As in `next_token`. `"filtered"` comes after the penalties, `min_new_tokens`, the
-            processor and the filters, and `"raw"` before them all.
+        report: As in `next_token`. `"filtered"` comes after the constraints, the processor and
+            the filters, and `"raw"` before them all.
         top_n: As in `next_token`.
         max_kept: As in `next_token`.
         pad_id: Fills `tokens` after a row has ended. A processor still sees -1.
@@ -114,8 +136,8 @@ def generate(
         **sampling: The settings of `sample`.
 
     Returns:
-        A `Generation`. A row with bad logits or bad traced parameters finishes with
-        `Finish.ERROR` and keeps the tokens that it had. The others go on.
+        A `Generation`. A row with bad logits, bad traced parameters or every token banned
+        finishes with `Finish.ERROR` and keeps the tokens that it had. The others go on.
 
     Example:
         A model that counts, with 3 as its EOS:
@@ -133,26 +155,36 @@ def generate(
     check = Checks("generate")
     logits = check_prefill(check, logits)
     size = check.static_int("max_new_tokens", max_new_tokens, low=1)
-    stop = np.zeros((0, 0), int) if stop is None else stop
-    prompt_tokens = () if prompt_tokens is None else prompt_tokens
     rules = Rules(
         never_empty(check_eos_ids(check, eos_ids)),
-        never_empty(check.ints("stop", stop, "... S L", low=-1)),
+        never_empty(check.sequences("stop", () if stop is None else stop, "... S L")),
         check.ints("token_limits", size if token_limits is None else token_limits, low=0),
         None
         if is_literal(min_new_tokens, 0)
         else check.ints("min_new_tokens", min_new_tokens, low=0),
     )
-    given = {"repetition": repetition, "frequency": frequency, "presence": presence}
-    penalties = check_penalties(check, **given)
-    widens = processor is not None and any(value is not None for value in given.values())
+    constraints = check_constraints(
+        check,
+        prompt_tokens=prompt_tokens,
+        repetition=repetition,
+        frequency=frequency,
+        presence=presence,
+        bias_ids=bias_ids,
+        bias=bias,
+        no_repeat_ngram=no_repeat_ngram,
+        bad_words=bad_words,
+        forced_tokens=forced_tokens,
+        banned_tokens=banned_tokens,
+        thinking_limit=thinking_limit,
+        thinking_end=thinking_end,
+    )
     sampler = Sampler(
         check_sampling(check, logits.shape[-1], sampling),
-        penalties if widens or jax.tree.leaves(penalties) else None,
-        never_empty(check.ints("prompt_tokens", prompt_tokens, "... P")),
+        constraints,
         None if processor is None else Callback.of(check, "processor", processor),
         check_report(check, logits.shape[-1], report, top_n, max_kept),
         check.choice("implementation", implementation, IMPLEMENTATIONS),
+        processor is not None and any(x is not None for x in (repetition, frequency, presence)),
     )
     loop = _Loop(
         check.keys("key", key),

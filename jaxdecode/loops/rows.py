@@ -38,20 +38,3 @@ def check_eos_ids(check: Checks, eos_ids: ArrayLike) -> jax.Array:
     last_id = check.sizes.get("V", np.inf) - 1
     ids = [eos_ids] if jnp.isscalar(eos_ids) else eos_ids
     return check.ints("eos_ids", ids, "... E", low=-1, high=last_id)
-
-
-def ban_eos(logits: jax.Array, eos_ids: jax.Array, too_short: jax.Array) -> jax.Array:
-    """Bans `eos_ids[rows, E]` in the rows that are `too_short`, by writing those entries alone."""
-    if not eos_ids.size:
-        return logits
-    ids = jnp.where(too_short[:, None], eos_ids, -1)
-    # The two indices must be sharded alike.
-    rows = jnp.zeros_like(ids) + jnp.arange(len(logits), dtype=jnp.int32)[:, None]
-    sharding = jax.typeof(logits).sharding
-    # Adding, where setting would do, keeps a NaN or +inf visible.
-    return logits.at[rows, ids].add(
-        -jnp.inf,
-        mode="drop",
-        wrap_negative_indices=False,
-        out_sharding=sharding if sharding.mesh.explicit_axes else None,
-    )

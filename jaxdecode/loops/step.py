@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.settings import as_keywords
 from jaxdecode.loops.callbacks import Callback, call_for_logits
 from jaxdecode.loops.carry import sharded_like
-from jaxdecode.loops.rows import ban_eos, each_row
+from jaxdecode.loops.constraints import Constraints
+from jaxdecode.loops.rows import each_row
 from jaxdecode.loops.stopping import Finish, finish_reason
+from jaxdecode.ops.logprobs import logprobs
 from jaxdecode.ops.next_token import NextToken, draw, draw_edited
-from jaxdecode.ops.penalties import apply_penalties, needed_edits
 from jaxdecode.ops.sample import row_keys
-from pallas_kernels.portable.edits import Edits, Penalties
+from pallas_kernels.portable.ranking import select
 from pallas_kernels.portable.settings import Settings
 from pallas_kernels.portable.step import Report
 
@@ -25,11 +25,12 @@ class Sampler:
     """How each row's token is drawn."""
 
     settings: Settings
-    penalties: Penalties | None  # Even if all are off, they widen a processor's logits to float32.
-    prompt_tokens: jax.Array
+    constraints: Constraints
     processor: Callback | None
     report: Report = dataclasses.field(metadata={"static": True})
     implementation: Any = dataclasses.field(metadata={"static": True})
+    # Whether a processor gets float32. It does if a penalty was given, even one that is off.
+    widens: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class Rules(NamedTuple):
@@ -68,36 +69,55 @@ def step(
         running = output.finish == Finish.RUNNING.value
         temperature = jnp.where(running, settings.temperature, 0.0)
         settings = dataclasses.replace(settings, temperature=temperature)
-    too_short = None
-    if rules.min_new_tokens is not None and rules.eos_ids.size:
-        too_short = output.lengths < rules.min_new_tokens
 
-    keys, how = row_keys(key, logits.shape[:1]), {"implementation": sampler.implementation}
+    constraints, report = sampler.constraints, sampler.report
+    edits = constraints.edits(output.tokens, output.lengths, rules.eos_ids, rules.min_new_tokens)
+    forced = constraints.forced(output.tokens, output.lengths)
+    keys = row_keys(key, logits.shape[:1])
+    how: Any = {"implementation": sampler.implementation}
     if sampler.processor is None:
-        penalties = sampler.penalties or Penalties()
-        edits = Edits(prompt_tokens=sampler.prompt_tokens, output_tokens=output.tokens)
-        if too_short is not None:
-            banned = jnp.where(too_short[:, None], rules.eos_ids, -1)
-            edits = dataclasses.replace(edits, bias_ids=banned, bias=jnp.float32([-jnp.inf]))
-        edits = needed_edits(edits, penalties)
-        drawn = draw(keys, logits, settings, edits, penalties, sampler.report, **how)
+        drawn = draw(keys, logits, settings, edits, constraints.penalties, report, **how)
+        if forced is not None:
+            raw = logprobs(logits, forced, **how) if report.of == "raw" else None
+            size = jnp.full_like(forced, logits.shape[1])
+            drawn = each_row(_override, drawn, forced, size, raw)
     else:  # It must see the edited logits, so they are stored.
-        edited = logits
-        if sampler.penalties is not None:
-            history = sampler.prompt_tokens, output.tokens
-            edited = apply_penalties(edited, *history, **as_keywords(sampler.penalties))
-        if too_short is not None:
-            edited = ban_eos(edited, rules.eos_ids, too_short)
+        edited = constraints.apply(logits, edits, forced)
+        edited = edited.astype(jnp.float32) if sampler.widens else edited
         arguments = processor_state, edited, output.tokens, output.lengths
         edited, processor_state = call_for_logits(
             "generate", "processor", sampler.processor, logits.shape, *arguments
         )
-        drawn = draw_edited(keys, logits, edited, settings, sampler.report, **how)
+        drawn = draw_edited(keys, logits, edited, settings, report, **how)
 
     if keep_sharding:
         token = sharded_like(drawn.token, jax.typeof(output.lengths))
         drawn = dataclasses.replace(drawn, token=token)
     return each_row(_append, output, rules, drawn.token), drawn, processor_state
+
+
+def _override(
+    drawn: NextToken, forced: jax.Array, size: jax.Array, raw_logprob: jax.Array | None
+) -> NextToken:
+    """One row's draw, as it would have been from a row in which only `forced` was allowed."""
+    known = forced < size
+    token = jnp.where(known, forced, -1)
+
+    def alone(like: jax.Array | None, first: Any, rest: float) -> jax.Array | None:
+        return None if like is None else jnp.full_like(like, rest).at[0].set(first)
+
+    certain = NextToken(
+        token,
+        None if drawn.logprob is None else jnp.float32(0),
+        alone(drawn.top_tokens, token, -1),
+        alone(drawn.top_logprobs, 0.0, -jnp.inf),
+        alone(drawn.kept, token, -1),
+        None if drawn.kept_count is None else jnp.int32(known),
+    )
+    if raw_logprob is not None:
+        top: Any = {"top_tokens": drawn.top_tokens, "top_logprobs": drawn.top_logprobs}
+        certain = dataclasses.replace(certain, logprob=raw_logprob, **top)
+    return select(forced >= 0, certain, drawn)
 
 
 def _append(row: Output, rules: Rules, token: jax.Array) -> Output:

@@ -1,4 +1,4 @@
-"""Biases, penalties and bitmasks in XLA: one pass over a row, then writes at the ids they touch."""
+"""Biases, penalties and bans in XLA: one pass over a row, then writes at the ids they touch."""
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +14,25 @@ _WORD = 32  # Bits.
 def edit(
     logits: jax.Array, edits: Edits, penalties: Penalties, vocabulary: Vocabulary = WHOLE
 ) -> jax.Array:
-    """The edited `logits[rows, V]`: float32, unless there is only a bitmask."""
-    size, offset = logits.shape[1] * vocabulary.shards, vocabulary.offset(logits.shape[1])
+    """The edited `logits[rows, V]`: float32, unless there are only bans."""
+    offset = vocabulary.offset(logits.shape[1])
 
     def one_row(x: jax.Array, edits: Edits, penalties: Penalties) -> jax.Array:
-        # The bans go first, to share the one pass. A later edit must not undo them.
+        # The bitmask goes first, to share the one pass. A later edit must not undo it.
         bias_ids = edits.bias_ids
         if edits.bitmask is not None:
-            allowed = lax.dynamic_slice_in_dim(_unpack(edits.bitmask, size), offset, len(x))
-            x = jnp.where(allowed, x, -jnp.inf)
+            x = jnp.where(_unpack(edits.bitmask, len(x), vocabulary), x, -jnp.inf)
             if bias_ids is not None:
                 bias_ids = jnp.where(_is_set(edits.bitmask, bias_ids), bias_ids, -1)
         if jax.tree.leaves(penalties):
             x = jnp.where(in_range(penalties), x.astype(jnp.float32), jnp.nan)
         if bias_ids is not None and edits.bias is not None:
             x = _add_bias(x.astype(jnp.float32), _local(bias_ids, offset), edits.bias)
-        return _penalise(x, edits, penalties, offset) if edits.histories else x
+        if edits.histories:
+            x = _penalise(x, edits, penalties, offset)
+        if edits.banned_ids is not None:
+            x = _add_at(x, _local(edits.banned_ids, offset), -jnp.inf)
+        return x
 
     each_row = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (edits, penalties)
@@ -52,10 +55,14 @@ def by_word(row: jax.Array, padding: float) -> jax.Array:
     return jnp.pad(row, (0, -len(row) % _WORD), constant_values=padding).reshape(-1, _WORD)
 
 
-def _unpack(bitmask: jax.Array, size: int) -> jax.Array:
-    """One row's bitmask as `size` booleans. The ids past its last word are False."""
-    words = jnp.pad(bitmask, (0, max(-(-size // _WORD) - len(bitmask), 0)))
-    return bits(words).reshape(-1)[:size]
+def _unpack(bitmask: jax.Array, width: int, vocabulary: Vocabulary) -> jax.Array:
+    """One row's bitmask at this shard's `width` ids. Those past its last word are False."""
+    offset = vocabulary.offset(width)
+    count = -(-width // _WORD) + (vocabulary.shards > 1)  # A shard may start inside a word.
+    needed = width * (vocabulary.shards - 1) // _WORD + count
+    words = jnp.pad(bitmask, (0, max(needed - len(bitmask), 0)))
+    words = lax.dynamic_slice_in_dim(words, offset // _WORD, count)
+    return lax.dynamic_slice_in_dim(bits(words).reshape(-1), offset % _WORD, width)
 
 
 def _is_set(bitmask: jax.Array, ids: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The edits to a row's logits before a draw: biases, then penalties, then a bitmask of bans."""
+"""The edits to a row's logits before a draw: biases, then penalties, then bans."""
 
 import dataclasses
 
@@ -45,6 +45,7 @@ class Edits:
     bias: jax.Array | None = None  # One for each id, or one for all.
     prompt_tokens: jax.Array | None = None
     output_tokens: jax.Array | None = None
+    banned_ids: jax.Array | None = None  # -inf is added, so a NaN stays in sight.
 
     @property
     def histories(self) -> list[jax.Array]:
@@ -53,4 +54,4 @@ class Edits:
     @property
     def id_lists(self) -> list[jax.Array]:
         """The lists of the ids whose logits may get new values."""
-        return self.histories + ([] if self.bias_ids is None else [self.bias_ids])
+        return self.histories + [ids for ids in (self.banned_ids, self.bias_ids) if ids is not None]

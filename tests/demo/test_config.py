@@ -37,6 +37,10 @@ class ConfigTest(DemoTestCase):
         self.assertEqual(parsed, self.parse(CLEAN.encode()))
         self.assertEqual(parsed.requests[0].prompt, "two\nlines é")
 
+    def test_a_bias_may_ban(self):
+        parsed = self.parse(CLEAN.encode() + b'bias = { 5 = 2, "7" = -inf }')
+        self.assertEqual(parsed.requests[0].constraints.bias, ((5, 2), (7, float("-inf"))))
+
     def test_paths_are_relative_to_the_config(self):
         (self.folder / "local").mkdir()
         (self.folder / "a.png").touch()
@@ -46,7 +50,13 @@ class ConfigTest(DemoTestCase):
 
     @parameterized.parameters(
         ({"temprature": 1}, "unknown key 'temprature'. Did you mean 'temperature'?"),
-        ({"zzz": 1}, "The keys are chat, "),
+        ({"zzz": 1}, "The keys are bad_words, "),
+        ({"bias": [1]}, "bias must be a table"),
+        ({"bias": {"cat": 1}}, "'cat' is no token id"),
+        ({"bias": {5: "a"}}, "5 must be a finite number"),
+        ({"bad_words": [1, 2]}, "bad_words must be a list of lists of token ids"),
+        ({"forced_tokens": [-2]}, "forced_tokens must be a list of token ids"),
+        ({"thinking_limit": 5}, "thinking_limit needs thinking_end"),
         ({"temperature": "hot"}, 'temperature must be a finite number; got "hot"'),
         ({"temperature": -1}, "temperature must be at least 0"),
         ({"temperature": True}, "temperature must be a finite number; got true"),

@@ -52,6 +52,29 @@ class SampledTest(DemoTestCase):
         outcome = self.generate(requests, "--implementation", IMPLEMENTATIONS[1], **BUDGET)
         self.assertEqual(outcome.tokens, [expected("abc", 2), expected("d", 2)])
 
+    def test_constraints_reach_the_batcher_and_the_search(self):
+        self.checkpoint(eos_token_id=EOS)
+        first, second = expected("abc", 2)
+        cases = [
+            ({"bias": {7: 99.0}, "no_repeat_ngram": 1, "forced_tokens": [-1, 9, 8]}, [7, 9, 8]),
+            ({"bias": {EOS: 99, 5: 60}, "min_new_tokens": 1}, [5, EOS]),
+            ({"bias": {5: 60}, "thinking_limit": 1, "thinking_end": 6}, [5, 6, 5]),
+            (
+                {"bias": {5: 90, 6: 60, 7: 30}, "bad_words": [[6, 5]], "banned_tokens": [[5], [6]]},
+                [6, 7, 5],
+            ),
+        ]
+        requests = [greedy("abc", 3, **keys) for keys, _ in cases]
+        requests += [beam("abc", 1, 3, **cases[-1][0]), greedy("abc", 2)]
+        wanted = [*(tokens for _, tokens in cases), cases[-1][1], [first, second]]
+        self.assertEqual(self.generate(requests, **BUDGET).tokens, wanted)
+
+    def test_a_constraint_outside_the_vocabulary_refuses_its_request(self):
+        self.checkpoint()
+        outcome = main("run", self.config([beam("a", forced_tokens=[999])]), "--json")
+        self.assertNotEqual(outcome.status, 0)
+        self.assertIn("token id 999 in forced_tokens is outside", outcome.stdout + outcome.stderr)
+
     def test_every_setting_reaches_the_sampler(self):
         self.checkpoint()
         filters = [{"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.3}, {"min_p": 0.5}, {}]

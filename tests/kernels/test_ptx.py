@@ -10,7 +10,12 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode.bench import compiled
+from jaxdecode.ops.next_token import draw
+from jaxdecode.ops.sample import row_keys
 from jaxdecode.xla import summary
+from pallas_kernels.portable.edits import Edits, Penalties
+from pallas_kernels.portable.settings import Settings
+from pallas_kernels.portable.step import Report
 from tests.ptx.launch import compile_kernel, emulated
 from tests.ptx.memory import Fault
 from tests.step_cases import BIAS, EVERY_EDIT, random_case
@@ -227,6 +232,21 @@ class KernelsTest(parameterized.TestCase):
             self.assert_agrees(
                 jaxdecode.next_token, keys, logits, **edits, **settings, **asked, tolerance=2e-5
             )
+
+    @cases([(1000, BF16, True)], [(129, F32, False), (151936, BF16, True)])
+    def test_a_loops_list_of_bans(self, width, dtype, with_others):
+        names = (*BIAS, "prompt_tokens", "output_tokens") if with_others else ()
+        _, logits, lists, _ = random_case(0, 9, width, dtype, names, (9000, 50))
+        banned = random_case(0, 9, width, dtype, ["prompt_tokens"], (20, 0))[2]["prompt_tokens"]
+        logits[4, banned[4].clip(0, width - 1)] = np.nan  # A ban must not hide it.
+        edits = Edits(**lists, banned_ids=banned)
+        penalties = Penalties(*jnp.float32([1.5, 0.25, 1])) if with_others else Penalties()
+        keys, greedy = row_keys(jax.random.key(0), (9,)), Settings(greedy=True)
+
+        def best(**how):
+            return draw(keys, jnp.asarray(logits), greedy, edits, penalties, Report(), **how)
+
+        self.assert_agrees(best)
 
 
 class EmulatorTest(parameterized.TestCase):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from jaxdecode.bench.case import Case, Setup
-from jaxdecode.bench.suites import growth, packing, sample, sampling, selection, step
+from jaxdecode.bench.suites import constraints, growth, packing, sample, sampling, selection, step
 
 SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "sample": sample.sample,
@@ -16,6 +16,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "top_k": selection.top_k,
     "beam_top_k": selection.beam_top_k,
     "beam_step": selection.beam_step,
+    "constraints": constraints.constraints,
     "min_p_filter": selection.min_p_filter,
     "rebuild_padding": packing.rebuild_padding,
     "split_fuse": packing.split_fuse,

@@ -16,6 +16,7 @@ from jaxdecode.bench.suites.sampling import penalize, token_ids
 _FACTOR = 10
 _SMALL_K = 25  # Ten times this is still drawn by a race.
 _SMALL_HISTORY = 2000
+_SMALL_WORDS, _WORD_LEN = 1000, 4
 _SMALL_PROMPT = 100_000
 _ITEM_LEN, _PLACEHOLDER = 64, 1
 
@@ -23,7 +24,7 @@ _ITEM_LEN, _PLACEHOLDER = 64, 1
 def growth(setup: Setup) -> Iterator[Case]:
     dtype, limit = setup.dtypes[0], setup.target(cpu=NOISE * _FACTOR, gpu=NOISE * _FACTOR)
     base = {"batch": -(-max(setup.batches) // _FACTOR), "vocab": setup.vocab, "k": _SMALL_K}
-    base |= {"history": _SMALL_HISTORY, "prompt": _SMALL_PROMPT}
+    base |= {"history": _SMALL_HISTORY, "prompt": _SMALL_PROMPT, "words": _SMALL_WORDS}
 
     def case(op: str, size: str, fn: Callable[..., Any], make: Callable[..., Any]) -> Case:
         """`fn` and `make` both take the sizes first."""
@@ -54,6 +55,13 @@ def growth(setup: Setup) -> Iterator[Case]:
         history = token_ids(sizes["batch"], sizes["history"] // 2, sizes["vocab"])
         return *logits(sizes), history, history
 
+    def ban_args(sizes: dict[str, int]) -> tuple[Any, ...]:
+        history = token_ids(sizes["batch"], sizes["history"], sizes["vocab"])
+        return *logits(sizes), history, token_ids(sizes["words"], _WORD_LEN, sizes["vocab"])
+
+    def ban_ngrams(_: Any, x: jax.Array, history: jax.Array, words: jax.Array) -> jax.Array:
+        return jaxdecode.apply_no_repeat_ngram(x, history, 3)
+
     def top_k(sizes: dict[str, int], x: jax.Array) -> Any:
         return jaxdecode.top_k(x, min(sizes["k"], x.shape[-1]), implementation=setup.implementation)
 
@@ -61,6 +69,9 @@ def growth(setup: Setup) -> Iterator[Case]:
         yield case("sample", size, lambda _, *a: sampler(setup.implementation)(*a), sample_args)
         yield case("top_k", size, top_k, logits)
     yield case("apply_penalties", "history", lambda _, *args: penalize(*args), penalty_args)
+    yield case("apply_no_repeat_ngram", "history", ban_ngrams, ban_args)
+    for size in ("history", "words"):
+        yield case("apply_bad_words", size, lambda _, *a: jaxdecode.apply_bad_words(*a), ban_args)
     yield case("locate_items, split_fuse", "prompt", _chunk_prompts, _prompts)
 
 

@@ -94,14 +94,15 @@ def penalties(setup: Setup) -> Iterator[Case]:
     yield case("apply_token_mask", "", jaxdecode.apply_token_mask, bitmask)
 
 
+def free_model(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # One write in place stops the compiler from moving work on the logits out of the loop.
+    logits = logits.at[:, 0].set((tokens % 2).astype(logits.dtype))
+    return logits, logits
+
+
 def generate(setup: Setup) -> Iterator[Case]:
     """The loop's own cost, and that of its logprobs, over the draws that it makes."""
     batch, dtype = setup.one_batch, setup.dtypes[0]
-
-    def free_model(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-        # One write in place stops the compiler from moving work on the logits out of the loop.
-        logits = logits.at[:, 0].set((tokens % 2).astype(logits.dtype))
-        return logits, logits
 
     def run(key: jax.Array, logits: jax.Array, params: dict[str, Any]) -> Any:
         options = {"max_new_tokens": _GENERATED, "eos_ids": [0], **params}

@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxdecode.core.checks import Checks
 from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.settings import suggests_keywords
+from jaxdecode.loops.batcher.limits import Limits
 from jaxdecode.loops.batcher.request import (
     ItemEncoder,
-    Limits,
     Request,
     idle_row,
     pad_like,
@@ -73,6 +73,7 @@ class _Job:
     request_id: int
     row: Slots
     prompt_left: int
+    constrained: bool
     payloads: dict[int, Any]  # Of the items that have not run, by index.
     encoded: dict[int, jax.Array] = dataclasses.field(default_factory=dict)
 
@@ -97,6 +98,10 @@ class Batcher:
         encoder: Needed for requests with items, such as images.
         max_stops: The most EOS ids, and the most stop sequences, in a request.
         max_stop_len: The most tokens in a stop sequence.
+        max_biases: The most entries in a request's `bias`.
+        max_bad_words: The most `bad_words` in a request.
+        max_bad_word_len: The most tokens in one of those.
+        max_banned_tokens: The most ids in a request's `banned_tokens`, over all its steps.
         min_p_first: As for `sample`, for every request.
         top_p_first: Likewise.
         decode_shape: Whether steps without a prefill run `max_slots` rows instead of
@@ -138,6 +143,10 @@ class Batcher:
         encoder: ItemEncoder | None = None,
         max_stops: int = 8,
         max_stop_len: int = 16,
+        max_biases: int = 300,
+        max_bad_words: int = 256,
+        max_bad_word_len: int = 16,
+        max_banned_tokens: int = 256,
         min_p_first: bool = False,
         top_p_first: bool = False,
         decode_shape: bool = True,
@@ -164,6 +173,10 @@ class Batcher:
             max_items=max_items,
             max_stops=check.static_int("max_stops", max_stops),
             max_stop_len=check.static_int("max_stop_len", max_stop_len),
+            max_biases=check.static_int("max_biases", max_biases),
+            max_bad_words=check.static_int("max_bad_words", max_bad_words),
+            max_bad_word_len=check.static_int("max_bad_word_len", max_bad_word_len),
+            max_banned_tokens=check.static_int("max_banned_tokens", max_banned_tokens),
             placeholder_id=placeholder_id,
         )
         self._config = StepConfig(
@@ -207,7 +220,8 @@ class Batcher:
         request_id = self._next_id
         row = request_row(request, request_id, self._limits, self._idle)
         payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
-        self._queue[request_id] = _Job(request_id, row, int(row.prompt_len), payloads)
+        constrained = row.constraints is not self._idle.constraints or bool(row.min_new_tokens)
+        self._queue[request_id] = _Job(request_id, row, int(row.prompt_len), constrained, payloads)
         self._next_id += 1
         return request_id
 
@@ -240,6 +254,7 @@ class Batcher:
             self._slots,
             None if decode_only else item_rows,
             decode_only,
+            any(job.constrained for job in self._running.values()),
         )
 
         seq_lens, samples, tokens, finishes = (x.tolist() for x in jax.device_get(output))

@@ -1,8 +1,8 @@
 """A request to the batching loop, and the checks that turn it into a slot's row."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_keywords
+from jaxdecode.loops.batcher.constraints import no_constraints, request_constraints
+from jaxdecode.loops.batcher.limits import Limits
 from jaxdecode.loops.batcher.slots import Slots
 from jaxdecode.ops.split_fuse import locate_items
 from pallas_kernels.portable.edits import Penalties
@@ -32,7 +34,10 @@ class Request:
         seed: A PRNG key, or an int that stands for `jax.random.key(seed)`. The default is the
             request's id. Token `n` is drawn with `fold_in(key, n)`, as in `generate`.
         eos_ids: An id, or several, that end the request.
-        stop: Sequences of ids that end the request.
+        stop: Sequences of ids that end the request, ragged or padded with -1.
+        bias: What to add to the logits, by token id. -inf bans a token.
+        min_new_tokens: As for one row of `generate`, like `no_repeat_ngram`, `bad_words`,
+            `forced_tokens`, `banned_tokens`, `thinking_limit` and `thinking_end`.
 
     Example:
         >>> import jaxdecode
@@ -55,6 +60,14 @@ class Request:
     seed: int | jax.Array | None = None
     eos_ids: ArrayLike = ()
     stop: Sequence[ArrayLike] = ()
+    bias: Mapping[int, float] | None = None
+    min_new_tokens: int = 0
+    no_repeat_ngram: int = 0
+    bad_words: Sequence[ArrayLike] = ()
+    forced_tokens: ArrayLike = ()
+    banned_tokens: Sequence[ArrayLike] = ()
+    thinking_limit: int = -1
+    thinking_end: int | None = None
 
 
 Request.__init__ = suggests_keywords(Request.__init__)  # type: ignore[method-assign]
@@ -91,18 +104,6 @@ class ItemEncoder:
     item_budget: int | None = None
 
 
-class Limits(NamedTuple):
-    """What a batcher has room for."""
-
-    max_len: int
-    token_budget: int
-    vocab_size: int
-    max_items: int
-    max_stops: int
-    max_stop_len: int
-    placeholder_id: int  # -1 without an encoder.
-
-
 def idle_row(limits: Limits, order: Settings) -> Slots:
     """The row of a slot with no request, which also gives every field's full shape.
 
@@ -117,6 +118,8 @@ def idle_row(limits: Limits, order: Settings) -> Slots:
         item_starts=no_items,
         item_lens=no_items,
         **_settings(check, Request((), 1), order, default_seed=0),
+        constraints=no_constraints(limits),
+        min_new_tokens=zero,
         eos_ids=np.full(limits.max_stops, -1, np.int32),
         stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
         limit=zero,
@@ -133,10 +136,10 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
     check = Checks("Batcher.submit")
     if not isinstance(request, Request):
         raise check.type_error("request", type(request).__name__, "a jaxdecode.Request")
-    for name, value in (("items", request.items), ("stop", request.stop)):
-        if not isinstance(value, Sized):
-            raise check.type_error(name, type(value).__name__, "a sequence, which may be empty")
-    prompt = _ids(check, "prompt", request.prompt, limits)
+    if not isinstance(request.items, Sized):
+        got = type(request.items).__name__
+        raise check.type_error("items", got, "a sequence, which may be empty")
+    prompt = limits.ids(check, "prompt", request.prompt)
     if not prompt.size:
         raise check.error("prompt", "an empty one", "at least one token long")
     limit = check.static_int("max_new_tokens", request.max_new_tokens, low=1)
@@ -144,8 +147,8 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
         got, need = f"{prompt.size} + {limit} tokens", f"at most max_len = {limits.max_len}"
         raise check.error("the prompt plus max_new_tokens", got, need)
     eos_ids = [request.eos_ids] if jnp.isscalar(request.eos_ids) else request.eos_ids
-    eos_ids = _ids(check, "eos_ids", eos_ids, limits)
-    _check_room(check, "eos_ids", eos_ids.size, "max_stops", limits.max_stops)
+    eos_ids = limits.ids(check, "eos_ids", eos_ids)
+    limits.check_room(check, "eos_ids", eos_ids.size, "max_stops")
     item_starts, item_lens = _items(check, request.items, prompt, limits, idle)
     return idle._replace(
         prompt=prompt,
@@ -153,8 +156,10 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
         item_starts=item_starts,
         item_lens=item_lens,
         **_settings(check, request, idle.sampling, default_seed=request_id & _MAX_SEED),
+        constraints=request_constraints(request, limits, idle.constraints),
+        min_new_tokens=np.int32(check.static_int("min_new_tokens", request.min_new_tokens)),
         eos_ids=eos_ids,
-        stop=_stops(check, request.stop, limits),
+        stop=limits.table(check, "stop", request.stop, "max_stops", "max_stop_len"),
         limit=np.int32(limit),
     )
 
@@ -164,20 +169,6 @@ def pad_like(value: np.ndarray, padding: np.ndarray) -> np.ndarray:
     padded = padding.copy()
     padded[tuple(map(slice, value.shape))] = value
     return padded
-
-
-def _ids(check: Checks, name: str, value: ArrayLike, limits: Limits) -> np.ndarray:
-    ids = jax.device_get(Checks(check.op).ints(name, value, "L"))
-    known = (ids >= 0) & ((ids < limits.vocab_size) | (ids == limits.placeholder_id))
-    if not known.all():
-        need = f"ids from 0 to vocab_size - 1 = {limits.vocab_size - 1}"
-        raise check.error(name, str(ids[~known][0]), need)
-    return ids
-
-
-def _check_room(check: Checks, name: str, size: int, option: str, room: int) -> None:
-    if size > room:
-        raise check.error(name, f"a length of {size}", f"no longer than {option} = {room}")
 
 
 def _settings(
@@ -208,30 +199,20 @@ def _key_data(check: Checks, seed: Any) -> jax.Array:
     return jax.random.key_data(key)
 
 
-def _stops(check: Checks, stops: Sequence[ArrayLike], limits: Limits) -> np.ndarray:
-    _check_room(check, "stop", len(stops), "max_stops", limits.max_stops)
-    table = np.full((len(stops), limits.max_stop_len), -1, np.int32)
-    for index, stop in enumerate(stops):
-        ids = _ids(check, f"stop[{index}]", stop, limits)
-        _check_room(check, f"stop[{index}]", ids.size, "max_stop_len", limits.max_stop_len)
-        table[index, : ids.size] = ids
-    return table
-
-
 def _items(
     check: Checks, items: Sequence[tuple[int, Any]], prompt: np.ndarray, limits: Limits, idle: Slots
 ) -> tuple[np.ndarray, np.ndarray]:
     """The starts and lengths of a request's items."""
     if len(items) and limits.placeholder_id < 0:
         raise check.error("items", f"{len(items)}", "empty, since the batcher has no encoder")
-    _check_room(check, "items", len(items), "the encoder's max_items", limits.max_items)
+    limits.check_room(check, "items", len(items), "max_items")
     lens = idle.item_lens.copy()
     for index, item in enumerate(items):
         name = f"items[{index}]"
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise check.type_error(name, type(item).__name__, "a (length, payload) pair")
         lens[index] = check.static_int(f"the length of {name}", item[0], low=1)
-        _check_room(check, name, lens[index], "token_budget", limits.token_budget)
+        limits.check_room(check, name, lens[index], "token_budget")
 
     found, wanted = np.count_nonzero(prompt == limits.placeholder_id), lens.sum()
     name = f"the placeholders (id {limits.placeholder_id}) in the prompt"

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.checks import Checks
 from jaxdecode.core.implementation import Implementation
+from jaxdecode.loops.constraints import Constraints
 from jaxdecode.loops.step import Output, Rules, Sampler, step
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.padding import rebuild_padding
@@ -77,6 +78,8 @@ class Slots(NamedTuple):
     key_data: Any
     sampling: Settings  # Its flags are static, and the same for every slot.
     penalties: Penalties
+    constraints: Constraints  # The others, which most requests do without.
+    min_new_tokens: Any
     eos_ids: Any
     stop: Any
     limit: Any
@@ -119,7 +122,9 @@ def plan_step(config: StepConfig, slots: Slots) -> StepPlan:
 
 
 @functools.partial(
-    jax.jit, static_argnames=("config", "decode_only"), donate_argnames=("cache", "slots")
+    jax.jit,
+    static_argnames=("config", "decode_only", "constrained"),
+    donate_argnames=("cache", "slots"),
 )
 def run_step(
     config: StepConfig,
@@ -128,8 +133,12 @@ def run_step(
     slots: Slots,
     item_rows: jax.Array | None,
     decode_only: bool,
+    constrained: bool,
 ) -> tuple[Any, Slots, StepOutput]:
-    """Schedules, runs the model, samples and updates the slots."""
+    """Schedules, runs the model, samples and updates the slots.
+
+    Unless `constrained`, it reads neither `slots.constraints` nor `slots.min_new_tokens`.
+    """
     plan = plan_step(config, slots)
     batch = _pack(config, slots, plan, item_rows, decode_only)
     check = Checks("Batcher")
@@ -141,7 +150,7 @@ def run_step(
         hidden = rebuild_padding(hidden, plan.seq_lens, implementation=config.implementation)
     logits = check.logits("the logits from head_fn", config.head_fn(params, hidden), "S V")
 
-    output, tokens = _draw(config, slots, plan.samples, logits)
+    output, tokens = _draw(config, slots, plan.samples, logits, constrained)
     slots = _advance(slots, plan, output)
     return cache, slots, StepOutput(plan.seq_lens, plan.samples, tokens, output.finish)
 
@@ -179,19 +188,24 @@ def _pack(
 
 
 def _draw(
-    config: StepConfig, slots: Slots, samples: jax.Array, logits: jax.Array
+    config: StepConfig, slots: Slots, samples: jax.Array, logits: jax.Array, constrained: bool
 ) -> tuple[Output, jax.Array]:
     keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key_data), slots.output_len)
     # A slot that does not sample sits the step out, as a finished row does.
     finish = jnp.where(samples, jnp.int32(Finish.RUNNING.value), Finish.LENGTH.value)
+    constraints = dataclasses.replace(
+        slots.constraints if constrained else Constraints(),
+        penalties=slots.penalties,
+        prompt_tokens=slots.prompt,
+    )
     output, drawn, _ = step(
         keys,
         logits,
         Output(slots.output, slots.output_len, finish),
-        Sampler(
-            slots.sampling, slots.penalties, slots.prompt, None, Report(), config.implementation
+        Sampler(slots.sampling, constraints, None, Report(), config.implementation),
+        Rules(
+            slots.eos_ids, slots.stop, slots.limit, slots.min_new_tokens if constrained else None
         ),
-        Rules(slots.eos_ids, slots.stop, slots.limit),
         keep_sharding=True,  # The slots are whole on every device, however the head splits rows.
     )
     return output, drawn.token

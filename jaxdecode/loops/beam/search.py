@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
+from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.beam.reorder import ByAxes, ByFunction, check_axes, repeat_rows
 from jaxdecode.loops.beam.step import (
     BeamResult,
@@ -20,9 +21,11 @@ from jaxdecode.loops.beam.step import (
 )
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
 from jaxdecode.loops.carry import never_empty, while_loop
-from jaxdecode.loops.rows import ban_eos, check_prefill
+from jaxdecode.loops.constraints import Constraints, check_constraints
+from jaxdecode.loops.rows import check_prefill
 
 
+@suggests_keywords
 def beam_search(
     step_fn: StepFn,
     state: Any,
@@ -34,6 +37,18 @@ def beam_search(
     length_penalty: ArrayLike = 1.0,
     early_stopping: EarlyStopping = False,
     min_new_tokens: ArrayLike = 0,
+    prompt_tokens: ArrayLike | None = None,
+    repetition: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    presence: ArrayLike | None = None,
+    bias_ids: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    no_repeat_ngram: ArrayLike | None = 0,
+    bad_words: ArrayLike | None = None,
+    forced_tokens: ArrayLike | None = None,
+    banned_tokens: ArrayLike | None = None,
+    thinking_limit: ArrayLike | None = -1,
+    thinking_end: ArrayLike | None = None,
     processor: Processor | None = None,
     processor_state: Any = None,
     state_axes: Any = 0,
@@ -44,7 +59,8 @@ def beam_search(
     """Finds the beams that transformers would, in one compiled loop.
 
     Requests finish independently. The model sees `B * K` rows, where row `b * K + k` is beam k of
-    request b, and is not called after the last step.
+    request b, and is not called after the last step. The constraints act on each beam's logprobs,
+    which are not renormalised. A beam whose every token is banned is dropped.
 
     Args:
         step_fn: `(state, tokens[B * K]) -> (logits[B * K, V], state)`. A row with no live beam is
@@ -62,8 +78,21 @@ def beam_search(
             its best live beam, scored at its present length, does not beat the worst of them.
             `"never"`: the same, but scored at length N if the penalty is positive.
         min_new_tokens: Per request, the tokens that must come before an EOS.
+        prompt_tokens: As in `generate`.
+        repetition: As in `generate`.
+        frequency: As in `generate`.
+        presence: As in `generate`.
+        bias_ids: As in `generate`.
+        bias: As in `generate`.
+        no_repeat_ngram: As in `generate`.
+        bad_words: As in `generate`.
+        forced_tokens: As in `generate`.
+        banned_tokens: As in `generate`.
+        thinking_limit: As in `generate`.
+        thinking_end: As in `generate`.
         processor: `(own_state, logprobs[B * K, V], tokens[B * K, N], lengths[B * K]) ->
-            (logprobs, own_state)`, called before each step. Its result is not renormalised.
+            (logprobs, own_state)`, called before each step, after the constraints. Its result is
+            not renormalised.
         processor_state: The processor's first state, with B rows. It follows the beams as `state`
             does.
         state_axes: The batch axis of each leaf of `state`, or None for a leaf that has none, as a
@@ -92,7 +121,23 @@ def beam_search(
         check, num_beams, max_new_tokens, eos_ids, length_penalty, early_stopping, min_new_tokens
     )
     beams = dataclasses.replace(beams, eos_ids=never_empty(beams.eos_ids))
+    constraints = check_constraints(
+        check,
+        prompt_tokens=prompt_tokens,
+        repetition=repetition,
+        frequency=frequency,
+        presence=presence,
+        bias_ids=bias_ids,
+        bias=bias,
+        no_repeat_ngram=no_repeat_ngram,
+        bad_words=bad_words,
+        forced_tokens=forced_tokens,
+        banned_tokens=banned_tokens,
+        thinking_limit=thinking_limit,
+        thinking_end=thinking_end,
+    )
     search = _Search(
+        constraints,
         Callback.of(check, "step_fn", step_fn),
         check_axes(check, "state", state, state_axes, len(logits))
         if reorder_fn is None
@@ -107,6 +152,7 @@ def beam_search(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Search:
+    constraints: Constraints
     model: Callback
     model_rows: ByAxes | ByFunction
     processor: Callback | None
@@ -114,20 +160,37 @@ class _Search:
     implementation: Any = dataclasses.field(metadata={"static": True})
 
     def step(self, beams: BeamState, logits: jax.Array, own_state: Any) -> tuple[BeamState, Any]:
-        if self.processor is None:
+        if self.processor is None and not self.constraints:
             return beam_step(beams, logits, implementation=self.implementation), own_state
-        _, num_beams, size = beams.tokens.shape
-        eos_ids, too_short, lengths = (
-            repeat_rows(x, num_beams)
-            for x in (beams.eos_ids, beams.length < beams.min_new_tokens, beams.length)
+        batch, num_beams, size = beams.tokens.shape
+        constraints, lengths, *too_early = jax.tree.map(
+            lambda x: repeat_rows(x, num_beams),
+            (
+                self.constraints.for_each_row(batch),
+                beams.length,
+                beams.eos_ids,
+                beams.min_new_tokens,
+            ),
         )
-        logprobs = ban_eos(_log_softmax(logits), eos_ids, too_short)
-        args = (own_state, logprobs, beams.tokens.reshape(len(logits), size), lengths)
-        logprobs, own_state = call_for_logits(
-            "beam_search", "processor", self.processor, logits.shape, *args
-        )
+        tokens = beams.tokens.reshape(len(logits), size)
+        edits = constraints.edits(tokens, lengths, *too_early)
+        forced = constraints.forced(tokens, lengths)
+        logprobs = constraints.apply(_log_softmax(logits), edits, forced)
+        if self.processor is not None:
+            args = own_state, logprobs, tokens, lengths
+            logprobs, own_state = call_for_logits(
+                "beam_search", "processor", self.processor, logits.shape, *args
+            )
+
+        minimums = beams.min_new_tokens
+        if forced is not None:  # Or `beam_step` would drop a forced EOS.
+            forces = (forced >= 0).reshape(batch, num_beams).any(-1)
+            beams = dataclasses.replace(beams, min_new_tokens=jnp.where(forces, 0, minimums))
         beams = beam_step(beams, logprobs, normalize=False, implementation=self.implementation)
-        return beams, self.processor_rows.reorder(own_state, beams.parents)
+        beams = dataclasses.replace(beams, min_new_tokens=minimums)
+        if self.processor is not None:
+            own_state = self.processor_rows.reorder(own_state, beams.parents)
+        return beams, own_state
 
 
 @jit_when_eager
