@@ -126,6 +126,8 @@ class SampledRequests:
             return
         # A stop may start or end inside a token, so it is sought in the text and not in the ids.
         result.text = self._model.decode(result.tokens)
-        if starts := [result.text.index(stop) for stop in job.request.stop if stop in result.text]:
+        too_early = len(self._model.decode(result.tokens[: job.request.constraints.min_new_tokens]))
+        found = (result.text.find(s, max(too_early - len(s) + 1, 0)) for s in job.request.stop)
+        if starts := [start for start in found if start >= 0]:
             result.text, result.finish = result.text[: min(starts)], "stop"
             self._batcher.cancel(request_id)

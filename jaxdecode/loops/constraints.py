@@ -43,6 +43,17 @@ class Constraints:
     def __bool__(self) -> bool:
         return bool(jax.tree.leaves(dataclasses.replace(self, prompt_tokens=None)))
 
+    def in_range(self, size: int) -> jax.Array | bool:
+        """Whether each row's integers are valid, for a vocabulary of `size`."""
+        valid: jax.Array | bool = True
+        if self.no_repeat_ngram is not None:
+            valid &= self.no_repeat_ngram >= 0
+        if self.forced_tokens is not None:
+            valid &= ((self.forced_tokens >= -1) & (self.forced_tokens < size)).all(-1)
+        if (limit := self.thinking_limit) is not None and (end := self.thinking_end) is not None:
+            valid &= (limit == -1) | (limit >= 0) & (end >= 0) & (end < size)
+        return valid
+
     def for_each_row(self, rows: int) -> "Constraints":
         def broadcast(name: str, rank: int) -> Any:
             return jax.tree.map(

@@ -255,6 +255,7 @@ def _generate(loop: _Loop, logits: jax.Array, state: Any, processor_state: Any) 
     )
     finish = jnp.where(rules.limits > 0, Finish.RUNNING.value, Finish.LENGTH.value)
     invalid = (rules.limits < 0) | (minimums is not None and minimums < 0)
+    invalid |= jnp.logical_not(loop.sampler.constraints.in_range(logits.shape[1]))
     finish = jnp.where(invalid, Finish.ERROR.value, finish).astype(jnp.int32)
     fold_in = jax.vmap(jax.random.fold_in, (0, None)) if loop.key.ndim else jax.random.fold_in
 

@@ -205,6 +205,8 @@ def _by_step(read: _Reader, width: int, most: int) -> dict[str, Any]:
         return ids.pop() if ids else -1
 
     first, last = forced_id("forced_bos_token_id"), forced_id("forced_eos_token_id")
+    if read.flag("_from_model_config") and read.flag("force_bos_token_to_be_generated"):
+        first = forced_id("bos_token_id")  # How the first BART checkpoints said it.
     forced = [first] if first >= 0 and width == 1 else []
     keywords: dict[str, Any] = {}
     if banned := read.ids("begin_suppress_tokens"):

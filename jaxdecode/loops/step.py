@@ -79,8 +79,7 @@ def step(
         drawn = draw(keys, logits, settings, edits, constraints.penalties, report, **how)
         if forced is not None:
             raw = logprobs(logits, forced, **how) if report.of == "raw" else None
-            size = jnp.full_like(forced, logits.shape[1])
-            drawn = each_row(_override, drawn, forced, size, raw)
+            drawn = each_row(_override, drawn, forced, raw)
     else:  # It must see the edited logits, so they are stored.
         edited = constraints.apply(logits, edits, forced)
         edited = edited.astype(jnp.float32) if sampler.widens else edited
@@ -96,23 +95,19 @@ def step(
     return each_row(_append, output, rules, drawn.token), drawn, processor_state
 
 
-def _override(
-    drawn: NextToken, forced: jax.Array, size: jax.Array, raw_logprob: jax.Array | None
-) -> NextToken:
+def _override(drawn: NextToken, forced: jax.Array, raw_logprob: jax.Array | None) -> NextToken:
     """One row's draw, as it would have been from a row in which only `forced` was allowed."""
-    known = forced < size
-    token = jnp.where(known, forced, -1)
 
     def alone(like: jax.Array | None, first: Any, rest: float) -> jax.Array | None:
         return None if like is None else jnp.full_like(like, rest).at[0].set(first)
 
     certain = NextToken(
-        token,
+        forced,
         None if drawn.logprob is None else jnp.float32(0),
-        alone(drawn.top_tokens, token, -1),
+        alone(drawn.top_tokens, forced, -1),
         alone(drawn.top_logprobs, 0.0, -jnp.inf),
-        alone(drawn.kept, token, -1),
-        None if drawn.kept_count is None else jnp.int32(known),
+        alone(drawn.kept, forced, -1),
+        None if drawn.kept_count is None else jnp.int32(1),
     )
     if raw_logprob is not None:
         top: Any = {"top_tokens": drawn.top_tokens, "top_logprobs": drawn.top_logprobs}

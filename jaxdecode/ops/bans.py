@@ -22,7 +22,7 @@ def apply_no_repeat_ngram(logits: ArrayLike, tokens: ArrayLike, n: ArrayLike) ->
         n: The length of an n-gram, for each row. 0 is off, and 1 bans every id in `tokens`.
 
     Returns:
-        The logits, in their own dtype, with -inf for the banned tokens. NaN stays NaN.
+        The logits, in their own dtype, with -inf for the banned tokens. NaN or +inf gives NaN.
 
     Example:
         >>> import jaxdecode
@@ -43,7 +43,7 @@ def apply_bad_words(logits: ArrayLike, tokens: ArrayLike, words: ArrayLike) -> j
         words: int[..., W, L], ragged or padded with -1. A word of one token is always banned.
 
     Returns:
-        The logits, in their own dtype, with -inf for the banned tokens. NaN stays NaN.
+        The logits, in their own dtype, with -inf for the banned tokens. NaN or +inf gives NaN.
 
     Example:
         >>> import jaxdecode
@@ -78,14 +78,19 @@ def ngram_ends(history: jax.Array, n: jax.Array) -> jax.Array:
     size = history.shape[1]
     padded = jnp.pad(history, ((0, 0), (0, size)), constant_values=-1)
 
-    def compare(distance: jax.Array, ids: jax.Array) -> jax.Array:
+    def undecided(distance: jax.Array, ids: jax.Array) -> jax.Array:
+        return (ids >= 0) & (distance < n[:, None])
+
+    def compare(distance: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         earlier = lax.dynamic_slice_in_dim(padded, distance, size, axis=1)
         wanted = lax.dynamic_slice_in_dim(history, distance - 1, 1, axis=1)
-        matches = (earlier == wanted) & (earlier >= 0)
-        return jnp.where(matches | (distance >= n[:, None]), ids, -1)
+        return distance + 1, jnp.where(undecided(distance, ids) & (earlier != wanted), -1, ids)
 
-    longest = jnp.minimum(n.max(initial=0), size)
-    return lax.fori_loop(jnp.int32(1), longest, compare, jnp.where(n[:, None] > 0, history, -1))
+    # Only an id with `n - 1` before it can end an n-gram. The loop ends when none is left in doubt,
+    # so a huge `n` costs no more than the longest repeat.
+    room = (history >= 0).sum(1, jnp.int32)[:, None] - jnp.arange(size, dtype=jnp.int32)[None]
+    start = jnp.int32(1), jnp.where((n[:, None] > 0) & (n[:, None] <= room), history, -1)
+    return lax.while_loop(lambda c: undecided(*c).any(), lambda c: compare(*c), start)[1]
 
 
 def bad_word_ends(history: jax.Array, words: jax.Array) -> jax.Array:

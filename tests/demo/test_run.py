@@ -69,6 +69,14 @@ class SampledTest(DemoTestCase):
         wanted = [*(tokens for _, tokens in cases), cases[-1][1], [first, second]]
         self.assertEqual(self.generate(requests, **BUDGET).tokens, wanted)
 
+    def test_min_new_tokens_holds_off_a_stop_string(self):
+        self.checkpoint()
+        said = {"forced_tokens": list(b"a.b.cd"), "stop": ["."]}
+        requests = [greedy("abc", min_new_tokens=count, **said) for count in (1, 2)]
+        self.assertEqual(
+            [r["text"] for r in self.generate(requests, **BUDGET).results], ["a", "a.b"]
+        )
+
     def test_a_constraint_outside_the_vocabulary_refuses_its_request(self):
         self.checkpoint()
         outcome = main("run", self.config([beam("a", forced_tokens=[999])]), "--json")

@@ -117,12 +117,25 @@ class GenerateTest(parameterized.TestCase):
                 self.assertCountEqual(unpadded(result.kept[at]), np.flatnonzero(edited > -np.inf))
                 self.assertEqual(result.kept_count[at], np.sum(edited > -np.inf))
 
-    def test_a_traced_forced_token_outside_the_vocabulary_ends_its_row_alone(self):
-        tables, options = random_case(0)
-        expected = outputs(generate(tables, options, temperature=0, processor=None))
-        options["forced_tokens"] = jnp.int32(options["forced_tokens"]).at[3, 0].set(VOCAB)
-        expected[3] = [], "ERROR"
-        self.assertEqual(outputs(generate(tables, options, temperature=0)), expected)
+    def test_a_traced_value_out_of_range_ends_its_row_alone(self):
+        tables, good = random_case(0)
+        good["thinking_limit"][:5] = 2
+        bad = dict(good)
+        for row, (name, value) in enumerate(
+            [
+                ("forced_tokens", VOCAB),
+                ("forced_tokens", -9),
+                ("no_repeat_ngram", -2),
+                ("thinking_limit", -5),
+                ("thinking_end", -1),
+            ]
+        ):
+            bad[name] = jnp.int32(bad[name]).at[row].set(value)
+        got, expected = (outputs(generate(tables, x, temperature=0)) for x in (bad, good))
+        self.assertEqual(got, [([], "ERROR")] * 5 + expected[5:])
+        got, expected = (beam_search(tables, options) for options in (bad, good))
+        self.assertTrue(np.isnan(got.scores[:5]).all() and not got.ok[:5].any())
+        assert_array_equal(got.tokens[5:], expected.tokens[5:])
 
     @parameterized.parameters(generate, beam_search)
     def test_what_is_off_compiles_to_nothing(self, loop):
@@ -241,8 +254,9 @@ class BatcherTest(parameterized.TestCase):
         ({"forced_tokens": [VOCAB]}, "forced_tokens must be from -1 to 6"),
         ({"forced_tokens": [[1], [2]]}, "forced_tokens must be of shape"),
         ({"thinking_limit": 1}, "thinking_end must be a token id"),
+        ({"thinking_limit": 1, "thinking_end": -1}, "thinking_end must be a token id"),
         ({"min_new_tokens": -1}, "min_new_tokens must be at least 0"),
-        ({"no_repeat_ngram": 1.5}, "no_repeat_ngram must be of an integer dtype"),
+        ({"no_repeat_ngram": 1.5}, "no_repeat_ngram must be an int"),
     )
     def test_refusals(self, options, message):
         batcher = self.batcher(

@@ -123,6 +123,8 @@ class ReadingTest(parameterized.TestCase):
         self.assertEqual((long.get("forced_tokens"), long["banned_tokens"]), (None, [[9]]))
         only = self.keywords([[2]], max_length=2, forced_eos_token_id=[1], **config)
         self.assertEqual(only["forced_tokens"], [1])
+        old = {"_from_model_config": True, "force_bos_token_to_be_generated": True}
+        self.assertEqual(self.keywords([[2]], bos_token_id=0, **old)["forced_tokens"], [0])
 
     def test_an_eos_is_no_bad_word_but_can_be_suppressed(self):
         got = self.keywords(eos_token_id=[1, 2], bad_words_ids=[[1], [3, 1]], suppress_tokens=[2])

@@ -39,15 +39,15 @@ def request_constraints(request: Any, limits: Limits, idle: Constraints) -> Cons
         bad_words=limits.table(
             check, "bad_words", request.bad_words, "max_bad_words", "max_bad_word_len"
         ),
-        **jax.device_get(
-            {
-                name: getattr(request, name)
-                for name in ("no_repeat_ngram", "forced_tokens", "thinking_limit", "thinking_end")
-            }
-        ),
+        no_repeat_ngram=check.static_int("no_repeat_ngram", request.no_repeat_ngram),
+        forced_tokens=jax.device_get(request.forced_tokens),
+        thinking_limit=check.static_int("thinking_limit", request.thinking_limit, low=-1),
+        thinking_end=jax.device_get(request.thinking_end),
     )
-    on_host = vars(jax.device_get(checked))
-    given: dict[str, Any] = {k: v for k, v in on_host.items() if isinstance(v, np.ndarray)}
+    on_host = jax.device_get(checked)
+    if not on_host.in_range(limits.vocab_size):  # All else has been refused by now.
+        raise check.error("thinking_end", "-1", "a token id, since thinking_limit is set")
+    given: dict[str, Any] = {k: v for k, v in vars(on_host).items() if isinstance(v, np.ndarray)}
     if "forced_tokens" in given:
         given["forced_tokens"] = given["forced_tokens"][: request.max_new_tokens]
     steps = limits.lists(check, "banned_tokens", request.banned_tokens)

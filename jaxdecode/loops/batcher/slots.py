@@ -198,6 +198,9 @@ def _draw(
         penalties=slots.penalties,
         prompt_tokens=slots.prompt,
     )
+    if constraints.no_repeat_ngram is not None:  # Its cost must end with its request.
+        sizes = jnp.where(samples, constraints.no_repeat_ngram, 0)
+        constraints = dataclasses.replace(constraints, no_repeat_ngram=sizes)
     output, drawn, _ = step(
         keys,
         logits,

@@ -199,6 +199,9 @@ def _beam_search(
 ) -> BeamResult:
     batch, num_beams = beams.scores.shape
     logits = repeat_rows(logits, num_beams)
+    if (valid := search.constraints.in_range(logits.shape[1])) is not True:
+        scores = jnp.where(jnp.reshape(valid, (-1, 1)), beams.scores, jnp.nan)
+        beams = dataclasses.replace(beams, scores=scores)
 
     def advance(carry: tuple[Any, BeamState, Any]) -> tuple[Any, BeamState, Any]:
         state, beams, own_state = carry
