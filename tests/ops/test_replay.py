@@ -178,7 +178,8 @@ class ReplayTest(parameterized.TestCase):
         wide = {x.dtype for x in jax.tree.leaves(residuals) if x.size >= logits.size}
         self.assertEqual(wide, {logits.dtype})
         program = jax.jit(jax.value_and_grad(loss)).lower(logits, tokens, kept).compile()
-        self.assertLess(program.memory_analysis().temp_size_in_bytes, logits.size * 2 / 4)
+        share = 0.25 if jax.__version_info__ >= (0, 11) else 1.25  # 0.10 copies them in bfloat16.
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, share * logits.size * 2)
 
     def test_bad_arguments(self):
         with self.assertRaisesRegex(ValueError, "logprobs: top_p must be left out when kept"):
