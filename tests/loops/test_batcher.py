@@ -332,10 +332,11 @@ class BatcherTest(parameterized.TestCase):
         batcher = make_batcher()
 
         def footprint_after_serving(repeats=1):
-            for request in list(self.requests) * repeats:
-                batcher.submit(request)
-            batcher.cancel(batcher.submit(self.requests[0]))
-            drain(batcher)
+            for _ in range(repeats):
+                for request in self.requests:
+                    batcher.submit(request)
+                batcher.cancel(batcher.submit(self.requests[0]))
+                drain(batcher)
             gc.collect()
             sizes = [len(x) for x in vars(batcher).values() if hasattr(x, "__len__")]
             return len(jax.live_arrays()), sizes
