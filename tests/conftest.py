@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -56,6 +57,15 @@ def pytest_configure(config):
 def optimisation(request):
     optimised = any(map(request.path.match, OPTIMISED))
     jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """A compiled program holds hundreds of memory maps, and Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.hookimpl(tryfirst=True)
