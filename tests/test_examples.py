@@ -57,6 +57,7 @@ class ExamplesTest(absltest.TestCase):
 
     def test_grpo_raises_the_reward(self):
         pytest.importorskip("optax")
+        self.enterContext(jax.numpy_dtype_promotion("standard"))  # Optax's Adam needs it.
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             runpy.run_path(str(EXAMPLES / "grpo.py"), run_name="__main__")
         first, *_, last = (float(line.split()[-1]) for line in printed.getvalue().splitlines())
