@@ -11,7 +11,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_penalties, is_literal
 from jaxdecode.core.vocabulary import WHOLE, Vocabulary
 from jaxdecode.ops.bans import bad_word_ends, newest_first, ngram_ends
-from jaxdecode.ops.penalties import check_bias, edit_rows, needed_edits
+from jaxdecode.ops.penalties import check_optional_bias, edit_rows, needed_edits
 from pallas_kernels.portable.edits import Edits, Penalties
 
 # How many trailing axes of each field belong to one row. The rows may share any of them.
@@ -105,10 +105,9 @@ def check_constraints(
     on: dict[str, jax.Array] = {}
     if prompt_tokens is not None:
         on["prompt_tokens"] = check.ints("prompt_tokens", prompt_tokens, "... P")
-    if (bias_ids is None) != (bias is None):
-        raise check.error("bias_ids and bias", "only one", "given together")
-    if bias_ids is not None and (biases := check_bias(check, "bias_ids", bias_ids, bias))[0].size:
-        on["bias_ids"], on["bias"] = biases
+    ids, amounts = check_optional_bias(check, bias_ids, bias)
+    if ids is not None and amounts is not None and ids.size:
+        on["bias_ids"], on["bias"] = ids, amounts
     if no_repeat_ngram is not None and not is_literal(no_repeat_ngram, 0):
         on["no_repeat_ngram"] = check.ints("no_repeat_ngram", no_repeat_ngram, low=0)
     if bad_words is not None:

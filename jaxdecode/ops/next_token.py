@@ -15,7 +15,7 @@ from jaxdecode.core.settings import check_penalties, check_sampling, suggests_ke
 from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
 from jaxdecode.ops.cutoff import differentiable_cutoff, normalised, scaled_logits
 from jaxdecode.ops.logprobs import logprobs, top_logprobs
-from jaxdecode.ops.penalties import check_bias, check_bitmask, edit_rows, needed_edits
+from jaxdecode.ops.penalties import check_bitmask, check_optional_bias, edit_rows, needed_edits
 from jaxdecode.ops.sample import row_keys
 from jaxdecode.xla import next_token as xla
 from jaxdecode.xla.edits import edit
@@ -112,14 +112,12 @@ def next_token(
     check = Checks("next_token")
     logits = check.logits("logits", logits)
     size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
-    if (bias_ids is None) != (bias is None):
-        raise check.error("bias_ids and bias", "only one", "given together")
     penalties = check_penalties(
         check, repetition=repetition, frequency=frequency, presence=presence
     )
     edits = Edits(
         None if bitmask is None else check_bitmask(check, bitmask),
-        *() if bias_ids is None else check_bias(check, "bias_ids", bias_ids, bias),
+        *check_optional_bias(check, bias_ids, bias),
         **{
             name: check.ints(name, ids, shape)
             for name, ids, shape in (

@@ -112,6 +112,15 @@ def check_bias(check: Checks, name: str, ids: ArrayLike, bias: Any) -> tuple[jax
     return ids, check.floats("bias", [bias], "1")
 
 
+def check_optional_bias(
+    check: Checks, bias_ids: ArrayLike | None, bias: ArrayLike | None
+) -> tuple[jax.Array, jax.Array] | tuple[None, None]:
+    """`check_bias`, for a call in which the two may be left out together."""
+    if (bias_ids is None) != (bias is None):
+        raise check.error("bias_ids and bias", "only one", "given together")
+    return (None, None) if bias_ids is None else check_bias(check, "bias_ids", bias_ids, bias)
+
+
 def check_bitmask(check: Checks, bitmask: ArrayLike) -> jax.Array:
     # `check.ints` would saturate a word whose top bit is set.
     words = check.array("bitmask", bitmask, "... W")

@@ -30,7 +30,8 @@ def no_constraints(limits: Limits) -> Constraints:
 def request_constraints(request: Any, limits: Limits, idle: Constraints) -> Constraints:
     """Checks a request's constraints. The result is `idle` itself if it has none."""
     check = Checks("Batcher.submit")
-    check.array("a request", np.empty(limits.vocab_size, bool), "... V")  # One row, of V tokens.
+    check.ints("max_new_tokens", request.max_new_tokens)  # Fixes the batch's shape as ().
+    check.sizes["V"] = limits.vocab_size
     bias_ids, bias = _biases(check, request.bias, limits)
     checked = check_constraints(
         check,
