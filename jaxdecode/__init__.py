@@ -2,9 +2,10 @@
 
 from jaxdecode import paddle
 from jaxdecode.core import export as _export
-from jaxdecode.loops.batcher.batcher import Batcher, StepReport
+from jaxdecode.loops.batcher.batcher import Batcher
+from jaxdecode.loops.batcher.packing import PackedBatch
+from jaxdecode.loops.batcher.report import StepReport
 from jaxdecode.loops.batcher.request import ItemEncoder, Request
-from jaxdecode.loops.batcher.slots import PackedBatch
 from jaxdecode.loops.beam.search import beam_search
 from jaxdecode.loops.beam.step import BeamResult, BeamState, beam_finalize, beam_init, beam_step
 from jaxdecode.loops.generate import Generation, generate
@@ -18,6 +19,7 @@ from jaxdecode.ops.min_p import min_p_filter
 from jaxdecode.ops.next_token import NextToken, next_token
 from jaxdecode.ops.padding import Packed, rebuild_padding, remove_padding, restore_padding
 from jaxdecode.ops.penalties import apply_logit_bias, apply_penalties, apply_token_mask
+from jaxdecode.ops.propose_draft import propose_draft
 from jaxdecode.ops.sample import sample
 from jaxdecode.ops.schedule import StepPlan, schedule_step
 from jaxdecode.ops.split_fuse import Chunks, ItemStarts, locate_items, split_fuse
@@ -64,6 +66,7 @@ __all__ = [
     "min_p_filter",
     "next_token",
     "paddle",
+    "propose_draft",
     "rebuild_padding",
     "remove_padding",
     "restore_padding",

@@ -39,6 +39,14 @@ def never_empty(ids: jax.Array) -> jax.Array:
     return jax.device_put(np.full([max(size, 1) for size in ids.shape], -1, ids.dtype))
 
 
+def replicated(x: jax.Array) -> jax.Array:
+    """`x`, whole on every device of its Explicit mesh, if it has one."""
+    sharding = jax.typeof(x).sharding
+    if all(axis is None for axis in sharding.spec):
+        return x
+    return jax.reshard(x, jax.NamedSharding(sharding.mesh, jax.P()))
+
+
 def sharded_like(x: Any, other: Any) -> Any:
     """`x`, with the Explicit sharding and the varying axes of the type `other`."""
     own = jax.typeof(x)

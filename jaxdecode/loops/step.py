@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.loops.callbacks import Callback, call_for_logits
-from jaxdecode.loops.carry import sharded_like
+from jaxdecode.loops.carry import replicated
 from jaxdecode.loops.constraints import Constraints
 from jaxdecode.loops.rows import each_row
 from jaxdecode.loops.stopping import Finish, finish_reason
@@ -58,11 +58,12 @@ def step(
     rules: Rules,
     processor_state: Any = None,
     *,
-    keep_sharding: bool = False,
+    bitmask: jax.Array | None = None,
+    replicate: bool = False,
 ) -> tuple[Output, NextToken, Any]:
     """The longer output, the draw, and the processor's state.
 
-    The output takes on the sharding of the logits' rows, unless `keep_sharding`.
+    They take on the sharding of the logits' rows, unless `replicate`.
     """
     settings = sampler.settings
     if settings.temperature is not None:  # Rows whose token is thrown away take the cheapest path.
@@ -72,6 +73,7 @@ def step(
 
     constraints, report = sampler.constraints, sampler.report
     edits = constraints.edits(output.tokens, output.lengths, rules.eos_ids, rules.min_new_tokens)
+    edits = dataclasses.replace(edits, bitmask=bitmask)
     forced = constraints.forced(output.tokens, output.lengths)
     keys = row_keys(key, logits.shape[:1])
     how: Any = {"implementation": sampler.implementation}
@@ -89,9 +91,8 @@ def step(
         )
         drawn = draw_edited(keys, logits, edited, settings, report, **how)
 
-    if keep_sharding:
-        token = sharded_like(drawn.token, jax.typeof(output.lengths))
-        drawn = dataclasses.replace(drawn, token=token)
+    if replicate:
+        drawn = jax.tree.map(replicated, drawn)
     return each_row(_append, output, rules, drawn.token), drawn, processor_state
 
 

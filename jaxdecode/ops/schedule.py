@@ -142,7 +142,7 @@ def _plan(
         policy,
     )
     reached = past_lens + seq_lens
-    slots, positions = _pack(seq_lens, past_lens, token_budget)
+    slots, positions = pack_tokens(seq_lens, past_lens, token_budget)
     return StepPlan(
         seq_lens=seq_lens,
         slots=slots,
@@ -187,7 +187,11 @@ class _Prefills(NamedTuple):
 def _prefill_chunks(
     prefills: _Prefills, token_budget: jax.Array, item_budget: jax.Array, policy: str
 ) -> jax.Array:
-    """Gives a chunk to the oldest prefill that fits what is left, until none does."""
+    """Gives a chunk to the oldest prefill that fits what is left, until none does.
+
+    A chunk that is cut for a larger budget stays the same for any that still holds it. So a round
+    cuts every prefill as if it were next, and takes the oldest for as long as they fit together.
+    """
     at_item = (prefills.items.starts == prefills.past_lens[:, None]).any(-1)
 
     def fitting(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -195,22 +199,35 @@ def _prefill_chunks(
         fits = (prefills.least <= token_budget - _total(lens)) & ((items_left > 0) | ~at_item)
         return prefills.active & (lens == 0) & fits
 
-    def add_chunk(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def add_chunks(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         lens, items_left = carry
-        slot = _first(prefills.arrival, fitting(carry))
-        items, start = jax.tree.map(lambda x: x[slot], (prefills.items, prefills.past_lens))
-        begun = items.begun(start)
-        # The first item beyond the item budget ends the prompt, as far as this step goes.
-        barred = begun + jnp.minimum(items_left, items.starts.size - 1 - begun)
-        limit = jnp.minimum(prefills.prompt_lens[slot], items.starts[barred])
-        end = cut(items, limit, start, token_budget - _total(lens), policy)
-        return lens.at[slot].set(end - start), items_left - (items.begun(end) - begun)
+        tokens_left, fits = token_budget - _total(lens), fitting(carry)
+
+        def chunk(items: Items, prompt_len: jax.Array, start: jax.Array) -> jax.Array:
+            """Its tokens, and the items that begin in it."""
+            begun = items.begun(start)
+            # The first item beyond the item budget ends the prompt, as far as this step goes.
+            barred = begun + jnp.minimum(items_left, items.starts.size - 1 - begun)
+            limit = jnp.minimum(prompt_len, items.starts[barred])
+            end = cut(items, limit, start, tokens_left, policy)
+            return jnp.stack([end - start, items.begun(end) - begun])
+
+        chunks = jax.vmap(chunk)(prefills.items, prefills.prompt_lens, prefills.past_lens)
+        order = jnp.argsort(jnp.where(fits, prefills.arrival, INT32_MAX))
+        chunks = jnp.where(fits[:, None], chunks, 0)[order]
+        used, places = chunks.cumsum(0, jnp.int32), jnp.arange(len(order), dtype=jnp.int32)
+        over = (used[:, 0] > tokens_left) | (used[:, 1] > items_left)
+        taken = places < places.min(where=over, initial=len(order))  # Later sums may have wrapped.
+        chunks = jnp.where(taken[:, None], chunks, 0)
+        return lens.at[order].add(chunks[:, 0]), items_left - _total(chunks[:, 1])
 
     carry = (jnp.zeros_like(prefills.least), item_budget)
-    return jax.lax.while_loop(lambda c: fitting(c).any(), add_chunk, carry)[0]
+    return jax.lax.while_loop(lambda c: fitting(c).any(), add_chunks, carry)[0]
 
 
-def _pack(seq_lens: jax.Array, past_lens: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+def pack_tokens(
+    seq_lens: jax.Array, past_lens: jax.Array, size: int
+) -> tuple[jax.Array, jax.Array]:
     """The slot and the position of each packed token."""
     ends = seq_lens.cumsum(dtype=jnp.int32)
     rows = jnp.arange(size, dtype=jnp.int32)

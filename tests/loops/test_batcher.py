@@ -264,12 +264,13 @@ class BatcherTest(parameterized.TestCase):
         ({"temperature": [1.0, 1.0]}, "temperature must be of shape"),
         ({"top_p": float("nan")}, "top_p must be from 0 to 1"),
         ({"repetition": 0.0}, "repetition must be"),
-        ({"seed": -1}, "seed must be"),
+        ({"seed": 2**64}, "seed must be"),
+        ({"seed": -(2**63) - 1}, "seed must be"),
         ({"seed": 0.5}, "seed must be a PRNG key"),
         ({"eos_ids": [1, 2, 3]}, "eos_ids must be no longer than max_stops = 2"),
         ({"stop": [[1]] * 3}, "stop must be no longer than max_stops = 2"),
         ({"stop": [[1, 2, 3]]}, "max_stop_len = 2"),
-        ({"stop": None}, "stop must be a sequence"),
+        ({"stop": 7}, "stop must be a sequence"),
         ({"stop": [7, 8]}, r"stop\[0\] must be of shape"),
     )
     def test_a_bad_request_is_refused_and_the_others_go_on(self, change, message):
@@ -284,13 +285,13 @@ class BatcherTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "the batcher has no encoder"):
             make_batcher(encoder=None).submit(Request([1], 3, items=[(1, None)]))
 
-    def test_an_item_that_fails_to_encode_cancels_its_request(self):
+    def test_an_item_that_fails_to_encode_ends_its_request(self):
         batcher = make_batcher()
         batcher.submit(Request([PLACEHOLDER] * 2, 3, items=[(2, [7, 7, 7])]))
         batcher.submit(self.requests[0])
         with self.assertRaisesRegex(ValueError, "the rows from encode_fn must be of shape"):
             batcher.step()
-        self.assertEqual(drain(batcher), {1: self.expected[0]})
+        self.assertEqual(drain(batcher), {0: ([-1], Finish.ERROR), 1: self.expected[0]})
 
     def test_a_failing_item_does_not_encode_its_neighbour_twice(self):
         calls = []
@@ -298,7 +299,7 @@ class BatcherTest(parameterized.TestCase):
         for payload in ([7, 7], [8]):
             batcher.submit(Request([PLACEHOLDER] * 2, 1, items=[(2, payload)]))
         self.assertRaises(ValueError, batcher.step)
-        self.assertEqual((list(drain(batcher)), calls), ([0], [[7, 7], [8]]))
+        self.assertEqual((sorted(drain(batcher)), calls), ([0, 1], [[7, 7], [8]]))
 
     def test_a_model_of_the_wrong_shape_is_named(self):
         sizes = {"max_slots": 2, "max_len": 8, "token_budget": 4, "vocab_size": VOCAB}
@@ -338,7 +339,8 @@ class BatcherTest(parameterized.TestCase):
                 batcher.cancel(batcher.submit(self.requests[0]))
                 drain(batcher)
             gc.collect()
-            sizes = [len(x) for x in vars(batcher).values() if hasattr(x, "__len__")]
+            records = [*vars(batcher).values(), *vars(batcher._jobs).values()]
+            sizes = [len(x) for x in records if hasattr(x, "__len__")]
             return len(jax.live_arrays()), sizes
 
         repeats = -(-10_000 // len(self.requests)) if FULL else 2

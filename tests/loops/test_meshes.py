@@ -115,8 +115,8 @@ class MeshTest(parameterized.TestCase):
         first = TABLE[0].argmax()
         np.testing.assert_array_equal(got, [[first, 7], [first, 8]])
 
-    @parameterized.parameters((BY_ROWS, True), (BY_BOTH, False))
-    def test_a_head_that_splits_its_logits(self, spec, in_context):
+    @parameterized.parameters((BY_ROWS, True, 0), (BY_BOTH, False, 0), (BY_BOTH, True, 1))
+    def test_a_head_that_splits_its_logits(self, spec, in_context, max_draft):
         mesh, traces = make_mesh((2, 2), ("d", "v")), []
 
         def head_fn(table, hidden):
@@ -132,6 +132,7 @@ class MeshTest(parameterized.TestCase):
                 table,
                 None,
                 **sizes,
+                max_draft=max_draft,
             )
             batcher.submit(jaxdecode.Request([5, 6, 7], 2, temperature=0))
             tokens = [event.token for _ in range(3) for event in batcher.step().events]

@@ -81,3 +81,12 @@ def beam_search(
             if early_stopping is True or live[0][0] / horizon**length_penalty <= finished[-1][0]:
                 break
     return finished
+
+
+def propose_draft(tokens, max_draft, max_ngram):
+    tokens = [int(token) for token in tokens if token >= 0]
+    for n in range(max_ngram, 0, -1):
+        for end in range(n, len(tokens)):
+            if tokens[end - n : end] == tokens[-n:]:
+                return [*tokens[end:], *[-1] * max_draft][:max_draft]
+    return [-1] * max_draft

@@ -30,7 +30,7 @@ def no_constraints(limits: Limits) -> Constraints:
 def request_constraints(request: Any, limits: Limits, idle: Constraints) -> Constraints:
     """Checks a request's constraints. The result is `idle` itself if it has none."""
     check = Checks("Batcher.submit")
-    check.ints("max_new_tokens", request.max_new_tokens)  # Fixes the batch's shape as ().
+    check.ints("max_new_tokens", int(request.max_new_tokens))  # Fixes the batch's shape as ().
     check.sizes["V"] = limits.vocab_size
     bias_ids, bias = _biases(check, request.bias, limits)
     checked = check_constraints(
@@ -65,7 +65,8 @@ def _biases(check: Checks, bias: Any, limits: Limits) -> tuple[Any, Any]:
         return None, None
     limits.check_room(check, "bias", len(bias), "max_biases")
     ids = limits.ids(check, "the keys of bias", list(bias))
-    amounts = jax.device_get(Checks(check.op).floats("bias", list(bias.values()), "M"))
+    amounts = jax.device_get(list(bias.values()))
+    amounts = jax.device_get(Checks(check.op).floats("bias", amounts, "M"))
     if not (valid := amounts < np.inf).all():
         raise check.error("bias", str(amounts[~valid][0]), "finite, or -inf to ban a token")
     return ids, amounts.astype(np.float32)

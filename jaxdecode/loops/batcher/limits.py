@@ -22,13 +22,14 @@ class Limits(NamedTuple):
     max_bad_words: int
     max_bad_word_len: int
     max_banned_tokens: int
+    max_draft: int
     placeholder_id: int  # -1 without an encoder.
 
     def ids(
         self, check: Checks, name: str, value: ArrayLike, *, padded: bool = False
     ) -> np.ndarray:
         """A list of known ids, on the host. If it may be `padded`, that is removed."""
-        ids = jax.device_get(Checks(check.op).ints(name, value, "L"))
+        ids = jax.device_get(Checks(check.op).ints(name, jax.device_get(value), "L"))
         ids = ids[ids != -1] if padded else ids
         known = (ids >= 0) & ((ids < self.vocab_size) | (ids == self.placeholder_id))
         if not known.all():
@@ -38,9 +39,9 @@ class Limits(NamedTuple):
 
     def lists(self, check: Checks, name: str, value: Any) -> list[np.ndarray]:
         """Lists of ids, which may be ragged or padded with -1."""
-        if not isinstance(value, Sized):
+        if not isinstance(value, Sized | None):
             raise check.type_error(name, type(value).__name__, "a sequence, which may be empty")
-        lists: Any = jax.device_get(value)
+        lists: Any = () if value is None else jax.device_get(value)
         return [self.ids(check, f"{name}[{i}]", ids, padded=True) for i, ids in enumerate(lists)]
 
     def table(self, check: Checks, name: str, value: Any, most: str, longest: str) -> np.ndarray:

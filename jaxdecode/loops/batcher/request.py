@@ -17,7 +17,7 @@ from jaxdecode.ops.split_fuse import locate_items
 from pallas_kernels.portable.edits import Penalties
 from pallas_kernels.portable.settings import Settings
 
-_MAX_SEED = 2**32 - 1  # Wider seeds would give other keys with jax_enable_x64 than without.
+_SEEDS = 2**64  # A negative seed stands for the unsigned one with the same bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +31,10 @@ class Request:
             anything that the batcher's `ItemEncoder` understands.
         temperature: As for `sample`, like `top_k`, `top_p` and `min_p`.
         repetition: As for `apply_penalties`, like `frequency` and `presence`.
-        seed: A PRNG key, or an int that stands for `jax.random.key(seed)`. The default is the
-            request's id. Token `n` is drawn with `fold_in(key, n)`, as in `generate`.
-        eos_ids: An id, or several, that end the request.
+        seed: A PRNG key, or any 64-bit integer, which stands for `jax.random.key(seed)` as
+            `jax_enable_x64` makes it. The default is the request's id. Token `n` is drawn with
+            `fold_in(key, n)`, as in `generate`.
+        eos_ids: An id, or several, that end the request. -1 is padding.
         stop: Sequences of ids that end the request, ragged or padded with -1.
         bias: What to add to the logits, by token id. -inf bans a token.
         min_new_tokens: As for one row of `generate`, like `no_repeat_ngram`, `bad_words`,
@@ -123,11 +124,7 @@ def idle_row(limits: Limits, order: Settings) -> Slots:
         eos_ids=np.full(limits.max_stops, -1, np.int32),
         stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
         limit=zero,
-        output=no_tokens,
-        output_len=zero,
-        past_len=zero,
         arrival=zero,
-        waited=zero,
     )
 
 
@@ -147,7 +144,7 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
         got, need = f"{prompt.size} + {limit} tokens", f"at most max_len = {limits.max_len}"
         raise check.error("the prompt plus max_new_tokens", got, need)
     eos_ids = [request.eos_ids] if jnp.isscalar(request.eos_ids) else request.eos_ids
-    eos_ids = limits.ids(check, "eos_ids", eos_ids)
+    eos_ids = limits.ids(check, "eos_ids", eos_ids, padded=True)
     limits.check_room(check, "eos_ids", eos_ids.size, "max_stops")
     item_starts, item_lens = _items(check, request.items, prompt, limits, idle)
     return idle._replace(
@@ -155,7 +152,7 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
         prompt_len=np.int32(prompt.size),
         item_starts=item_starts,
         item_lens=item_lens,
-        **_settings(check, request, idle.sampling, default_seed=request_id & _MAX_SEED),
+        **_settings(check, request, idle.sampling, default_seed=request_id),
         constraints=request_constraints(request, limits, idle.constraints),
         min_new_tokens=np.int32(check.static_int("min_new_tokens", request.min_new_tokens)),
         eos_ids=eos_ids,
@@ -180,7 +177,7 @@ def _settings(
         # Ranges are checked on the host only.
         return check_traced(check, jax.device_get({name: getattr(request, name) for name in names}))
 
-    check.ints("max_new_tokens", request.max_new_tokens)  # Fixes the batch's shape as ().
+    check.ints("max_new_tokens", int(request.max_new_tokens))  # Fixes the batch's shape as ().
     settings = {
         "sampling": dataclasses.replace(order, **traced(SAMPLING)),
         "penalties": Penalties(**traced(PENALTIES)),
@@ -191,8 +188,9 @@ def _settings(
 
 def _key_data(check: Checks, seed: Any) -> jax.Array:
     if isinstance(seed, int | np.integer):
-        number = check.static_int("seed", seed, high=_MAX_SEED)
-        seed = jax.random.key(jax.device_put(np.uint32(number)))
+        number = check.static_int("seed", seed, low=-_SEEDS // 2, high=_SEEDS - 1)
+        with jax.enable_x64(True):  # Without it, JAX would drop the upper half.
+            seed = jax.random.key(jax.device_put(np.uint64(number % _SEEDS)))
     key = check.keys("seed", seed)
     if str(jax.random.key_impl(key)) != jax.config.jax_default_prng_impl:
         raise check.type_error("seed", f"a {key.dtype}", "a key of JAX's default kind")

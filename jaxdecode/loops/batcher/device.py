@@ -1,0 +1,143 @@
+"""The arrays that a batcher keeps on the device, and the calls that replace them."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxdecode.core.checks import Checks
+from jaxdecode.loops.batcher.bitmasks import Bitmasks
+from jaxdecode.loops.batcher.program import (
+    Model,
+    Shape,
+    StepConfig,
+    StepOutput,
+    plan_step,
+    run_step,
+)
+from jaxdecode.loops.batcher.request import pad_like
+from jaxdecode.loops.batcher.slots import Progress, Slots, put_row
+from jaxdecode.ops.schedule import StepPlan
+
+
+class Device:
+    """Keeps every argument of the step placed as it was when the step was compiled."""
+
+    def __init__(
+        self, config: StepConfig, model: Model, cache: Any, idle: Slots, progress: Progress
+    ) -> None:
+        """`idle` is one row with no request, and `progress` that of idle slots. Both are NumPy."""
+        self.config, self.model, self.cache = config, model, _own_buffers(cache, model)
+        self.idle, self._no_progress = idle, progress
+        self.max_slots = len(progress.running)
+        self.upload = functools.partial(jax.device_put, device=_placement((cache, model)))
+        self._no_masks = self.upload(Bitmasks.of_slots({}, self.max_slots, config.vocab_size))
+        self.clear_slots()
+
+    def clear_slots(self) -> None:
+        slots = jax.tree.map(lambda x: np.stack([x] * self.max_slots), self.idle)
+        self.slots, self.progress = self.upload((slots, self._no_progress))
+
+    def lost(self) -> bool:
+        """Whether a call took the arrays that were donated to it, and gave no good ones back."""
+        try:
+            jax.block_until_ready((self.progress, self.cache))
+        except Exception:  # They were deleted, or hold the error of the program that made them.
+            return True
+        return False
+
+    def set_params(self, params: Any) -> None:
+        self.model = self.model._replace(params=_placed_like("params", params, self.model.params))
+
+    def set_cache(self, cache: Any) -> None:
+        self.cache = _own_buffers(_placed_like("cache", cache, self.cache), self.model)
+
+    def fill(self, slot: int, row: Slots) -> None:
+        padded = self.upload((np.int32(slot), jax.tree.map(pad_like, row, self.idle)))
+        self.slots, self.progress = put_row(self.slots, self.progress, *padded)
+
+    def plan(self) -> StepPlan:
+        """The plan that the next step will make, on the host."""
+        return jax.device_get(plan_step(self.config, self.slots, self.progress))
+
+    def step(
+        self, shape: Shape, item_rows: jax.Array | None, masks: dict[int, Bitmasks] | None
+    ) -> StepOutput:
+        """Starts a step. `masks`, by slot, is None for the program that has no constraints."""
+        table = None if masks is None else self._no_masks
+        if masks:
+            table = self.upload(Bitmasks.of_slots(masks, self.max_slots, self.config.vocab_size))
+        rows = item_rows if shape is Shape.BUDGET else None
+        self.cache, self.progress, output = run_step(
+            self.config, shape, self.model, self.cache, self.slots, self.progress, rows, table
+        )
+        return output
+
+    def rehearse(self, shapes: list[Shape], item_rows: jax.Array | None) -> None:
+        """Runs every program with no request in any slot, and leaves the real slots as they are."""
+        real = self.slots, self.progress
+        self.clear_slots()
+        try:
+            # Twice, since the cache that a step returns may be placed unlike the caller's.
+            for shape in shapes * 2:
+                self.fill(0, self.idle)
+                for masks in (None, dict[int, Bitmasks]()):
+                    jax.block_until_ready(self.step(shape, item_rows, masks))
+                if item_rows is not None:
+                    self.plan()
+        finally:
+            self.slots, self.progress = real
+
+
+def _placement(model: Any) -> Sharding | None:
+    """Where the step's results will live. Slots that began elsewhere would compile it again."""
+    for leaf in jax.tree.leaves(model):
+        if isinstance(leaf, jax.Array) and leaf.committed:
+            if isinstance(leaf.sharding, NamedSharding):
+                return NamedSharding(leaf.sharding.mesh, PartitionSpec())
+            return leaf.sharding
+    return None
+
+
+def _placed_like(name: str, new: Any, old: Any) -> Any:
+    """`new`, placed so that the programs which were compiled for `old` take it."""
+    check = Checks("Batcher")
+    got, need = map(jax.tree.structure, (new, old))
+    if got != need:  # type: ignore[operator]
+        raise check.error(name, f"{got!s:.200}", f"a pytree like the last, {need!s:.200}")
+
+    def describe(leaf: Any) -> str:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.number | int | float):
+            return type(leaf).__name__
+        return f"{jax.typeof(leaf).dtype}{list(np.shape(leaf))}"
+
+    def place(path: Any, new: Any, old: Any) -> Any:
+        if describe(new) != describe(old):
+            where = name + jax.tree_util.keystr(path)
+            raise check.error(where, describe(new), f"{describe(old)}, like the last")
+        if isinstance(old, jax.Array) and old.committed:
+            return jax.device_put(new, old.sharding)
+        # To `jit`, a committed array is another signature. Only the host can undo that.
+        committed = isinstance(new, jax.Array) and new.committed
+        return jax.device_put(jax.device_get(new) if committed else new)
+
+    return jax.tree.map_with_path(place, new, old)
+
+
+def _own_buffers(cache: Any, model: Model) -> Any:
+    """Copies each array whose memory another has too, since a step cannot donate it."""
+
+    def address(x: jax.Array) -> int:
+        return x.addressable_data(0).unsafe_buffer_pointer()
+
+    seen = {address(x) for x in jax.tree.leaves(model) if isinstance(x, jax.Array)}
+
+    def own(x: Any) -> Any:
+        if isinstance(x, jax.Array):
+            x = jax.device_put(x, may_alias=False) if address(x) in seen else x
+            seen.add(address(x))
+        return x
+
+    return jax.tree.map(own, cache)

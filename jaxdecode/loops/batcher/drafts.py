@@ -1,0 +1,94 @@
+"""Speculation inside the compiled step: whose drafts run, which are kept, and the next guesses.
+
+A slot with `n` drafted tokens makes `n + 1` draws. Each has the key and the history that it would
+have in a step of its own, if the draft before it is right. Keeping the draws for as long as they
+bear the draft out therefore gives the very tokens that no draft would.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.loops.batcher.slots import Draft, Progress, Slots
+from jaxdecode.loops.stopping import Finish
+from jaxdecode.ops.propose_draft import propose_draft
+from jaxdecode.ops.schedule import pack_tokens
+
+
+def wanted(slots: Slots, progress: Progress) -> jax.Array:
+    """How many drafted tokens each slot would run, if there were room."""
+    assert progress.draft is not None
+    tokens, trust = progress.draft
+    useful = slots.limit - progress.output_len - 1  # This also keeps a draft inside the cache.
+    length = jnp.minimum((tokens >= 0).sum(1, jnp.int32), jnp.minimum(trust, useful))
+    return jnp.where(progress.running, length, 0)
+
+
+def share(lengths: jax.Array, spare: jax.Array, max_draft: int) -> jax.Array:
+    """Cuts drafts to `spare` tokens in all. Every first token goes before any second."""
+    asked = jnp.arange(max_draft, dtype=jnp.int32)[:, None] < lengths[None]
+    granted = asked.cumsum(dtype=jnp.int32).reshape(asked.shape) <= spare
+    return (asked & granted).sum(0, jnp.int32)
+
+
+class Draws(NamedTuple):
+    """The draws of a step, packed in slot order."""
+
+    counts: jax.Array  # [S]
+    slots: jax.Array  # [rows], or -1 in an unused row.
+    lengths: jax.Array  # [rows], the new tokens that come before each draw.
+
+    @classmethod
+    def of(cls, counts: jax.Array, progress: Progress, rows: int) -> "Draws":
+        return cls(counts, *pack_tokens(counts, progress.output_len, rows))
+
+    @property
+    def first(self) -> jax.Array:
+        """Each slot's first row."""
+        return self.counts.cumsum(dtype=jnp.int32) - self.counts
+
+    def gaps(self, seq_lens: jax.Array) -> jax.Array:
+        """How far each draw's hidden row lies past the last one's, as `rebuild_padding` takes it.
+
+        A slot draws from its last rows, so only its first draw has any to skip.
+        """
+        skipped = (seq_lens - self.counts).cumsum(dtype=jnp.int32)[self.slots]
+        return jnp.where(self.slots >= 0, jnp.diff(skipped, prepend=jnp.int32(0)) + 1, 0)
+
+    def outputs(self, progress: Progress) -> jax.Array:
+        """The output that each draw follows, with as much of its slot's draft as comes first."""
+        places = jnp.arange(progress.output.shape[1], dtype=jnp.int32)[None]
+        tokens = progress.token_or_draft(jnp.arange(len(self.counts))[:, None], places)
+        return jnp.where(places < self.lengths[:, None], tokens[self.slots], -1)
+
+    def kept(self, draft: Draft, tokens: jax.Array, finish: jax.Array) -> jax.Array:
+        """How many of each slot's draws count: up to the first that ends it or leaves its draft."""
+        depth = jnp.arange(draft.tokens.shape[1], dtype=jnp.int32)[None]
+        rows = self.first[:, None] + depth
+        goes_on = (tokens[rows] == draft.tokens) & (finish[rows] == Finish.RUNNING.value)
+        return jnp.minimum(_prefix_length(goes_on) + 1, self.counts)
+
+
+def propose(slots: Slots, progress: Progress, drawn: jax.Array, vocab_size: int) -> Draft:
+    """The next drafts, once `progress` has the step's tokens. `drawn` is each slot's first, or -1.
+
+    A guess is judged whether or not it ran, so a request that has stopped drafting can start again
+    at no risk.
+    """
+    assert progress.draft is not None
+    last, trust = progress.draft
+    size = last.shape[1]
+    judged = (drawn >= 0) & (last[:, 0] >= 0)
+    trust = jnp.where(judged, jnp.where(last[:, 0] == drawn, size, trust // 2), trust)
+
+    history = jnp.concatenate([slots.prompt, progress.output], axis=1)
+    tokens = propose_draft(history, max_draft=size)
+    # A prompt's placeholders may lie past the vocabulary, where the model has no embedding.
+    known = _prefix_length(tokens < vocab_size) * jnp.int32(progress.output_len > 0)
+    tokens = jnp.where(jnp.arange(size, dtype=jnp.int32)[None] < known[:, None], tokens, -1)
+    return Draft(tokens, trust)
+
+
+def _prefix_length(mask: jax.Array) -> jax.Array:
+    return mask.cumprod(1, jnp.int32).sum(1, jnp.int32)

@@ -1,0 +1,126 @@
+"""The host's record of a batcher's requests: queued, running, or failed and yet to be told so."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxdecode.loops.batcher.bitmasks import Bitmasks
+from jaxdecode.loops.batcher.program import StepOutput
+from jaxdecode.loops.batcher.report import (
+    DraftWork,
+    SlotWork,
+    StepReport,
+    TokenEvent,
+    TokenLogprobs,
+)
+from jaxdecode.loops.batcher.slots import Slots
+from jaxdecode.loops.stopping import Finish
+from pallas_kernels.portable.step import Report
+
+
+@dataclasses.dataclass
+class Job:
+    request_id: int
+    row: Slots
+    prompt_left: int
+    constrained: bool
+    payloads: dict[int, Any]  # Of the items that have not run, by index.
+    encoded: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # Likewise.
+    slot: int | None = None
+    mask: Bitmasks | None = None  # For its next draw.
+    next_draft: int = 0
+
+    def prefill(self, tokens: int) -> tuple[int, int]:
+        """Moves on by up to `tokens` of the prompt. Returns the text and the item tokens."""
+        tokens, of_items = min(tokens, self.prompt_left), 0
+        self.prompt_left -= tokens
+        for index in list(self.payloads):
+            if self.row.item_starts[index] < self.row.prompt_len - self.prompt_left:
+                of_items += int(self.row.item_lens[index])
+                del self.payloads[index]
+                self.encoded.pop(index, None)
+        return tokens - of_items, of_items
+
+
+class Jobs:
+    def __init__(self, max_slots: int, report: Report) -> None:
+        self.submitted = 0
+        self.running: dict[int, Job] = {}  # By slot.
+        self.failed: list[int] = []  # Ids, for the next report.
+        self._by_id: dict[int, Job] = {}  # Running or queued.
+        self._queue: collections.OrderedDict[int, Job] = collections.OrderedDict()
+        self._free = list(reversed(range(max_slots)))
+        self._report = report
+
+    def __len__(self) -> int:
+        return len(self._by_id) + len(self.failed)
+
+    def get(self, request_id: int) -> Job | None:
+        return self._by_id.get(request_id)
+
+    def add(self, job: Job) -> None:
+        self._by_id[job.request_id] = self._queue[job.request_id] = job
+        self.submitted += 1
+
+    def admit(self, fill: Callable[[int, Slots], None]) -> None:
+        """Gives the free slots to the oldest jobs. One that `fill` fails on stays in the queue."""
+        while self._queue and self._free:
+            job = next(iter(self._queue.values()))
+            fill(self._free[-1], job.row)
+            job.slot = self._free.pop()
+            self.running[job.slot] = self._queue.pop(job.request_id)
+
+    def drop(self, request_id: int) -> bool:
+        if request_id in self.failed:
+            self.failed.remove(request_id)
+            return True
+        job = self._by_id.pop(request_id, None)
+        self._queue.pop(request_id, None)
+        if job is not None and job.slot is not None:
+            del self.running[job.slot]
+            self._free.append(job.slot)
+        return job is not None
+
+    def fail(self, job: Job) -> None:
+        self.drop(job.request_id)
+        self.failed.append(job.request_id)
+
+    def report(self, output: StepOutput | None, error: Exception | None = None) -> StepReport:
+        """Records a step's `output`, if one ran, and tells the failed requests."""
+        events = [TokenEvent(request_id, -1, Finish.ERROR) for request_id in self.failed]
+        logprobs = None
+        if self._report != Report():
+            logprobs = [TokenLogprobs.of_error(self._report) for _ in events]
+        report = StepReport(events, [], logprobs, error=error)
+        self.failed.clear()
+        if output is not None:
+            self._record(output, report)
+        return report
+
+    def _record(self, output: StepOutput, report: StepReport) -> None:
+        seq_lens, counts, finishes = (x.tolist() for x in output[:3])
+        tokens = output.drawn.token.tolist()
+        for slot, job in sorted(self.running.items()):
+            prefilled = job.prefill(seq_lens[slot])
+            decoded, count = seq_lens[slot] - sum(prefilled), counts[slot]
+            report.work.append(SlotWork(job.request_id, slot, *prefilled, decoded))
+            if decoded > 1:
+                report.drafts.append(DraftWork(job.request_id, slot, decoded - 1, count - 1))
+            if not count:
+                continue
+            first = slot if output.first is None else int(output.first[slot])
+            finish = Finish(finishes[slot]) or None
+            for row in range(first, first + count):
+                last = row == first + count - 1
+                report.events.append(
+                    TokenEvent(job.request_id, tokens[row], finish if last else None)
+                )
+                if report.logprobs is not None:
+                    report.logprobs.append(TokenLogprobs.of(output.drawn, row))
+            job.mask = None
+            job.next_draft = 0 if output.next_drafts is None else output.next_drafts[slot]
+            if finish:
+                self.drop(job.request_id)

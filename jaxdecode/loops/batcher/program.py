@@ -1,0 +1,205 @@
+"""A batcher's compiled step: schedule, run the model, draw, and advance the slots."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.core.checks import Checks
+from jaxdecode.core.implementation import Implementation
+from jaxdecode.loops.batcher import drafts
+from jaxdecode.loops.batcher.bitmasks import Bitmasks
+from jaxdecode.loops.batcher.packing import PackedBatch, pack
+from jaxdecode.loops.batcher.slots import Progress, Slots
+from jaxdecode.loops.callbacks import Callback
+from jaxdecode.loops.constraints import Constraints
+from jaxdecode.loops.step import Output, Rules, Sampler, step
+from jaxdecode.loops.stopping import Finish
+from jaxdecode.ops.next_token import NextToken
+from jaxdecode.ops.padding import rebuild_padding
+from jaxdecode.ops.schedule import StepPlan, schedule_step
+from pallas_kernels.portable.step import Report
+
+ModelFn: TypeAlias = Callable[[Any, Any, PackedBatch], tuple[jax.Array, Any]]
+HeadFn: TypeAlias = Callable[[Any, jax.Array], jax.Array]
+
+
+class Shape(enum.Enum):
+    """How many rows a step runs. Each is a program of its own."""
+
+    BUDGET = enum.auto()  # The token budget, which serves any step.
+    DRAFTS = enum.auto()  # A token and a whole draft for each slot.
+    DECODE = enum.auto()  # A token for each slot.
+
+
+class StepConfig(NamedTuple):
+    """Everything static about a step, so batchers that agree on it share compiled programs."""
+
+    token_budget: int
+    item_budget: int | None
+    max_draws: int  # The rows of a head that has drafts to check.
+    vocab_size: int
+    placeholder_id: int
+    report: Report
+    implementation: Implementation
+
+
+class Model(NamedTuple):
+    model_fn: Callback
+    head_fn: Callback
+    params: Any
+
+
+class StepOutput(NamedTuple):
+    """What the host reads after a step. A slot's new tokens are `counts` draws from `first` on."""
+
+    seq_lens: Any
+    counts: Any
+    finish: Any  # After the last of them.
+    drawn: NextToken
+    first: Any = None  # None if draw `i` is that of slot `i`.
+    next_drafts: Any = None  # How many tokens each slot would draft in the next step.
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def plan_step(config: StepConfig, slots: Slots, progress: Progress) -> StepPlan:
+    return schedule_step(
+        jnp.where(progress.running, slots.prompt_len, 0),
+        progress.past_len,
+        slots.arrival,
+        progress.waited,
+        slots.item_starts,
+        slots.item_lens,
+        token_budget=config.token_budget,
+        item_budget=config.item_budget,
+    )
+
+
+@functools.partial(
+    jax.jit, static_argnames=("config", "shape"), donate_argnames=("cache", "progress")
+)
+def run_step(
+    config: StepConfig,
+    shape: Shape,
+    model: Model,
+    cache: Any,
+    slots: Slots,
+    progress: Progress,
+    item_rows: jax.Array | None,
+    masks: Bitmasks | None,
+) -> tuple[Any, Progress, StepOutput]:
+    """With no `masks`, it reads neither `slots.constraints` nor `slots.min_new_tokens`."""
+    plan = plan_step(config, slots, progress)
+    rows = {Shape.BUDGET: config.token_budget, Shape.DRAFTS: config.max_draws}.get(shape)
+    seq_lens, counts, draws = plan.seq_lens, jnp.int32(plan.samples), None
+    if progress.draft is not None and rows is not None:
+        free = plan.samples if masks is None else plan.samples & ~masks.given
+        wanted = jnp.where(free, drafts.wanted(slots, progress), 0)
+        spare = rows - seq_lens.sum(dtype=jnp.int32)
+        drafted = drafts.share(wanted, spare, progress.draft.tokens.shape[1])
+        seq_lens += drafted
+        draws = drafts.Draws.of(counts + drafted, progress, config.max_draws)
+
+    batch = pack(slots, progress, seq_lens, rows, config.placeholder_id, item_rows)
+    picks = seq_lens if draws is None else draws.gaps(seq_lens)
+    logits, cache = _run_model(
+        config, model, cache, batch, picks if shape is Shape.BUDGET else None
+    )
+
+    if draws is None:
+        output, drawn = _draw(
+            config, logits, slots, masks, progress.output, progress.output_len, plan.samples
+        )
+        first, firsts = None, drawn.token
+    else:
+        owners, their_masks = jax.tree.map(lambda x: x[draws.slots], (slots, masks))
+        before = draws.outputs(progress), draws.lengths
+        output, drawn = _draw(config, logits, owners, their_masks, *before, draws.slots >= 0)
+        assert progress.draft is not None
+        first, counts = draws.first, draws.kept(progress.draft, drawn.token, output.finish)
+        output, firsts = Output(*(x[first + counts - 1] for x in output)), drawn.token[first]
+
+    progress = _advance(progress, plan, output, counts)
+    result = StepOutput(seq_lens, counts, output.finish, drawn, first)
+    if progress.draft is not None:
+        firsts = jnp.where(plan.samples, firsts, -1)
+        draft = drafts.propose(slots, progress, firsts, config.vocab_size)
+        progress = progress._replace(draft=draft)
+        result = result._replace(next_drafts=drafts.wanted(slots, progress))
+    return cache, progress, result
+
+
+def _run_model(
+    config: StepConfig, model: Model, cache: Any, batch: PackedBatch, picks: jax.Array | None
+) -> tuple[jax.Array, Any]:
+    """The logits of the rows that `rebuild_padding` takes for `picks`, or else of every row."""
+    check = Checks("Batcher")
+    check.sizes["T"] = batch.tokens.size
+    result = model.model_fn(model.params, cache, batch)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise check.type_error("model_fn's result", f"{result!r:.60}", "a pair (hidden, cache)")
+    hidden = check.floats("the hidden rows from model_fn", result[0], "T D")
+    if picks is not None:
+        hidden = rebuild_padding(hidden, picks, implementation=config.implementation)
+    check.sizes["rows"] = len(hidden)
+    logits = check.logits("the logits from head_fn", model.head_fn(model.params, hidden), "rows V")
+    check.static_int("top_n", config.report.top_n, high=logits.shape[1])
+    return logits, result[1]
+
+
+def _draw(
+    config: StepConfig,
+    logits: jax.Array,
+    slots: Slots,
+    masks: Bitmasks | None,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    wanted: jax.Array,
+) -> tuple[Output, NextToken]:
+    """Draws the token that follows `tokens`. Every argument has a row for each row of `logits`."""
+    sampling, width = slots.sampling, logits.shape[1]
+    if width > config.vocab_size:  # A slice would spoil the width that the head was padded to.
+        known = jnp.arange(width, dtype=jnp.int32)[None] < config.vocab_size
+        logits = jnp.where(known, logits, -jnp.inf)
+        assert sampling.top_k is not None
+        top_k = jnp.where(sampling.top_k < config.vocab_size, sampling.top_k, 0)
+        sampling = dataclasses.replace(sampling, top_k=top_k)
+    constraints = dataclasses.replace(
+        Constraints() if masks is None else slots.constraints,
+        penalties=slots.penalties,
+        prompt_tokens=slots.prompt,
+    )
+    if constraints.no_repeat_ngram is not None:  # Its cost must end with its request.
+        sizes = jnp.where(wanted, constraints.no_repeat_ngram, 0)
+        constraints = dataclasses.replace(constraints, no_repeat_ngram=sizes)
+    minimums = None if masks is None else jnp.where(masks.only_eos, 0, slots.min_new_tokens)
+    # A row that is not wanted sits the step out, as a finished row does.
+    finish = jnp.where(wanted, jnp.int32(Finish.RUNNING.value), Finish.LENGTH.value)
+    output, drawn, _ = step(
+        jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key_data), lengths),
+        logits,
+        Output(tokens, lengths, finish),
+        Sampler(sampling, constraints, None, config.report, config.implementation),
+        Rules(slots.eos_ids, slots.stop, slots.limit, minimums),
+        bitmask=None if masks is None else masks.words,
+        replicate=True,  # The slots are whole on every device, however the head splits its rows.
+    )
+    return output, drawn
+
+
+def _advance(progress: Progress, plan: StepPlan, output: Output, counts: jax.Array) -> Progress:
+    """Records `counts` new tokens for each slot, and frees the slots that they finish."""
+    running = progress.running & ~(plan.samples & (output.finish != Finish.RUNNING.value))
+    # The cache past a rejected draft is written again.
+    past_len = progress.past_len + plan.seq_lens + jnp.maximum(counts - 1, 0)
+    return progress._replace(
+        running=running,
+        output=jnp.where(plan.samples[:, None], output.tokens, progress.output),
+        output_len=jnp.where(plan.samples, output.lengths, progress.output_len),
+        past_len=jnp.where(running, past_len, 0),
+        waited=plan.waited,
+    )

@@ -1,0 +1,93 @@
+"""What a batcher's step tells its caller."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdecode.loops.stopping import Finish
+from jaxdecode.ops.next_token import NextToken
+from pallas_kernels.portable.step import Report
+
+
+class TokenEvent(NamedTuple):
+    """An entry of `StepReport.events`."""
+
+    request_id: int
+    token: int
+    finish: Finish | None
+
+
+class SlotWork(NamedTuple):
+    """An entry of `StepReport.work`."""
+
+    request_id: int
+    slot: int
+    text_tokens: int
+    item_tokens: int
+    decode_tokens: int
+
+
+class DraftWork(NamedTuple):
+    """An entry of `StepReport.drafts`."""
+
+    request_id: int
+    slot: int
+    drafted: int
+    accepted: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TokenLogprobs:
+    """An entry of `StepReport.logprobs`: one row of a `NextToken`, on the host."""
+
+    logprob: float | None
+    top_tokens: np.ndarray | None
+    top_logprobs: np.ndarray | None
+    kept: np.ndarray | None
+    kept_count: int | None
+
+    @classmethod
+    def of(cls, drawn: NextToken, row: int) -> "TokenLogprobs":
+        # Copies, so that an entry which the caller keeps does not hold the whole step's arrays.
+        own = jax.tree.map(lambda x: x[row].copy() if x.ndim > 1 else x[row].item(), drawn)
+        return cls(own.logprob, own.top_tokens, own.top_logprobs, own.kept, own.kept_count)
+
+    @classmethod
+    def of_error(cls, report: Report) -> "TokenLogprobs":
+        of, n, kept = report
+        return cls(
+            0.0 if of else None,
+            np.full(n, -1, np.int32) if n else None,
+            np.full(n, np.nan, np.float32) if n else None,
+            np.full(kept, -1, np.int32) if kept else None,
+            0 if kept else None,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class StepReport:
+    """What one `Batcher.step` did.
+
+    Attributes:
+        events: A `(request_id, token, finish)` named tuple for each new token. `finish` is None
+            until a request's last token, and then a `Finish`. `Finish.ERROR` has token -1. With
+            drafts a request may have several, in order.
+        work: A `(request_id, slot, text_tokens, item_tokens, decode_tokens)` named tuple for each
+            occupied slot. The counts are all 0 for a request that had to wait. Drafted tokens
+            count as decode tokens.
+        logprobs: For each event, a record with the `logprob`, `top_tokens`, `top_logprobs`, `kept`
+            and `kept_count` of a `NextToken`, as Python numbers and NumPy arrays. It is None if
+            the batcher has neither `report` nor `max_kept`.
+        drafts: A `(request_id, slot, drafted, accepted)` named tuple for each slot that ran a
+            draft. Each `accepted` token is an event more, and a step saved.
+        error: What the model raised, if it failed while running.
+    """
+
+    events: list[TokenEvent]
+    work: list[SlotWork]
+    logprobs: list[TokenLogprobs] | None = None
+    drafts: list[DraftWork] = dataclasses.field(default_factory=list)
+    error: Exception | None = None
