@@ -188,12 +188,10 @@ class Checks:
         extra = len(actual) - len(core)
         if extra < 0 or (extra and len(core) == len(names)):
             return False
-        sizes = dict(zip(core, actual[extra if batched else 0 :], strict=False))
-        if any(
-            size != (int(n) if n.isdigit() else self.sizes.get(n, size))
-            for n, size in sizes.items()
-        ):
-            return False
+        sizes = dict(self.sizes)
+        for name, size in zip(core, actual[extra if batched else 0 :], strict=False):
+            if size != (int(name) if name.isdigit() else sizes.setdefault(name, size)):
+                return False
         if batched:
             if self._batch is None:
                 self._batch = actual[:extra]

@@ -118,7 +118,13 @@ def _placed_like(name: str, new: Any, old: Any) -> Any:
             where = name + jax.tree_util.keystr(path)
             raise check.error(where, describe(new), f"{describe(old)}, like the last")
         if isinstance(old, jax.Array) and old.committed:
-            return jax.device_put(new, old.sharding)
+            # JAX would compile a program to cut up an array that is whole on one device.
+            cut = (
+                isinstance(new, jax.Array)
+                and len(new.devices()) == 1
+                and not old.is_fully_replicated
+            )
+            return jax.device_put(jax.device_get(new) if cut else new, old.sharding)
         # To `jit`, a committed array is another signature. Only the host can undo that.
         committed = isinstance(new, jax.Array) and new.committed
         return jax.device_put(jax.device_get(new) if committed else new)
