@@ -1,7 +1,8 @@
 """The serving benchmark: a config's requests through the batching loop, beside transformers.
 
 All requests arrive at once, decode greedily and run to `max_new_tokens`, whatever their settings,
-so that both engines do the same work. Compilation and loading are not timed.
+so that all engines do the same work. A config with drafts also runs without them. Compilation and
+loading are not timed.
 """
 
 import dataclasses
@@ -20,8 +21,10 @@ from jaxdecode.demo.errors import InputError, first_line
 from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models.layers import Params, Weights
 from jaxdecode.demo.result import Timeline
-from jaxdecode.demo.sampled import new_batcher
+from jaxdecode.demo.sampled import new_batcher, step
+from jaxdecode.loops.batcher.report import DraftWork
 
+NO_DRAFTS = "jaxdecode, no drafts"
 _SCHEDULER_SLOTS = 64
 _SCHEDULER_CALLS = 200
 _DECODE_STEPS = 7
@@ -35,8 +38,11 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
     note(f"Loading {model.name} in {config.dtype}")
     weights = model.weights()
     params = model.llama.params(weights, config.dtype)
-    engines: dict[str, Callable[[], Timeline]] = {"jaxdecode": lambda: _serve(model, params, jobs)}
-    devices = {"jaxdecode": jax.devices()[0].device_kind}
+    note("Compiling")
+    engines = {"jaxdecode": _engine(model, params, jobs, config)}
+    if config.max_draft:
+        engines[NO_DRAFTS] = _engine(model, params, jobs, dataclasses.replace(config, max_draft=0))
+    devices = dict.fromkeys(engines, jax.devices()[0].device_kind)
     versions, not_run = {"jaxdecode": jaxdecode.__version__, "jax": jax.__version__}, {}
     try:
         peer = _transformers(model, weights)
@@ -47,8 +53,6 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
         devices["transformers"] = peer.device_name
         versions |= peer.versions
 
-    note("Compiling")
-    _warm_up(model, params, jobs)
     timelines: dict[str, list[Timeline]] = {name: [] for name in engines}
     for round_ in range(rounds):
         for name, serve in engines.items():
@@ -72,13 +76,26 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
         "not_run": not_run,
         "scheduler": _scheduler_share(model, params),
     }
+    ours = medians["jaxdecode"]
     if theirs := medians.get("transformers"):
-        ours = medians["jaxdecode"]
-        results["speedup"] = theirs.seconds / ours.seconds
-        results["same_tokens"] = sum(
-            a == b for a, b in zip(ours.tokens, theirs.tokens, strict=True)
+        results |= _compare(ours, theirs)
+    if plain := medians.get(NO_DRAFTS):
+        drafted, accepted = (
+            sum(w.drafted for w in ours.drafts),
+            sum(w.accepted for w in ours.drafts),
         )
+        results["drafts"] = _compare(ours, plain) | {
+            "max_draft": config.max_draft,
+            "drafted": drafted,
+            "accepted": accepted,
+            "share": accepted / max(drafted, 1),
+        }
     return results
+
+
+def _compare(ours: Timeline, theirs: Timeline) -> dict[str, Any]:
+    same = sum(a == b for a, b in zip(ours.tokens, theirs.tokens, strict=True))
+    return {"speedup": theirs.seconds / ours.seconds, "same_tokens": same}
 
 
 def _jobs(model: Model) -> list[Job]:
@@ -105,23 +122,29 @@ def _greedy(ids: Sequence[int], max_new_tokens: int) -> jaxdecode.Request:
     return jaxdecode.Request(list(ids), max_new_tokens=max_new_tokens, temperature=0.0)
 
 
-def _warm_up(model: Model, params: Params, jobs: Sequence[Job]) -> None:
-    """Compiles the step with a prefill and the step without."""
-    batcher = new_batcher(model, params, jobs)
-    batcher.submit(_greedy([0], 2))
-    while batcher.pending:
-        batcher.step()
+def _engine(
+    model: Model, params: Params, jobs: Sequence[Job], config: Config
+) -> Callable[[], Timeline]:
+    """A function that serves `jobs`, with its programs compiled."""
+
+    def serve() -> Timeline:
+        return _serve(new_batcher(model, params, jobs, config), jobs)
+
+    new_batcher(model, params, jobs, config).warmup()
+    return serve
 
 
-def _serve(model: Model, params: Params, jobs: Sequence[Job]) -> Timeline:
-    batcher = new_batcher(model, params, jobs)
+def _serve(batcher: jaxdecode.Batcher, jobs: Sequence[Job]) -> Timeline:
     jax.block_until_ready(batcher.cache)
-    timeline = Timeline([[] for _ in jobs], [[] for _ in jobs])
+    drafts: list[DraftWork] = []
+    timeline = Timeline([[] for _ in jobs], [[] for _ in jobs], drafts)
     start = time.perf_counter()
     for job in jobs:
         batcher.submit(_greedy(job.ids, job.request.max_new_tokens))
     while batcher.pending:
-        for request_id, token, finish in batcher.step().events:
+        report = step(batcher)
+        drafts += report.drafts
+        for request_id, token, finish in report.events:
             if finish == jaxdecode.Finish.ERROR:
                 raise InputError(f"request {request_id + 1}: the model's logits were not finite.")
             timeline.tokens[request_id].append(token)
@@ -154,7 +177,8 @@ def _scheduler_share(model: Model, params: Params) -> dict[str, Any]:
 
     request = dataclasses.replace(model.config.requests[0], max_new_tokens=_DECODE_STEPS + 2)
     jobs = [Job(index, request, [0], []) for index in range(slots)]
-    batcher = new_batcher(model, params, jobs, max_slots=slots, token_budget=slots)
+    config = dataclasses.replace(model.config, max_slots=slots, token_budget=slots, max_draft=0)
+    batcher = new_batcher(model, params, jobs, config)
     for job in jobs:
         batcher.submit(_greedy(job.ids, request.max_new_tokens))
     batcher.step()

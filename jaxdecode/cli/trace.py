@@ -10,23 +10,32 @@ _TICK = 10  # Steps between the ruler's numbers.
 
 def draw_trace(reports: Sequence[jaxdecode.StepReport], width: int) -> str:
     """The schedule, wrapped to `width` columns."""
-    steps = [
-        {slot: _mark(text, image, decode) for _, slot, text, image, decode in report.work}
-        for report in reports
-    ]
-    slots = range(1 + max((slot for step in steps for slot in step), default=-1))
-    margin = len(f"slot {len(slots) - 1}  ")
+    slots = sorted({work.slot for report in reports for work in report.work})
+    rows = [row for slot in slots for row in _rows(reports, slot)]
+    margin = max(len(label) for label, _ in rows) + 2
     per_line = max((width - margin) // _TICK, 1) * _TICK
     lines = []
-    for first in range(0, len(steps), per_line):
-        shown = steps[first : first + per_line]
-        ticks = range(first, first + len(shown), _TICK)
+    for first in range(0, len(reports), per_line):
+        ticks = range(first, min(first + per_line, len(reports)), _TICK)
         lines.append("step".ljust(margin) + "".join(str(tick).ljust(_TICK) for tick in ticks))
-        for slot in slots:
-            lines.append(f"slot {slot}".ljust(margin) + "".join(s.get(slot, " ") for s in shown))
+        lines += [label.ljust(margin) + marks[first : first + per_line] for label, marks in rows]
         lines.append("")
-    return "\n".join(line.rstrip() for line in [*lines, LEGEND])
+    lines.append(LEGEND)
+    if drafts := [work for report in reports for work in report.drafts]:
+        drafted, accepted = sum(w.drafted for w in drafts), sum(w.accepted for w in drafts)
+        lines.append(f"{accepted} of {drafted} drafted tokens accepted   + ten or more")
+    return "\n".join(line.rstrip() for line in lines)
 
 
-def _mark(text_tokens: int, image_tokens: int, decode_tokens: int) -> str:
-    return "I" if image_tokens else "T" if text_tokens else "." if decode_tokens else "_"
+def _rows(reports: Sequence[jaxdecode.StepReport], slot: int) -> list[tuple[str, str]]:
+    """A slot's labels and marks: its work, and its drafts if it ran any."""
+    work, drafted, accepted = ([" "] * len(reports) for _ in range(3))
+    for step, report in enumerate(reports):
+        for _, owner, text, image, decode in report.work:
+            if owner == slot:
+                work[step] = "I" if image else "T" if text else "." if decode else "_"
+        for _, owner, *counts in report.drafts:
+            if owner == slot:
+                drafted[step], accepted[step] = (str(n) if n < 10 else "+" for n in counts)
+    rows = {f"slot {slot}": work, "  drafted": drafted, "  accepted": accepted}
+    return [(label, "".join(marks)) for label, marks in rows.items() if set(marks) != {" "}]

@@ -17,7 +17,8 @@ from jaxdecode.demo.table import SHOWN_CHARS, Table
 from pallas_kernels.portable.fields import Range
 
 DTYPES = ("float32", "bfloat16", "float16")
-TOP_KEYS = ("model", "dtype", "token_budget", "max_slots", "split_images", *ORDER_FLAGS, "request")
+_BATCHER_KEYS = ("token_budget", "max_slots", "max_draft")
+TOP_KEYS = ("model", "dtype", *_BATCHER_KEYS, "split_images", *ORDER_FLAGS, "request")
 MODEL_KEYS = tuple(field.name for field in dataclasses.fields(Llama))
 _PROMPT_KEYS = ("prompt", "prompt_ids", "prompt_length")
 PENALTY_KEYS = {name: f"{name}_penalty" for name in PENALTIES}
@@ -69,6 +70,7 @@ class Config:
     dtype: str
     token_budget: int
     max_slots: int
+    max_draft: int
     split_images: bool | None
     order: dict[str, Any]  # The flags of `jaxdecode.Batcher` that reorder the filters.
     requests: tuple[RequestConfig, ...]
@@ -139,6 +141,7 @@ def parse_config(table: Table, folder: Path) -> Config:
         dtype=table.choice("dtype", DTYPES, "float32"),
         token_budget=table.integer("token_budget", 64),
         max_slots=table.integer("max_slots", 4),
+        max_draft=table.integer("max_draft", 0, low=0),
         split_images=table.flag("split_images") if "split_images" in table else None,
         order={name: table.flag(name, False) for name in ORDER_FLAGS},
         requests=tuple(_parse_request(r, i, folder) for i, r in enumerate(requests)),

@@ -1,7 +1,10 @@
 """What a request gives back."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from jaxdecode.loops.batcher.report import DraftWork
 
 
 class Beam(NamedTuple):
@@ -30,6 +33,7 @@ class Timeline(NamedTuple):
 
     tokens: list[list[int]]
     times: list[list[float]]
+    drafts: Sequence[DraftWork] = ()
 
     @property
     def seconds(self) -> float:

@@ -28,7 +28,7 @@ def serve(
             done = 0
             for step in requests.steps():
                 steps.append(step)
-                done += sum(w.text_tokens + w.item_tokens + w.decode_tokens for w in step.work)
+                done += sum(w.text_tokens + w.item_tokens for w in step.work) + len(step.events)
                 show(done)
         results |= requests.results
     searched = [job for job in jobs if job.request.beams]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxdecode
+from jaxdecode.demo.config import Config
 from jaxdecode.demo.model import Job, Model, cache_length
 from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
@@ -40,15 +41,13 @@ def new_batcher(
     model: Model,
     params: Params,
     jobs: Sequence[Job],
-    *,
-    max_slots: int | None = None,
-    token_budget: int | None = None,
+    config: Config,
     implementation: Any = "auto",
 ) -> jaxdecode.Batcher:
-    """A batcher with no more slots, cache or budget than `jobs` can use, or the config allows."""
-    config, llama = model.config, model.llama
-    slots, max_len = min(max_slots or config.max_slots, len(jobs)), cache_length(jobs)
-    budget = min(token_budget or config.token_budget, sum(len(job.ids) for job in jobs))
+    """A batcher with no more slots, cache or budget than `jobs` can use, or `config` allows."""
+    llama, slots, max_len = model.llama, min(config.max_slots, len(jobs)), cache_length(jobs)
+    max_draft = min(config.max_draft, max(job.request.max_new_tokens for job in jobs) - 1)
+    budget = min(config.token_budget, sum(max(len(job.ids), max_draft + 1) for job in jobs))
     encoder = None
     if max_tiles := max(len(job.tiles) for job in jobs):
         encoder = jaxdecode.ItemEncoder(
@@ -70,12 +69,21 @@ def new_batcher(
         token_budget=budget,
         vocab_size=llama.vocab_size,
         encoder=encoder,
+        max_draft=max_draft,
         max_stops=max(len(model.eos_ids), 1),
         **room,
         **config.order,
         decode_shape=budget > max(slots, _FREE_ROWS),
         implementation=implementation,
     )
+
+
+def step(batcher: jaxdecode.Batcher) -> jaxdecode.StepReport:
+    """A step of a run that ends if the model fails."""
+    report = batcher.step()
+    if report.error:
+        raise report.error
+    return report
 
 
 class SampledRequests:
@@ -86,7 +94,7 @@ class SampledRequests:
     ) -> None:
         self.results = {job.index: Result() for job in jobs}
         self._model = model
-        self._batcher = new_batcher(model, params, jobs, implementation=implementation)
+        self._batcher = new_batcher(model, params, jobs, model.config, implementation)
         self._jobs: dict[int, Job] = {}
         for job in jobs:
             try:
@@ -96,7 +104,7 @@ class SampledRequests:
 
     def steps(self) -> Iterator[jaxdecode.StepReport]:
         while self._batcher.pending:
-            report = self._batcher.step()
+            report = step(self._batcher)
             for request_id, token, finish in report.events:
                 self._record(request_id, token, finish)
             yield report
@@ -117,6 +125,8 @@ class SampledRequests:
     def _record(self, request_id: int, token: int, finish: jaxdecode.Finish | None) -> None:
         job = self._jobs[request_id]
         result = self.results[job.index]
+        if result.finish:  # Its text stopped in the middle of a draft.
+            return
         if finish == jaxdecode.Finish.ERROR:
             result.fail()
         else:

@@ -18,6 +18,7 @@ _SMALL_K = 25  # Ten times this is still drawn by a race.
 _SMALL_HISTORY = 2000
 _SMALL_WORDS, _WORD_LEN = 1000, 4
 _SMALL_PROMPT = 100_000
+_SMALL_SLOTS = 1024
 _ITEM_LEN, _PLACEHOLDER = 64, 1
 
 
@@ -25,6 +26,7 @@ def growth(setup: Setup) -> Iterator[Case]:
     dtype, limit = setup.dtypes[0], setup.target(cpu=NOISE * _FACTOR, gpu=NOISE * _FACTOR)
     base = {"batch": -(-max(setup.batches) // _FACTOR), "vocab": setup.vocab, "k": _SMALL_K}
     base |= {"history": _SMALL_HISTORY, "prompt": _SMALL_PROMPT, "words": _SMALL_WORDS}
+    base |= {"slots": _SMALL_SLOTS}
 
     def case(op: str, size: str, fn: Callable[..., Any], make: Callable[..., Any]) -> Case:
         """`fn` and `make` both take the sizes first."""
@@ -55,9 +57,11 @@ def growth(setup: Setup) -> Iterator[Case]:
         history = token_ids(sizes["batch"], sizes["history"] // 2, sizes["vocab"])
         return *logits(sizes), history, history
 
+    def history(sizes: dict[str, int]) -> tuple[Any, ...]:
+        return (token_ids(sizes["batch"], sizes["history"], sizes["vocab"]),)
+
     def ban_args(sizes: dict[str, int]) -> tuple[Any, ...]:
-        history = token_ids(sizes["batch"], sizes["history"], sizes["vocab"])
-        return *logits(sizes), history, token_ids(sizes["words"], _WORD_LEN, sizes["vocab"])
+        return *logits(sizes), *history(sizes), token_ids(sizes["words"], _WORD_LEN, sizes["vocab"])
 
     def ban_ngrams(_: Any, x: jax.Array, history: jax.Array, words: jax.Array) -> jax.Array:
         return jaxdecode.apply_no_repeat_ngram(x, history, 3)
@@ -72,7 +76,23 @@ def growth(setup: Setup) -> Iterator[Case]:
     yield case("apply_no_repeat_ngram", "history", ban_ngrams, ban_args)
     for size in ("history", "words"):
         yield case("apply_bad_words", size, lambda _, *a: jaxdecode.apply_bad_words(*a), ban_args)
+    yield case("propose_draft", "history", _propose, history)
     yield case("locate_items, split_fuse", "prompt", _chunk_prompts, _prompts)
+    yield case("schedule_step", "slots", _schedule, _prefills)
+
+
+def _propose(sizes: dict[str, int], history: jax.Array) -> jax.Array:
+    return jaxdecode.propose_draft(history, max_draft=4)
+
+
+def _prefills(sizes: dict[str, int]) -> tuple[Any, ...]:
+    """Slots that have all just arrived, with prompts so short that each gets a chunk."""
+    arrival = np.random.default_rng(0).permutation(sizes["slots"]).astype(np.int32)
+    return np.full_like(arrival, 2), 0 * arrival, arrival, 0 * arrival
+
+
+def _schedule(sizes: dict[str, int], *state: jax.Array) -> Any:
+    return jaxdecode.schedule_step(*state, token_budget=2 * sizes["slots"])
 
 
 def _prompts(sizes: dict[str, int]) -> tuple[Any, ...]:
