@@ -1,7 +1,9 @@
 """Runs each file in examples/, and checks its results."""
 
+import asyncio
 import contextlib
 import io
+import json
 import runpy
 from pathlib import Path
 from unittest import mock
@@ -11,6 +13,8 @@ import numpy as np
 import pytest
 from absl.testing import absltest
 
+from jaxdecode import Finish
+from tests.loops.cached_model import compilations
 from tests.oracles.constraints import unpadded
 from tests.oracles.decoding import log_softmax
 from tests.util import load_json
@@ -87,3 +91,78 @@ class ExamplesTest(absltest.TestCase):
             return jax.lax.scan(lambda h, token: model(h, token)[::-1], hidden, tokens)[1]
 
         self.check("equinox_gru.py", logits_of)
+
+
+@pytest.mark.model
+class JsonServerTest(absltest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        hub = pytest.importorskip("huggingface_hub")
+        pytest.importorskip("llguidance")
+        cls.example = runpy.run_path(str(EXAMPLES / "json_server.py"))
+        try:
+            cls.loaded = cls.example["load"]()
+        except hub.errors.LocalEntryNotFoundError as error:  # No network, and not in the cache.
+            pytest.skip(str(error))
+
+    def setUp(self):
+        super().setUp()
+        self.server = self.example["Server"](self.loaded.batcher, self.loaded.tokenizer)
+
+    def serve(self, *clients):
+        async def run():
+            async with asyncio.TaskGroup() as tasks:
+                serving = tasks.create_task(self.server.run())
+                results = await asyncio.gather(*clients, return_exceptions=True)
+                serving.cancel()
+            return results
+
+        return asyncio.run(run())
+
+    async def answer(self, prompt, schema=None, **settings):
+        pieces = [piece async for piece in self.server.stream(prompt, schema, **settings)]
+        return "".join(piece.text for piece in pieces), pieces[-1].finish
+
+    def test_main(self):
+        with contextlib.redirect_stdout(io.StringIO()) as printed, compilations() as compiled:
+            asyncio.run(self.example["main"](self.server))
+        self.assertEmpty(compiled)
+        self.assertIn('{"city": "Paris", ', printed.getvalue())
+        self.assertEqual(printed.getvalue().count("(hung up"), 1)
+        self.assertEqual(self.server.batcher.pending, 0)
+
+    def test_every_answer_that_ends_by_itself_fits_its_schema(self):
+        validate = pytest.importorskip("jsonschema").validate
+        questions = [question for question in self.example["QUESTIONS"].items() if question[1]] * 3
+        answers = self.serve(
+            *(
+                self.answer(*question, max_new_tokens=48, temperature=1.5, seed=seed)
+                for seed, question in enumerate(questions)
+            )
+        )
+        self.assertGreater([finish for _, finish in answers].count(Finish.EOS), len(answers) / 2)
+        for (_, schema), (text, finish) in zip(questions, answers, strict=True):
+            self.assertIn(finish, (Finish.EOS, Finish.LENGTH))
+            if finish == Finish.EOS:
+                validate(json.loads(text), schema)
+
+    def test_bad_and_cancelled_requests_harm_no_other(self):
+        async def cancelled():
+            task = asyncio.create_task(self.answer("Count.", max_new_tokens=99, min_new_tokens=99))
+            while not self.server.batcher.pending:
+                await asyncio.sleep(0)
+            task.cancel()
+
+        case = load_json("smollm2.json")["cases"][0]
+        self.enterContext(mock.patch.dict(self.example["load"].__globals__, CHAT="{}"))
+        _, bad_schema, too_long, good = self.serve(
+            cancelled(),
+            self.answer("Hi.", {"type": "strnig"}, max_new_tokens=4),
+            self.answer("Hi.", max_new_tokens=1000),
+            self.answer(case["prompt"], max_new_tokens=24, temperature=0),
+        )
+        self.assertRegex(str(bad_schema), "schema: .*strnig")
+        self.assertIn("max_len", str(too_long))
+        self.assertEqual(good[0], case["greedy_text"].removesuffix("<|im_end|>"))
+        self.assertEqual(self.server.batcher.pending, 0)

@@ -24,6 +24,7 @@ OPS = (
     "locate_items",
     "logprobs",
     "min_p_filter",
+    "propose_draft",
     "rebuild_padding",
     "remove_padding",
     "restore_padding",

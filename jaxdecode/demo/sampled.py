@@ -21,7 +21,7 @@ _FREE_ROWS = 16
 
 
 @functools.cache  # A batcher reuses the compiled steps of the same functions.
-def _model_functions(llama: Llama) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _model_functions(llama: Llama, budget: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def model_fn(
         params: Params, cache: Cache, batch: jaxdecode.PackedBatch
     ) -> tuple[jax.Array, Cache]:
@@ -31,7 +31,9 @@ def _model_functions(llama: Llama) -> tuple[Callable[..., Any], Callable[..., An
         if batch.decode_only:
             layout = attention.Layout(batch.slots, batch.positions, None)
         else:
-            layout = attention.packed_layout(batch.slots, batch.positions, batch.seq_lens)
+            # A step of fewer rows than the budget has no prefill, and equal room for each slot.
+            longest = len(x) // len(batch.seq_lens) if len(x) < budget else None
+            layout = attention.packed_layout(batch.slots, batch.positions, batch.seq_lens, longest)
         return llama.forward(params, cache, x, layout)
 
     return model_fn, llama.logits
@@ -58,7 +60,7 @@ def new_batcher(
         )
     rooms = [job.request.constraints.room() for job in jobs]
     room: dict[str, Any] = {name: max(needed[name] for needed in rooms) for name in rooms[0]}
-    model_fn, head_fn = _model_functions(llama)
+    model_fn, head_fn = _model_functions(llama, budget)
     return jaxdecode.Batcher(
         model_fn,
         head_fn,

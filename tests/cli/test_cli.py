@@ -15,7 +15,7 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode.demo import config, ops
-from tests.demo.util import SIZES, DemoTestCase, main
+from tests.demo.util import SIZES, DemoTestCase, main, weights_that_say
 
 WITHOUT_DEMO_EXTRA = """
 import signal, sys
@@ -159,6 +159,18 @@ class ServingBenchmarkTest(DemoTestCase):
             self.assertEqual(results["same_tokens"], 3)
         self.assertEqual(results["scheduler"]["slots"], 64)
         self.assertRegex(main("bench", "--serving", path).stdout, r"(?s)\| jaxdecode .*64 slots")
+
+    def test_drafts_are_compared_with_none(self):
+        self.checkpoint(weights=weights_that_say("abcdefghij"))
+        path = self.config([{"prompt": "abcdefgxya", "max_new_tokens": 9}], max_draft=4)
+        results = json.loads(main("bench", "--serving", path, "--json", "--quick").stdout)
+        drafts, engines = results["drafts"], results["engines"]
+        # Three guesses earn the trust, and then "fgxy" is drafted where "fghi" follows.
+        counts = [drafts[key] for key in ("drafted", "accepted", "share", "same_tokens")]
+        self.assertEqual(counts, [4, 2, 0.5, 1])
+        seconds = engines["jaxdecode"]["seconds"] * drafts["speedup"]
+        self.assertAlmostEqual(seconds, engines["jaxdecode, no drafts"]["seconds"])
+        self.assertIn("2 of 4 tokens accepted (50%)", main("bench", "--serving", path).stdout)
 
     def test_refuses_beams(self):
         path = self.config([{"prompt_length": 2, "num_beams": 2}], model=SIZES)

@@ -85,6 +85,8 @@ class ConfigTest(DemoTestCase):
         ({"max_slot": 2}, "Did you mean 'max_slots'?"),
         ({"dtype": "fp32"}, 'dtype must be one of "float32"'),
         ({"token_budget": 0}, "token_budget must be an integer from 1"),
+        ({"max_draft": -1}, "max_draft must be an integer from 0"),
+        ({"max_draft": True}, "max_draft must be an integer from 0"),
         ({"model": 3}, "model must be a string"),
         ({"model": ""}, "neither a folder nor a hub name"),
         ({"model": "./absent"}, "neither a folder nor a hub name"),

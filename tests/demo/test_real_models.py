@@ -42,6 +42,10 @@ class SmolLM2Test(RealModelTestCase):
         texts = [case["greedy_text"].removesuffix("<|im_end|>") for case in TEXT["cases"]]
         self.assertEqual([result["text"] for result in outcome.results], texts)
 
+    def test_greedy_with_drafts(self):
+        outcome = self.check_greedy(TEXT["cases"], 24, "--trace", max_slots=2, max_draft=4)
+        self.assertRegex(outcome.stderr, r"\n[1-9]\d* of \d+ drafted tokens accepted")
+
     def test_first_tokens_interpret(self):
         self.check_greedy(TEXT["cases"][:1], 3, "--implementation", IMPLEMENTATIONS[1])
 

@@ -178,6 +178,32 @@ class SampledTest(DemoTestCase):
         self.assertLen(outcome.results, 3)
 
 
+class DraftTest(DemoTestCase):
+    def setUp(self):
+        super().setUp()
+        self.checkpoint()
+
+    @parameterized.parameters(5, 16)  # Drafts in the step of the whole budget, and in their own.
+    def test_tokens_equal_the_oracle(self, budget):
+        """Each request is led to copy, and then left free in the middle of a draft."""
+        prompts, led = ["abcdefghia", "zyxwvutsrz"], [b"bcdefg", b"yxwvu"]
+        requests = [greedy(p, 12, forced_tokens=list(f)) for p, f in zip(prompts, led, strict=True)]
+        outcome = self.generate(requests, "--trace", token_budget=budget, max_draft=3)
+        self.assertIn("  drafted", outcome.stderr)
+        for prompt, forced, tokens in zip(prompts, led, outcome.tokens, strict=True):
+            self.assertEqual(
+                tokens, [*forced, *expected(prompt + forced.decode(), 12 - len(forced))]
+            )
+
+    def test_a_stop_in_the_middle_of_a_draft(self):
+        request = greedy("abcdefghia", 10, forced_tokens=list(b"bcdefghiab"), stop=["g"])
+        outcome = self.generate([request], "--trace", max_draft=2**31 - 1)
+        wanted = {"tokens": list(b"bcdefg"), "text": "bcdef", "finish": "stop"}
+        self.assertEqual(outcome.results, [wanted])
+        rows = "slot 0      T....\n  drafted       5\n  accepted      5\n"
+        self.assertIn(f"{rows}\n{LEGEND}\n5 of 5 drafted tokens accepted", outcome.stderr)
+
+
 class BeamTest(DemoTestCase):
     def test_scores_equal_the_oracle(self):
         self.checkpoint()

@@ -146,16 +146,25 @@ class DraftTest(parameterized.TestCase):
     def test_drafts_save_steps(self, implementation):
         sizes = {"max_slots": 1, "token_budget": 12, "decode_shape": False}
         batcher = make_batcher(max_draft=3, **sizes, implementation=implementation)
+        batcher.submit(request(COUNTING, 12))
+        reports = [batcher.step() for _ in range(6)]
+        self.assertEqual([len(report.events) for report in reports], [1, 1, 1, 1, 4, 4])
+        self.assertEqual(drain(batcher, reports), {0: served(COUNTING, 12)})
+
+    @parameterized.parameters((4, True), (5, False))
+    def test_a_lone_draft_does_not_widen_a_step_of_many(self, slots, widens):
+        batcher = make_batcher(max_draft=3, max_slots=slots, token_budget=32)
         batcher.submit(request(COUNTING, 10))
-        reports = [batcher.step() for _ in range(4)]
-        self.assertEqual(batcher.pending, 0)
-        self.assertEqual(drain(batcher, reports), {0: served(COUNTING, 10)})
+        for _ in range(slots - 1):
+            batcher.submit(request([0], 10, forced_tokens=range(9, -1, -1)))
+        drafts = [batcher.step().drafts for _ in range(5)]
+        self.assertEqual(any(drafts), widens)
 
     def test_drafts_take_only_what_prefills_leave(self):
         def prefill(**options):
             batcher = make_batcher(**options)
             batcher.submit(request(COUNTING, 30))
-            drafts = [batcher.step().drafts for _ in range(4)]
+            drafts = [batcher.step().drafts for _ in range(6)]
             self.assertEqual(any(drafts), bool(options))
             batcher.submit(request([1] * 20, 1))
             return [batcher.step().work[1].text_tokens for _ in range(3)]
@@ -168,8 +177,7 @@ class DraftTest(parameterized.TestCase):
         batcher.submit(request(COUNTING, len(forced), forced_tokens=forced))
         reports = [batcher.step() for _ in range(len(forced))]
         drafted = [sum(work.drafted for work in report.drafts) for report in reports]
-        self.assertContainsExactSubsequence(drafted, [4, 2, 1, 0, 0, 0])
-        self.assertIn(4, drafted[drafted.index(1) :])
+        self.assertRegex("".join(map(str, drafted)), "^0+4{1,3}0{8,}4")
         self.assertEqual(drain(batcher, reports)[0][0], forced)
 
     def test_a_draft_never_holds_a_placeholder(self):
@@ -179,8 +187,10 @@ class DraftTest(parameterized.TestCase):
             return jnp.where(stray.any(), jnp.nan, hidden), cache
 
         batcher = make_batcher(model_fn, max_draft=4, encoder=encoder())
-        batcher.submit(request([1, 2, 3, 4, PLACEHOLDER, 0], 8, items=[(1, [5])]))
-        self.assertEqual(drain(batcher), {0: served((1, 2, 3, 4, 5, 0), 8)})
+        batcher.submit(request([*range(1, 7), PLACEHOLDER, 0], 9, items=[(1, [7])]))
+        reports = [batcher.step() for _ in range(5)]
+        self.assertEqual(reports[-1].drafts, [(0, 0, 2, 2)])
+        self.assertEqual(drain(batcher, reports), {0: served((*range(1, 8), 0), 9)})
 
     def test_a_draft_stays_inside_the_cache(self):
         count = cached_model.MAX_LEN - len(COUNTING)

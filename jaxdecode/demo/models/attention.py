@@ -1,8 +1,8 @@
 """Causal attention of packed tokens over a KV cache with a row per slot.
 
-Gathering each token's slot would read the cache once per token. Instead the last token of every
-slot goes through one batched attention, which serves all decoding, and prefill chunks go through a
-loop over tiles of their tokens, which runs only as often as there are tiles.
+Gathering each token's slot would read the cache once per token. Instead the last tokens of every
+slot go through one batched attention, which serves all decoding and drafts, and prefill chunks go
+through a loop over tiles of their tokens, which runs only as often as there are tiles.
 """
 
 from typing import NamedTuple
@@ -21,11 +21,11 @@ class LayerCache(NamedTuple):
 
 
 class Chunks(NamedTuple):
-    """Where the prefill chunks lie in a step's rows."""
+    """Where each slot's tokens lie in a step's rows."""
 
-    last_rows: jax.Array  # [slots]; 0 for a slot without tokens
-    tile_starts: jax.Array  # [T]; the first `tile_count` are in use
-    tile_count: jax.Array
+    last_rows: jax.Array  # [slots, n], last first; other slots' rows make up the number
+    tile_starts: jax.Array | None = None  # [T]; the first `tile_count` are in use
+    tile_count: jax.Array | None = None
 
 
 class Layout(NamedTuple):
@@ -36,15 +36,22 @@ class Layout(NamedTuple):
     chunks: Chunks | None  # None when row i is the only token of slot i.
 
 
-def packed_layout(slots: jax.Array, positions: jax.Array, seq_lens: jax.Array) -> Layout:
-    """The layout of rows that hold `seq_lens[i]` tokens of each slot i, in order of slot."""
+def packed_layout(
+    slots: jax.Array, positions: jax.Array, seq_lens: jax.Array, longest: int | None = None
+) -> Layout:
+    """The layout of rows that hold `seq_lens[i]` tokens of each slot i, in order of slot.
+
+    If no slot has more than a few, `longest` spares the loop over tiles.
+    """
     ends = jnp.cumsum(seq_lens)
+    last_rows = jnp.maximum(ends[:, None] - 1 - jnp.arange(longest or 1)[None], 0)
+    if longest:
+        return Layout(slots, positions, Chunks(last_rows))
     owner = jnp.maximum(slots, 0)
     index_in_chunk = jnp.arange(slots.size) - (ends - seq_lens)[owner]
     starts_tile = (slots >= 0) & (seq_lens[owner] > 1) & (index_in_chunk % _TILE == 0)
     (tile_starts,) = jnp.nonzero(starts_tile, size=slots.size)
-    chunks = Chunks(jnp.maximum(ends - 1, 0), tile_starts, starts_tile.sum())
-    return Layout(slots, positions, chunks)
+    return Layout(slots, positions, Chunks(last_rows, tile_starts, starts_tile.sum()))
 
 
 def write(cache: LayerCache, layout: Layout, keys: jax.Array, values: jax.Array) -> LayerCache:
@@ -68,14 +75,20 @@ def attend(cache: LayerCache, layout: Layout, queries: jax.Array) -> jax.Array:
     """Attention of `queries[T, kv_heads, group, head_dim]`, each over its own slot's past."""
     slots, positions, chunks = layout
     if chunks is None:
-        return _attend_per_slot(cache, queries, positions)
+        return jax.vmap(_attend)(*cache, queries[:, None], positions[:, None])[:, 0]
 
-    last = _attend_per_slot(cache, queries[chunks.last_rows], positions[chunks.last_rows])
+    last_rows, tile_starts, tile_count = chunks
+    last = jax.vmap(_attend)(*cache, queries[last_rows], positions[last_rows])
+    owner = jnp.maximum(slots, 0)
+    from_last = jnp.clip(last_rows[owner, 0] - jnp.arange(slots.size), 0, last.shape[1] - 1)
+    if tile_starts is None:
+        return last[owner, from_last]
+
     tile = min(_TILE, slots.size)
 
     def attend_tile(i: jax.Array, out: jax.Array) -> jax.Array:
-        slot = slots[chunks.tile_starts[i]]
-        start = jnp.minimum(chunks.tile_starts[i], slots.size - tile)
+        slot = slots[tile_starts[i]]
+        start = jnp.minimum(tile_starts[i], slots.size - tile)
 
         def rows(x: jax.Array) -> jax.Array:
             return jax.lax.dynamic_slice_in_dim(x, start, tile)
@@ -84,11 +97,7 @@ def attend(cache: LayerCache, layout: Layout, queries: jax.Array) -> jax.Array:
         result = jnp.where((rows(slots) == slot)[:, None, None, None], result, rows(out))
         return jax.lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
-    return jax.lax.fori_loop(0, chunks.tile_count, attend_tile, last[jnp.maximum(slots, 0)])
-
-
-def _attend_per_slot(cache: LayerCache, queries: jax.Array, positions: jax.Array) -> jax.Array:
-    return jax.vmap(_attend)(*cache, queries[:, None], positions[:, None])[:, 0]
+    return jax.lax.fori_loop(0, tile_count, attend_tile, last[owner, from_last])
 
 
 def _attend(

@@ -13,6 +13,7 @@ from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.device import Device
+from jaxdecode.loops.batcher.drafts import worth_a_wider_step
 from jaxdecode.loops.batcher.items import ItemRows
 from jaxdecode.loops.batcher.jobs import Job, Jobs
 from jaxdecode.loops.batcher.limits import Limits
@@ -257,9 +258,10 @@ class Batcher:
         if not running:
             return None
         shape = Shape.DECODE
+        guesses = [job.next_draft if job.mask is None else 0 for job in running.values()]
         if any(job.prompt_left for job in running.values()):
             shape = Shape.BUDGET
-        elif any(job.next_draft and job.mask is None for job in running.values()):
+        elif worth_a_wider_step(guesses, self._limits.max_draft):
             shape = Shape.DRAFTS
         masks = {slot: job.mask for slot, job in running.items() if job.mask is not None}
         constrained = masks or any(job.constrained for job in running.values())

@@ -5,6 +5,7 @@ have in a step of its own, if the draft before it is right. Keeping the draws fo
 bear the draft out therefore gives the very tokens that no draft would.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,14 +16,23 @@ from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.propose_draft import propose_draft
 from jaxdecode.ops.schedule import pack_tokens
 
+# A right guess adds one to a request's trust, and a wrong one halves it. Free text often repeats a
+# pair of tokens, so it takes three to start drafting. Two wrong ones in a row always stop it.
+_TRUSTED, _MOST_TRUST = 3, 6
+
 
 def wanted(slots: Slots, progress: Progress) -> jax.Array:
     """How many drafted tokens each slot would run, if there were room."""
     assert progress.draft is not None
     tokens, trust = progress.draft
     useful = slots.limit - progress.output_len - 1  # This also keeps a draft inside the cache.
-    length = jnp.minimum((tokens >= 0).sum(1, jnp.int32), jnp.minimum(trust, useful))
-    return jnp.where(progress.running, length, 0)
+    length = jnp.minimum((tokens >= 0).sum(1, jnp.int32), useful)
+    return jnp.where(progress.running & (trust >= _TRUSTED), length, 0)
+
+
+def worth_a_wider_step(lengths: Sequence[int], max_draft: int) -> bool:
+    """Whether the running requests' drafts fill a quarter of their room. All of it must be run."""
+    return any(lengths) and 4 * sum(lengths) >= len(lengths) * max_draft
 
 
 def share(lengths: jax.Array, spare: jax.Array, max_draft: int) -> jax.Array:
@@ -80,7 +90,8 @@ def propose(slots: Slots, progress: Progress, drawn: jax.Array, vocab_size: int)
     last, trust = progress.draft
     size = last.shape[1]
     judged = (drawn >= 0) & (last[:, 0] >= 0)
-    trust = jnp.where(judged, jnp.where(last[:, 0] == drawn, size, trust // 2), trust)
+    judgement = jnp.where(last[:, 0] == drawn, jnp.minimum(trust + 1, _MOST_TRUST), trust // 2)
+    trust = jnp.where(judged, judgement, trust)
 
     history = jnp.concatenate([slots.prompt, progress.output], axis=1)
     tokens = propose_draft(history, max_draft=size)

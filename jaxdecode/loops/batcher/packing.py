@@ -28,8 +28,8 @@ class PackedBatch:
         item_rows: [T, width], the encoder's output in those rows. It is None without an encoder,
             and in a step that is narrower than the token budget or `decode_only`.
         decode_only: Static. When True, `T` is `S` and row `i` belongs to slot `i` or is unused.
-            When False, `T` is the token budget, or fewer for a step that only runs drafts. A model
-            need not tell these apart.
+            When False, `T` is the token budget, or `S * (max_draft + 1)` in a step with drafts and
+            no prefill, if that is fewer. A model need not tell these apart.
     """
 
     tokens: jax.Array

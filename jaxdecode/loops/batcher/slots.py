@@ -35,7 +35,7 @@ class Draft(NamedTuple):
     """A guess at the tokens that follow a slot's output."""
 
     tokens: Any  # [max_draft], padded with -1.
-    trust: Any  # How many of them are worth running, by how the request's last guesses fared.
+    trust: Any  # How well the request's last guesses fared.
 
 
 class Progress(NamedTuple):
