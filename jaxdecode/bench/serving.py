@@ -22,7 +22,6 @@ from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models.layers import Params, Weights
 from jaxdecode.demo.result import Timeline
 from jaxdecode.demo.sampled import new_batcher, step
-from jaxdecode.loops.batcher.report import DraftWork
 
 NO_DRAFTS = "jaxdecode, no drafts"
 _SCHEDULER_SLOTS = 64
@@ -80,15 +79,11 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
     if theirs := medians.get("transformers"):
         results |= _compare(ours, theirs)
     if plain := medians.get(NO_DRAFTS):
-        drafted, accepted = (
-            sum(w.drafted for w in ours.drafts),
-            sum(w.accepted for w in ours.drafts),
-        )
         results["drafts"] = _compare(ours, plain) | {
             "max_draft": config.max_draft,
-            "drafted": drafted,
-            "accepted": accepted,
-            "share": accepted / max(drafted, 1),
+            "drafted": ours.drafted,
+            "accepted": ours.accepted,
+            "share": ours.accepted / max(ours.drafted, 1),
         }
     return results
 
@@ -136,20 +131,20 @@ def _engine(
 
 def _serve(batcher: jaxdecode.Batcher, jobs: Sequence[Job]) -> Timeline:
     jax.block_until_ready(batcher.cache)
-    drafts: list[DraftWork] = []
-    timeline = Timeline([[] for _ in jobs], [[] for _ in jobs], drafts)
+    timeline, drafted, accepted = Timeline([[] for _ in jobs], [[] for _ in jobs]), 0, 0
     start = time.perf_counter()
     for job in jobs:
         batcher.submit(_greedy(job.ids, job.request.max_new_tokens))
     while batcher.pending:
         report = step(batcher)
-        drafts += report.drafts
+        drafted += sum(work.drafted for work in report.drafts)
+        accepted += sum(work.accepted for work in report.drafts)
         for request_id, token, finish in report.events:
             if finish == jaxdecode.Finish.ERROR:
                 raise InputError(f"request {request_id + 1}: the model's logits were not finite.")
             timeline.tokens[request_id].append(token)
             timeline.times[request_id].append(time.perf_counter() - start)
-    return timeline
+    return timeline._replace(drafted=drafted, accepted=accepted)
 
 
 def _rates(timeline: Timeline) -> dict[str, Any]:

@@ -1,10 +1,7 @@
 """What a request gives back."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
-
-from jaxdecode.loops.batcher.report import DraftWork
 
 
 class Beam(NamedTuple):
@@ -33,7 +30,8 @@ class Timeline(NamedTuple):
 
     tokens: list[list[int]]
     times: list[list[float]]
-    drafts: Sequence[DraftWork] = ()
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def seconds(self) -> float:

@@ -231,10 +231,10 @@ def pack_tokens(
     """The slot and the position of each packed token."""
     ends = seq_lens.cumsum(dtype=jnp.int32)
     rows = jnp.arange(size, dtype=jnp.int32)
-    slots = jnp.searchsorted(ends[:-1], rows, side="right", method="scan_unrolled")
+    slots = jnp.zeros_like(rows).at[ends[:-1]].add(1, mode="drop").cumsum(dtype=jnp.int32)
     positions = rows + (past_lens + seq_lens - ends)[slots]
     used = rows < ends[-1]
-    return jnp.where(used, slots, -1).astype(jnp.int32), jnp.where(used, positions, 0)
+    return jnp.where(used, slots, -1), jnp.where(used, positions, 0)
 
 
 def _plan_rows(*operands: jax.Array, **static: Any) -> StepPlan:

@@ -41,19 +41,20 @@ class Case:
             shape = (COUNT, *shape)
             return np.where(used & (rng.random(shape) < share), rng.integers(VOCAB, size=shape), -1)
 
-        # Counting, as the model tends to.
-        prompts = [(rng.integers(VOCAB) + np.arange(n)) % VOCAB for n in rng.integers(1, 20, COUNT)]
+        # Counting, as the model tends to. Most show it every token, and so draft well.
+        lengths = choice(1, 2, 5, *range(VOCAB + 1, 2 * VOCAB + 4))
+        prompts = [(rng.integers(VOCAB) + np.arange(n)) % VOCAB for n in lengths]
         stop = (rng.integers(VOCAB, size=(COUNT, 1, 1)) + np.arange(3)) % VOCAB
         columns = {
-            "token_limits": rng.integers(1, STEPS + 1, COUNT),
-            "temperature": choice(0, 0, 0.6, 1.2),
+            "token_limits": np.minimum(rng.integers(1, 2 * STEPS, COUNT), STEPS),
+            "temperature": choice(0, 0, 0, 0.4, 0.6, 1.2),
             "top_k": choice(0, 3),
             "top_p": choice(1, 0.9),
             "min_p": choice(0, 0.05),
             "repetition": choice(1, 1.2),
             "frequency": choice(0, 0.3),
             "presence": choice(0, -0.4),
-            "eos_ids": choice(-1, -1, EOS)[:, None],
+            "eos_ids": choice(-1, EOS)[:, None],
             "stop": np.where(choice(0, 0, 1)[:, None, None], stop, -1),
             "min_new_tokens": choice(0, 0, 0, 0, 9),
             "bias_ids": ids(1, 1),
@@ -92,11 +93,11 @@ class Server:
         self.steps = collections.defaultdict(list)  # Of `(token, logprobs)`.
         self.finishes = collections.defaultdict(list)
         self.cancelled, self.failed, self.reports = set(), set(), []
-        self.submitted = 0
+        self.submitted, self.rate = 0, (0.3, 0.08)[seed % 2]  # A queue, or budget to spare.
 
     def run(self):
         while self.submitted < COUNT or self.batcher.pending:
-            for _ in range(min(self.rng.poisson(0.3), COUNT - self.submitted)):
+            for _ in range(min(self.rng.poisson(self.rate), COUNT - self.submitted)):
                 self.submitted = self.batcher.submit(self.case.request(self.submitted)) + 1
             if self.rng.random() < 0.02 and self.open():
                 self.cancelled.add(row := int(self.rng.choice(self.open())))
