@@ -165,12 +165,12 @@ class ServingBenchmarkTest(DemoTestCase):
         path = self.config([{"prompt": "abcdefgxya", "max_new_tokens": 9}], max_draft=4)
         results = json.loads(main("bench", "--serving", path, "--json", "--quick").stdout)
         drafts, engines = results["drafts"], results["engines"]
-        # Three guesses earn the trust, and then "fgxy" is drafted where "fghi" follows.
+        # "cdef" is drafted and accepted, and then "xy" where "hi" follows.
         counts = [drafts[key] for key in ("drafted", "accepted", "share", "same_tokens")]
-        self.assertEqual(counts, [4, 2, 0.5, 1])
+        self.assertEqual(counts, [6, 4, 4 / 6, 1])
         seconds = engines["jaxdecode"]["seconds"] * drafts["speedup"]
         self.assertAlmostEqual(seconds, engines["jaxdecode, no drafts"]["seconds"])
-        self.assertIn("2 of 4 tokens accepted (50%)", main("bench", "--serving", path).stdout)
+        self.assertIn("4 of 6 tokens accepted (67%)", main("bench", "--serving", path).stdout)
 
     def test_refuses_beams(self):
         path = self.config([{"prompt_length": 2, "num_beams": 2}], model=SIZES)

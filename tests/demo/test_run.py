@@ -200,8 +200,8 @@ class DraftTest(DemoTestCase):
         outcome = self.generate([request], "--trace", max_draft=2**31 - 1)
         wanted = {"tokens": list(b"bcdefg"), "text": "bcdef", "finish": "stop"}
         self.assertEqual(outcome.results, [wanted])
-        rows = "slot 0      T....\n  drafted       5\n  accepted      5\n"
-        self.assertIn(f"{rows}\n{LEGEND}\n5 of 5 drafted tokens accepted", outcome.stderr)
+        rows = "slot 0      T.\n  drafted    8\n  accepted   8\n"
+        self.assertIn(f"{rows}\n{LEGEND}\n8 of 8 drafted tokens accepted", outcome.stderr)
 
 
 class BeamTest(DemoTestCase):

@@ -147,8 +147,8 @@ class DraftTest(parameterized.TestCase):
         sizes = {"max_slots": 1, "token_budget": 12, "decode_shape": False}
         batcher = make_batcher(max_draft=3, **sizes, implementation=implementation)
         batcher.submit(request(COUNTING, 12))
-        reports = [batcher.step() for _ in range(6)]
-        self.assertEqual([len(report.events) for report in reports], [1, 1, 1, 1, 4, 4])
+        reports = [batcher.step() for _ in range(4)]
+        self.assertEqual([len(report.events) for report in reports], [1, 4, 4, 3])
         self.assertEqual(drain(batcher, reports), {0: served(COUNTING, 12)})
 
     @parameterized.parameters((4, True), (5, False))
@@ -187,10 +187,10 @@ class DraftTest(parameterized.TestCase):
             return jnp.where(stray.any(), jnp.nan, hidden), cache
 
         batcher = make_batcher(model_fn, max_draft=4, encoder=encoder())
-        batcher.submit(request([*range(1, 7), PLACEHOLDER, 0], 9, items=[(1, [7])]))
-        reports = [batcher.step() for _ in range(5)]
+        batcher.submit(request([1, 2, 3, PLACEHOLDER, 0], 9, items=[(1, [7])]))
+        reports = [batcher.step() for _ in range(2)]
         self.assertEqual(reports[-1].drafts, [(0, 0, 2, 2)])
-        self.assertEqual(drain(batcher, reports), {0: served((*range(1, 8), 0), 9)})
+        self.assertEqual(drain(batcher, reports), {0: served((1, 2, 3, 7, 0), 9)})
 
     def test_a_draft_stays_inside_the_cache(self):
         count = cached_model.MAX_LEN - len(COUNTING)

@@ -16,8 +16,8 @@ from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.propose_draft import propose_draft
 from jaxdecode.ops.schedule import pack_tokens
 
-# A right guess adds one to a request's trust, and a wrong one halves it. Free text often repeats a
-# pair of tokens, so it takes three to start drafting. Two wrong ones in a row always stop it.
+# A right guess adds one to a request's trust, and a wrong one halves it. With any trust, it drafts
+# in rows that would run anyway. Free text often repeats a pair of tokens, so widening takes more.
 _TRUSTED, _MOST_TRUST = 3, 6
 
 
@@ -27,7 +27,13 @@ def wanted(slots: Slots, progress: Progress) -> jax.Array:
     tokens, trust = progress.draft
     useful = slots.limit - progress.output_len - 1  # This also keeps a draft inside the cache.
     length = jnp.minimum((tokens >= 0).sum(1, jnp.int32), useful)
-    return jnp.where(progress.running & (trust >= _TRUSTED), length, 0)
+    return jnp.where(progress.running & (trust > 0), length, 0)
+
+
+def trusted(slots: Slots, progress: Progress) -> jax.Array:
+    """`wanted`, for the slots whose drafts are a reason to widen a step."""
+    assert progress.draft is not None
+    return jnp.where(progress.draft.trust >= _TRUSTED, wanted(slots, progress), 0)
 
 
 def worth_a_wider_step(lengths: Sequence[int], max_draft: int) -> bool:

@@ -62,7 +62,7 @@ class StepOutput(NamedTuple):
     finish: Any  # After the last of them.
     drawn: NextToken
     first: Any = None  # None if draw `i` is that of slot `i`.
-    next_drafts: Any = None  # How many tokens each slot would draft in the next step.
+    next_drafts: Any = None  # The length of each slot's next draft, if it is trusted.
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -129,7 +129,7 @@ def run_step(
         firsts = jnp.where(plan.samples, firsts, -1)
         draft = drafts.propose(slots, progress, firsts, config.vocab_size)
         progress = progress._replace(draft=draft)
-        result = result._replace(next_drafts=drafts.wanted(slots, progress))
+        result = result._replace(next_drafts=drafts.trusted(slots, progress))
     return cache, progress, result
 
 

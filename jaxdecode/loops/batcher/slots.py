@@ -35,7 +35,7 @@ class Draft(NamedTuple):
     """A guess at the tokens that follow a slot's output."""
 
     tokens: Any  # [max_draft], padded with -1.
-    trust: Any  # How well the request's last guesses fared.
+    trust: Any  # How well the request's last guesses fared. It starts at 1.
 
 
 class Progress(NamedTuple):
@@ -72,5 +72,5 @@ def put_row(
     """Overwrites every field of one slot, so nothing of its last request remains."""
     # The newest request has arrival 0 and the others count down, so no counter ever overflows.
     slots = slots._replace(arrival=jnp.where(progress.running, slots.arrival - 1, 0))
-    start = Progress(row.prompt_len > 0, -1, 0, 0, 0, progress.draft and Draft(-1, 0))
+    start = Progress(row.prompt_len > 0, -1, 0, 0, 0, progress.draft and Draft(-1, 1))
     return jax.tree.map(lambda rows, x: rows.at[slot].set(x), (slots, progress), (row, start))
