@@ -186,7 +186,7 @@ class DraftTest(parameterized.TestCase):
             stray = (batch.tokens == PLACEHOLDER) & ~batch.is_item
             return jnp.where(stray.any(), jnp.nan, hidden), cache
 
-        batcher = make_batcher(model_fn, max_draft=4, encoder=encoder())
+        batcher = make_batcher(model_fn, max_draft=4, encoder=encoder(), decode_shape=False)
         batcher.submit(request([1, 2, 3, PLACEHOLDER, 0], 9, items=[(1, [7])]))
         reports = [batcher.step() for _ in range(2)]
         self.assertEqual(reports[-1].drafts, [(0, 0, 2, 2)])
