@@ -151,7 +151,7 @@ class DraftTest(parameterized.TestCase):
         self.assertEqual([len(report.events) for report in reports], [1, 4, 4, 3])
         self.assertEqual(drain(batcher, reports), {0: served(COUNTING, 12)})
 
-    @parameterized.parameters((4, True), (5, False))
+    @parameterized.parameters((2, True), (3, False))
     def test_a_lone_draft_does_not_widen_a_step_of_many(self, slots, widens):
         batcher = make_batcher(max_draft=3, max_slots=slots, token_budget=32)
         batcher.submit(request(COUNTING, 10))

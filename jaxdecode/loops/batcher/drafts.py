@@ -37,8 +37,8 @@ def trusted(slots: Slots, progress: Progress) -> jax.Array:
 
 
 def worth_a_wider_step(lengths: Sequence[int], max_draft: int) -> bool:
-    """Whether the running requests' drafts fill a quarter of their room. All of it must be run."""
-    return any(lengths) and 4 * sum(lengths) >= len(lengths) * max_draft
+    """Whether the running requests' drafts fill half of their room. All of it must be run."""
+    return any(lengths) and 2 * sum(lengths) >= len(lengths) * max_draft
 
 
 def share(lengths: jax.Array, spare: jax.Array, max_draft: int) -> jax.Array:
