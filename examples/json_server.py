@@ -78,19 +78,28 @@ class Server:
             self._gone.append(request_id)
 
     async def run(self) -> None:
-        """Serves until it is cancelled."""
-        while await self._has_work.wait():
+        """Serves until it is cancelled or fails. The open streams then end with `Finish.ERROR`."""
+        try:
+            while await self._has_work.wait():
+                await asyncio.shield(self._step())  # A thread cannot be cancelled.
+        finally:
             async with self._lock:
-                while self._gone:
-                    self.batcher.cancel(self._gone.pop())
-                masks, self._masks = self._masks, {}
-                report = await asyncio.to_thread(self.batcher.step, bitmasks=masks)
-                if report.error:  # The running requests have ended. The queued ones can go on.
-                    self.batcher.cache = new_cache()
-                for event, drawn in zip(report.events, report.logprobs, strict=True):
-                    self._deliver(*event, drawn.logprob)
-                if not self.batcher.pending:
-                    self._has_work.clear()
+                for request_id in self._clients:
+                    if self.batcher.cancel(request_id):
+                        self._deliver(request_id, -1, jaxdecode.Finish.ERROR, 0.0)
+
+    async def _step(self) -> None:
+        async with self._lock:
+            while self._gone:
+                self.batcher.cancel(self._gone.pop())
+            masks, self._masks = self._masks, {}
+            report = await asyncio.to_thread(self.batcher.step, bitmasks=masks)
+            if report.error:  # The running requests have ended. The queued ones can go on.
+                self.batcher.cache = new_cache()
+            for event, drawn in zip(report.events, report.logprobs, strict=True):
+                self._deliver(*event, drawn.logprob)
+            if not self.batcher.pending:
+                self._has_work.clear()
 
     def _matcher(self, schema: Schema) -> llguidance.LLMatcher:
         # Free to add white space, a small model may never stop.

@@ -147,6 +147,19 @@ class JsonServerTest(absltest.TestCase):
             if finish == Finish.EOS:
                 validate(json.loads(text), schema)
 
+    def test_stopping_the_server_ends_its_streams(self):
+        async def run():
+            serving, finishes = asyncio.create_task(self.server.run()), []
+            async for piece in self.server.stream("Count.", max_new_tokens=99, min_new_tokens=99):
+                if not finishes:
+                    serving.cancel()
+                finishes.append(piece.finish)
+            return finishes
+
+        *others, last = asyncio.run(run())
+        self.assertEqual((set(others), last), ({None}, Finish.ERROR))
+        self.assertEqual(self.server.batcher.pending, 0)
+
     def test_bad_and_cancelled_requests_harm_no_other(self):
         async def cancelled():
             task = asyncio.create_task(self.answer("Count.", max_new_tokens=99, min_new_tokens=99))

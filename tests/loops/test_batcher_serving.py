@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode import Finish, Request
+from jaxdecode.loops.batcher import device
 from tests.loops import cached_model
 from tests.loops.cached_model import VOCAB, compilations, greedy, make_batcher, words
 from tests.loops.test_batcher import drain
@@ -192,6 +193,21 @@ class DraftTest(parameterized.TestCase):
         self.assertEqual(reports[-1].drafts, [(0, 0, 2, 2)])
         self.assertEqual(drain(batcher, reports), {0: served((1, 2, 3, 7, 0), 9)})
 
+    def test_drafts_do_not_displace_the_items_of_later_slots(self):
+        def model_fn(params, cache, batch):
+            if not batch.decode_only:  # It may count on item rows, with zeros in the other rows.
+                tokens = jnp.where(batch.is_item, 0, batch.tokens) + batch.item_rows[:, 0]
+                batch = dataclasses.replace(batch, tokens=tokens, item_rows=None)
+            return cached_model.model_fn(params, cache, batch)
+
+        batcher = make_batcher(model_fn, max_draft=3, token_budget=16, encoder=encoder())
+        batcher.submit(request(COUNTING, 30))
+        reports = [batcher.step() for _ in range(4)]
+        batcher.submit(request([PLACEHOLDER] * 2, items=[(2, (6, 7))]))
+        reports.append(batcher.step())
+        self.assertEqual([work[2:] for work in reports[-1].work], [(0, 0, 4), (0, 2, 0)])
+        self.assertEqual(drain(batcher, reports), {0: served(COUNTING, 30), 1: served((6, 7))})
+
     def test_a_draft_stays_inside_the_cache(self):
         count = cached_model.MAX_LEN - len(COUNTING)
         batcher = make_batcher(max_draft=1000, token_budget=64)
@@ -232,7 +248,7 @@ class WeightsTest(parameterized.TestCase):
         mesh = make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)) if on_mesh else None
         placed = jax.device_put(params, mesh and jax.NamedSharding(mesh, jax.P(None, "x")))
         others = [params, jax.device_put(params), jax.device_put(params, jax.devices()[-1]), placed]
-        seeds = [None, -1, 2**40, jax.random.key(1), jax.random.PRNGKey(1)]
+        seeds = [None, -1, 2**40, jax.random.key(1), jax.random.PRNGKey(1), np.uint32([1, 2])]
         jax.clear_caches()
         options = {"params": placed, "encoder": encoder(), "report": "raw", "top_n": 1}
         batcher = make_batcher(max_draft=2, token_budget=12, **options)
@@ -262,10 +278,16 @@ class WeightsTest(parameterized.TestCase):
         self.assertEmpty(compiled)
 
     def test_warmup_leaves_running_requests_alone(self):
-        batcher = make_batcher()
+        def model_fn(params, cache, batch):  # It clears each slot that has no past.
+            cache = jnp.where(batch.past_lens[:, None] > 0, cache, 0)
+            return cached_model.model_fn(params, cache, batch)
+
+        batcher = make_batcher(model_fn, decode_shape=False)
         batcher.submit(request())
         first = batcher.step()
+        cache = np.array(batcher.cache)
         batcher.warmup()
+        np.testing.assert_array_equal(batcher.cache, cache)
         self.assertEqual(drain(batcher, [first]), {0: served()})
 
 
@@ -312,6 +334,19 @@ class FaultTest(parameterized.TestCase):
             batcher.cache = cached_model.new_cache(3)
         batcher.cache = cached_model.new_cache(2)
         self.assertEqual(drain(batcher), {2: served()})
+
+    def test_ctrl_c_that_costs_the_cache_is_reported(self):
+        def interrupted(*arguments):
+            run_step(*arguments)
+            raise KeyboardInterrupt
+
+        batcher, run_step = make_batcher(), device.run_step
+        batcher.submit(request())
+        with mock.patch.object(device, "run_step", interrupted):
+            self.assertRaises(KeyboardInterrupt, batcher.step)
+        report = batcher.step()
+        self.assertEqual(report.events, [(0, -1, Finish.ERROR)])
+        self.assertIsInstance(report.error, KeyboardInterrupt)
 
     def test_a_padded_head_draws_no_unknown_id(self):
         def head_fn(params, hidden):

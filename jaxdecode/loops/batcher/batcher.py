@@ -190,7 +190,8 @@ class Batcher:
         """
         self._require_cache("warmup")
         self._items.warmup(self._limits)
-        for seed in (jax.random.key(0), jax.random.PRNGKey(0)):
+        seeds: list[Any] = [jax.random.key(0), jax.random.PRNGKey(0), np.zeros(2, np.uint32)]
+        for seed in seeds:
             request_row(Request([0], 1, seed=seed), 0, self._limits, self._device.idle)
         with self._noticing_failure():
             self._device.rehearse(self._shapes, self._items.blank(self._device))
@@ -222,8 +223,8 @@ class Batcher:
         """Fills the free slots from the queue, and runs the model once if there is any work.
 
         If the model fails while it runs, its cache is lost. The running requests then end with
-        `Finish.ERROR`, and `StepReport.error` has the cause. After any other exception, Ctrl-C
-        included, call `step` again: it loses no token and repeats none.
+        `Finish.ERROR`, and `StepReport.error` has the cause. If `step` raises, as when the model
+        fails while it is traced, call it again with the same masks: no token is lost or repeated.
 
         Args:
             bitmasks: By request id, the words that allow the token that it draws next, as for
@@ -248,9 +249,8 @@ class Batcher:
             if self._failure is not error:
                 raise
             logging.exception("The model of a Batcher failed, and its running requests have ended.")
-            return self._jobs.report(None, error)
         self._unread = None
-        return self._jobs.report(output)
+        return self._jobs.report(output, self._failure)
 
     def _start_step(self) -> StepOutput | None:
         self._jobs.admit(self._device.fill)

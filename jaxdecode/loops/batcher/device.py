@@ -69,7 +69,7 @@ class Device:
         table = None if masks is None else self._no_masks
         if masks:
             table = self.upload(Bitmasks.of_slots(masks, self.max_slots, self.config.vocab_size))
-        rows = item_rows if shape is Shape.BUDGET else None
+        rows = None if shape is Shape.DECODE else item_rows
         self.cache, self.progress, output = run_step(
             self.config, shape, self.model, self.cache, self.slots, self.progress, rows, table
         )
@@ -77,13 +77,15 @@ class Device:
 
     def rehearse(self, shapes: list[Shape], item_rows: jax.Array | None) -> None:
         """Runs every program with no request in any slot, and leaves the real slots as they are."""
-        real = self.slots, self.progress
+        real, past_len = (self.slots, self.progress), jax.device_get(self.progress.past_len)
         self.clear_slots()
         try:
             # Twice, since the cache that a step returns may be placed unlike the caller's.
             for shape in shapes * 2:
                 self.fill(0, self.idle)
                 for masks in (None, dict[int, Bitmasks]()):
+                    # A model may clear the state of a slot that has no past.
+                    self.progress = self.progress._replace(past_len=self.upload(past_len.copy()))
                     jax.block_until_ready(self.step(shape, item_rows, masks))
                 if item_rows is not None:
                     self.plan()

@@ -5,12 +5,14 @@ have in a step of its own, if the draft before it is right. Keeping the draws fo
 bear the draft out therefore gives the very tokens that no draft would.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.loops.batcher.packing import PackedBatch
 from jaxdecode.loops.batcher.slots import Draft, Progress, Slots
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.propose_draft import propose_draft
@@ -46,6 +48,16 @@ def share(lengths: jax.Array, spare: jax.Array, max_draft: int) -> jax.Array:
     asked = jnp.arange(max_draft, dtype=jnp.int32)[:, None] < lengths[None]
     granted = asked.cumsum(dtype=jnp.int32).reshape(asked.shape) <= spare
     return (asked & granted).sum(0, jnp.int32)
+
+
+def move_items(batch: PackedBatch, drafted: jax.Array) -> PackedBatch:
+    """Moves `item_rows` past the drafts of earlier slots. The host laid them out with none."""
+    if batch.item_rows is None:
+        return batch
+    shifts = drafted.cumsum(dtype=jnp.int32)[batch.slots]  # A slot with items has no draft.
+    rows = batch.item_rows[jnp.arange(len(shifts), dtype=jnp.int32) - shifts]
+    rows = jnp.where(batch.is_item[:, None], rows, jnp.zeros_like(rows))
+    return dataclasses.replace(batch, item_rows=rows)
 
 
 class Draws(NamedTuple):

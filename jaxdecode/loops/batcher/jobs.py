@@ -88,7 +88,7 @@ class Jobs:
         self.drop(job.request_id)
         self.failed.append(job.request_id)
 
-    def report(self, output: StepOutput | None, error: Exception | None = None) -> StepReport:
+    def report(self, output: StepOutput | None, error: BaseException | None) -> StepReport:
         """Records a step's `output`, if one ran, and tells the failed requests."""
         events = [TokenEvent(request_id, -1, Finish.ERROR) for request_id in self.failed]
         logprobs = None

@@ -26,7 +26,7 @@ class PackedBatch:
             beyond them belongs to an earlier request or a rejected draft, and may be NaN.
         is_item: bool[T], the rows that belong to an item.
         item_rows: [T, width], the encoder's output in those rows. It is None without an encoder,
-            and in a step that is narrower than the token budget or `decode_only`.
+            and when `decode_only`.
         decode_only: Static. When True, `T` is `S` and row `i` belongs to slot `i` or is unused.
             When False, `T` is the token budget, or `S * (max_draft + 1)` in a step with drafts and
             no prefill, if that is fewer. A model need not tell these apart.

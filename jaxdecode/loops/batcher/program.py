@@ -105,6 +105,8 @@ def run_step(
         draws = drafts.Draws.of(counts + drafted, progress, config.max_draws)
 
     batch = pack(slots, progress, seq_lens, rows, config.placeholder_id, item_rows)
+    if draws is not None:
+        batch = drafts.move_items(batch, drafted)
     picks = seq_lens if draws is None else draws.gaps(seq_lens)
     logits, cache = _run_model(
         config, model, cache, batch, picks if shape is Shape.BUDGET else None

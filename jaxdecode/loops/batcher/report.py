@@ -83,11 +83,11 @@ class StepReport:
             the batcher has neither `report` nor `max_kept`.
         drafts: A `(request_id, slot, drafted, accepted)` named tuple for each slot that ran a
             draft. Each `accepted` token is an event more, and a step saved.
-        error: What the model raised, if it failed while running.
+        error: What lost the cache, such as an error of the running model. Set a new `cache`.
     """
 
     events: list[TokenEvent]
     work: list[SlotWork]
     logprobs: list[TokenLogprobs] | None = None
     drafts: list[DraftWork] = dataclasses.field(default_factory=list)
-    error: Exception | None = None
+    error: BaseException | None = None
