@@ -13,7 +13,6 @@ from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.device import Device
-from jaxdecode.loops.batcher.drafts import worth_a_wider_step
 from jaxdecode.loops.batcher.items import ItemRows
 from jaxdecode.loops.batcher.jobs import Job, Jobs
 from jaxdecode.loops.batcher.limits import Limits
@@ -258,10 +257,10 @@ class Batcher:
         if not running:
             return None
         shape = Shape.DECODE
-        guesses = [job.next_draft if job.mask is None else 0 for job in running.values()]
+        drafting = sum(job.trusted and job.mask is None for job in running.values())
         if any(job.prompt_left for job in running.values()):
             shape = Shape.BUDGET
-        elif worth_a_wider_step(guesses, self._limits.max_draft):
+        elif 2 * drafting >= len(running):  # A few drafts would not repay the wider step.
             shape = Shape.DRAFTS
         masks = {slot: job.mask for slot, job in running.items() if job.mask is not None}
         constrained = masks or any(job.constrained for job in running.values())

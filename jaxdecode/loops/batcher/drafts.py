@@ -6,7 +6,6 @@ bear the draft out therefore gives the very tokens that no draft would.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -33,14 +32,9 @@ def wanted(slots: Slots, progress: Progress) -> jax.Array:
 
 
 def trusted(slots: Slots, progress: Progress) -> jax.Array:
-    """`wanted`, for the slots whose drafts are a reason to widen a step."""
+    """Whether each slot has a draft that is a reason to widen a step."""
     assert progress.draft is not None
-    return jnp.where(progress.draft.trust >= _TRUSTED, wanted(slots, progress), 0)
-
-
-def worth_a_wider_step(lengths: Sequence[int], max_draft: int) -> bool:
-    """Whether the running requests' drafts fill half of their room. All of it must be run."""
-    return any(lengths) and 2 * sum(lengths) >= len(lengths) * max_draft
+    return (progress.draft.trust >= _TRUSTED) & (wanted(slots, progress) > 0)
 
 
 def share(lengths: jax.Array, spare: jax.Array, max_draft: int) -> jax.Array:

@@ -31,7 +31,7 @@ class Job:
     encoded: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # Likewise.
     slot: int | None = None
     mask: Bitmasks | None = None  # For its next draw.
-    next_draft: int = 0
+    trusted: bool = False  # Whether its next draft is worth a wider step.
 
     def prefill(self, tokens: int) -> tuple[int, int]:
         """Moves on by up to `tokens` of the prompt. Returns the text and the item tokens."""
@@ -121,6 +121,6 @@ class Jobs:
                 if report.logprobs is not None:
                     report.logprobs.append(TokenLogprobs.of(output.drawn, row))
             job.mask = None
-            job.next_draft = 0 if output.next_drafts is None else output.next_drafts[slot]
+            job.trusted = output.trusted is not None and bool(output.trusted[slot])
             if finish:
                 self.drop(job.request_id)

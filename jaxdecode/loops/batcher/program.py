@@ -62,7 +62,7 @@ class StepOutput(NamedTuple):
     finish: Any  # After the last of them.
     drawn: NextToken
     first: Any = None  # None if draw `i` is that of slot `i`.
-    next_drafts: Any = None  # The length of each slot's next draft, if it is trusted.
+    trusted: Any = None  # Whether each slot's next draft is worth a wider step.
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -131,7 +131,7 @@ def run_step(
         firsts = jnp.where(plan.samples, firsts, -1)
         draft = drafts.propose(slots, progress, firsts, config.vocab_size)
         progress = progress._replace(draft=draft)
-        result = result._replace(next_drafts=drafts.trusted(slots, progress))
+        result = result._replace(trusted=drafts.trusted(slots, progress))
     return cache, progress, result
 
 
