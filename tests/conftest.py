@@ -1,5 +1,6 @@
 """Gives the tests eight CPU devices, strict flags and a shared compilation cache."""
 
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -44,6 +45,10 @@ OPTIMISED = (
 LONGEST = ("demo/test_real_models.py", "ops/test_selection.py", "ops/test_next_token.py", "loops/*")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--batched", action="store_true", help="run the XLA path of TPUs and GPUs")
+
+
 def pytest_configure(config):
     """Tests that compile the same program share it, across workers and from run to run."""
     if cache := getattr(config, "cache", None):
@@ -51,6 +56,14 @@ def pytest_configure(config):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         # A program for an absent GPU cannot be loaded again, so JAX warns and compiles it.
         config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def xla_path(request):
+    from tests.util import batched_path
+
+    with batched_path() if request.config.getoption("--batched") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,14 +1,18 @@
 """What every test file shares."""
 
+import contextlib
 import json
 import os
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+
+from jaxdecode.core import implementation as dispatch
 
 DATA = Path(__file__).parent / "data"
 FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
@@ -26,6 +30,17 @@ def make_mesh(shape, names, types=None, *, implementation="xla"):
     if len(devices) < np.prod(shape):
         raise unittest.SkipTest(f"needs {np.prod(shape)} GPUs")
     return jax.make_mesh(shape, names, types, devices=devices[: np.prod(shape)])
+
+
+@contextlib.contextmanager
+def batched_path():
+    """Traces as for a TPU, so that the XLA path of accelerators runs on this machine."""
+    with mock.patch.object(dispatch, "target", return_value="TPU v5 lite") as target:
+        jax.clear_caches()  # A trace is cached with no regard to the patch.
+        try:
+            yield target
+        finally:
+            jax.clear_caches()
 
 
 def load_json(name):

@@ -1,23 +1,46 @@
-"""`--compile-only`: each op beside its baselines, as compiled for an H100 that need not be here."""
+"""`--compile-only`: each op beside its baselines, for an H100 and a TPU that need not be here."""
 
 import dataclasses
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxdecode.bench import compiled, machine_code
-from jaxdecode.bench.case import Case
+from jaxdecode.bench import compiled, lowered, machine_code
+from jaxdecode.bench.case import Case, Setup
 from jaxdecode.bench.output import Table
+from jaxdecode.bench.suites import SUITES
 
-_FIGURES = ("launches", "loops", "host_reads", "scratch", "registers", "spills", "widest_load")
-_LEGEND = """\
+_OURS, _OUR_XLA = "jaxdecode", "jaxdecode, XLA"
+_H100_FIGURES = ("launches", "loops", "host_reads", "scratch", "registers", "spills", "widest_load")
+_H100_HEADING = """\
+Compiled by JAX {version} for the {device}, V = {vocab}. Nothing was run.
 launches: kernels, fusions and copies. host reads: branches and loops whose predicate XLA reads on
 the host. Each counts one inside a loop once. scratch: bytes.
 registers, spills, widest load and code (the last three in bytes): the most of any Pallas kernel.
 seconds: to trace, lower and compile here. Programs reuse the work of those before them."""
-_FIGURE_WIDTH = len("999,999,999")
+_TPU_FIGURES = ("longest_sort", "longest_top_k", "partial_gathers")
+_TPU_HEADING = """\
+Lowered by JAX {version} for a {device}, V = {vocab}. Nothing was compiled or run.
+longest sort, longest top k: in entries of a row. A top k of integers counts as a sort.
+partial gathers: those of part of an axis, each of which a TPU runs as a loop."""
+
+
+class Target(NamedTuple):
+    """A device to describe programs for."""
+
+    platform: str
+    device: str
+    heading: str
+    columns: Mapping[str, int]  # Each figure, and the least width of its column.
+    figures: Callable[..., dict[str, float | None]]  # Of a function and its arguments.
+
+
+class Program(NamedTuple):
+    case: Case
+    name: str
+    fn: Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,43 +62,70 @@ class Row:
         return names | {name.replace("_", " "): f"{value:,}" for name, value in known.items()}
 
 
-def distinct_programs(cases: Iterable[Case]) -> Iterator[tuple[Case, str, Callable[..., Any]]]:
-    """Each with its case and its name. A traced setting appears only if it brings a new one."""
-    seen: set[Any] = set()
-    for case in cases:
-        stock = {r.name: r.fn for r in case.rivals if not r.peer and r.inputs is None}
-        types = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(_arguments(case)))
-        for name, fn in ({"jaxdecode": case.fn} | stock).items():
-            if (fn, types) not in seen:
-                seen.add((fn, types))
-                yield case, name, fn
+def programs(suite: str, setup: Setup, target: Target) -> list[Program]:
+    """A suite's distinct programs. A traced setting appears only if it brings a new one."""
+
+    def each(implementation: str, ours: str) -> Iterator[Program]:
+        how = dataclasses.replace(setup, platform=target.platform, implementation=implementation)
+        for case in SUITES[suite](how):
+            yield Program(case, ours, case.fn)
+            if ours == _OURS:
+                stock = [rival for rival in case.rivals if not rival.peer and rival.inputs is None]
+                yield from (Program(case, rival.name, rival.fn) for rival in stock)
+
+    implementation = setup.implementation if target is H100 else "xla"
+    found = list(each(implementation, _OURS))
+    if implementation == "auto":
+        found += each("xla", _OUR_XLA)
+    distinct: dict[Any, Program] = {}
+    for program in found:
+        leaves = jax.tree.leaves(_arguments(program.case))
+        distinct.setdefault((program.fn, *((x.shape, x.dtype) for x in leaves)), program)
+    return list(distinct.values())
 
 
-def describe(case: Case, name: str, fn: Callable[..., Any]) -> Row:
-    program = compiled.describe(fn, *_arguments(case))
-    figures = {figure: getattr(program, figure) for figure in _FIGURES}
-    try:
-        figures["code"] = max(map(machine_code.size, program.kernels), default=None)
-    except (OSError, subprocess.CalledProcessError):  # XLA may have a `ptxas` that we cannot find.
-        figures["code"] = None
-    figures["seconds"] = round(program.seconds, 1)
-    return Row(case.name, case.batch, case.dtype, name, figures)
+def describe(program: Program, target: Target) -> Row:
+    case, name, fn = program
+    return Row(case.name, case.batch, case.dtype, name, target.figures(fn, *_arguments(case)))
 
 
-def heading(vocab: int) -> str:
-    target = f"the {compiled.H100.name}, V = {vocab}"
-    return f"Compiled by JAX {jax.__version__} for {target}. Nothing was run.\n{_LEGEND}"
+def heading(vocab: int, target: Target) -> str:
+    return target.heading.format(version=jax.__version__, device=target.device, vocab=vocab)
 
 
-def table_for(cases: Sequence[Case]) -> Table:
-    programs = ["jaxdecode", *(r.name for case in cases for r in case.rivals if not r.peer)]
+def table_for(programs: Sequence[Program], target: Target) -> Table:
     return Table(
-        {"op": max(len(case.name) for case in cases), "batch": 0, "dtype": len("bfloat16")}
-        | {"program": max(map(len, programs))}
-        | dict.fromkeys((name.replace("_", " ") for name in _FIGURES), 0)
-        | {"scratch": _FIGURE_WIDTH, "code": len("999,999"), "seconds": 0}
+        {"op": max(len(p.case.name) for p in programs), "batch": 0, "dtype": len("bfloat16")}
+        | {"program": max(len(p.name) for p in programs)}
+        | {name.replace("_", " "): width for name, width in target.columns.items()}
     )
 
 
 def _arguments(case: Case) -> tuple[Any, ...]:
     return next(iter(case.inputs.values()))()
+
+
+def _h100_figures(fn: Callable[..., Any], *args: Any) -> dict[str, float | None]:
+    program = compiled.describe(fn, *args)
+    figures = {figure: getattr(program, figure) for figure in _H100_FIGURES}
+    try:
+        figures["code"] = max(map(machine_code.size, program.kernels), default=None)
+    except (OSError, subprocess.CalledProcessError):  # XLA may have a `ptxas` that we cannot find.
+        figures["code"] = None
+    return figures | {"seconds": round(program.seconds, 1)}
+
+
+def _tpu_figures(fn: Callable[..., Any], *args: Any) -> dict[str, float | None]:
+    program = lowered.describe(fn, *args)
+    return {figure: getattr(program, figure) for figure in _TPU_FIGURES}
+
+
+_H100_COLUMNS = dict.fromkeys(_H100_FIGURES, 0) | {
+    "scratch": len("999,999,999"),
+    "code": len("999,999"),
+    "seconds": 0,
+}
+H100 = Target("gpu", compiled.H100.name, _H100_HEADING, _H100_COLUMNS, _h100_figures)
+TPU = Target(
+    "tpu", lowered.TPU.device_kind, _TPU_HEADING, dict.fromkeys(_TPU_FIGURES, 0), _tpu_figures
+)

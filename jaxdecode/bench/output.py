@@ -31,6 +31,9 @@ class Text:
     def record(self, record: Mapping[str, Any]) -> None:
         pass
 
+    def section(self, name: str) -> None:
+        pass
+
     def close(self, failures: Sequence[Mapping[str, Any]]) -> None:
         pass
 
@@ -48,6 +51,11 @@ class Json(Text):
     def record(self, record: Mapping[str, Any]) -> None:
         print(self._separator + json.dumps(record), flush=True)
         self._separator = ","
+
+    def section(self, name: str) -> None:
+        """The records from here on go under `name`."""
+        print(f"], {json.dumps(name)}: [", flush=True)
+        self._separator = ""
 
     def close(self, failures: Sequence[Mapping[str, Any]]) -> None:
         print(f'], "failures": {json.dumps(failures)}}}', flush=True)

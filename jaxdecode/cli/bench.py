@@ -63,7 +63,7 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object in place of the tables")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--plot", type=Path, metavar="FILE", help="draw time against batch size (matplotlib)")
-    mode("--compile-only", action="store_true", help="describe the H100 programs; needs no GPU")
+    mode("--compile-only", action="store_true", help="describe the H100 and TPU programs")
 
 
 def _run_suites(args: argparse.Namespace) -> int:
@@ -89,16 +89,27 @@ def _run_suites(args: argparse.Namespace) -> int:
 
 
 def _compile(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
+    def describe_for(target: compile_only.Target, run: _Run) -> None:
+        run.out.text(compile_only.heading(setup.vocab, target))
+        for name in names:
+            programs = compile_only.programs(name, setup, target)
+            table = compile_only.table_for(programs, target)
+            run.out.text(f"\n{table.header()}")
+            for program in programs:
+                work = partial(compile_only.describe, program, target)
+                if row := run.attempt(program.case, work):
+                    run.out.text(table.rows([row.cells()]))
+
     about = _about(setup) | {"device": compiled.H100.name}
     with _Run(output.Json(about, "programs") if args.json else output.Text()) as run:
-        run.out.text(compile_only.heading(setup.vocab))
-        for name in names:
-            cases = list(SUITES[name](setup))
-            table = compile_only.table_for(cases)
-            run.out.text(f"\n{table.header()}")
-            for case, program, fn in compile_only.distinct_programs(cases):
-                if row := run.attempt(case, partial(compile_only.describe, case, program, fn)):
-                    run.out.text(table.rows([row.cells()]))
+        if reason := compiled.unavailable():
+            print(f"jaxdecode bench: {reason}", file=sys.stderr)
+            run.status = _USAGE_ERROR
+        else:
+            describe_for(compile_only.H100, run)
+            run.out.text("")
+        run.out.section("tpu_programs")
+        describe_for(compile_only.TPU, run)
     return run.status
 
 
@@ -164,7 +175,7 @@ def _problem(args: argparse.Namespace) -> str | None:
         if name not in SUITES:
             return f"there is no suite {name!r}. Choose from: {', '.join(SUITES)}"
     if args.compile_only:
-        return compiled.unavailable()
+        return None
     if args.implementation == "pallas":
         try:
             jaxdecode.min_p_filter([1.0], 0.5, implementation="pallas")

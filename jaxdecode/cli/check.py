@@ -1,11 +1,11 @@
-"""`jaxdecode check`: every kernel against its XLA twin, on the GPU or in the interpreter."""
+"""`jaxdecode check`: each kernel against its XLA twin, or a TPU's XLA against the CPU's."""
 
 import argparse
 import dataclasses
 import platform
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 _SAMPLER_WIDTHS = (129, 50257, 151936)
 _STEP_WIDTHS = (50257, 151936)
 _INTERPRETED_WIDTHS = (129, 50257)
-_ROWS = {"pallas": 32, "interpret": 4}
+_ROWS, _INTERPRETED_ROWS = 32, 4
 # Temperature, top-k, top-p and min-p. Rows take them in turn, and so take every path.
 _SETTINGS = (
     (0.8, 50, 0.9, 0.0),
@@ -97,7 +97,7 @@ def _shard(x: jax.Array, **how: Any) -> Any:
     def sample(x: jax.Array) -> jax.Array:
         return jaxdecode.sample(jax.random.key(0), x, min_p=0.01, axis_name="v", **how)
 
-    mesh = jax.make_mesh((1,), ("v",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((1,), ("v",), (jax.sharding.AxisType.Auto,), devices=list(x.devices()))
     return jax.jit(jax.shard_map(sample, mesh=mesh, in_specs=jax.P(None, "v"), out_specs=jax.P()))(
         x
     )
@@ -109,16 +109,26 @@ def _round_trip(x: jax.Array, **how: Any) -> Any:
     return packed, jaxdecode.restore_padding(packed.values, lengths, max_len=2, **how)
 
 
+class _Side(NamedTuple):
+    """One of the two that are compared."""
+
+    implementation: Any
+    device: Any
+
+    def run(self, call: Callable[..., Any], x: np.ndarray) -> Any:
+        with jax.default_device(self.device):
+            return jax.device_get(call(jnp.asarray(x), implementation=self.implementation))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Check:
     call: Callable[..., Any]  # Of logits, and `implementation`.
     agree: Callable[[Any, Any], bool] = _identical
     widths: tuple[int, ...] = _WIDTHS
 
-    def verdict(self, x: jax.Array, kernel: str) -> str:
+    def verdict(self, x: np.ndarray, ours: _Side, reference: _Side) -> str:
         try:
-            got = jax.device_get(self.call(x, implementation=kernel))
-            expected = jax.device_get(self.call(x, implementation="xla"))
+            got, expected = ours.run(self.call, x), reference.run(self.call, x)
         except Exception as error:  # The other checks may still tell something.
             return f"FAILED: {type(error).__name__}: {error}".splitlines()[0]
         return "ok" if self.agree(got, expected) else "MISMATCH"
@@ -162,30 +172,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--full", action="store_true", help="check every op at every width in every dtype"
     )
+    parser.add_argument(
+        "--xla", action="store_true", help="check XLA on a GPU against the CPU, as on a TPU"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    """Prints a line for each check. Returns 1 if any fails, and 2 if no kernel can run."""
-    device = jax.devices()[0]
-    kernel = "pallas" if device.platform == "gpu" else "interpret"
-    where = f"on {device.device_kind}" if kernel == "pallas" else "in the interpreter (no GPU)"
+    """Prints a line for each check. Returns 1 if any fails, and 2 if none can run."""
     print(f"jaxdecode {jaxdecode.__version__}, JAX {jax.__version__}, ", end="")
     print(f"NumPy {np.__version__}, Python {platform.python_version()}")
     try:
-        jax.eval_shape(lambda: jaxdecode.min_p_filter([1.0], 0.5, implementation=kernel))  # type: ignore[arg-type]
+        title, ours, reference = _sides(args.xla)
     except ValueError as error:
         print(f"Nothing was checked. {error}")
         return 2
 
-    print(f"Kernels {where}, against XLA.\n\n{'op':<17}{'shape':<15}{'dtype':<10}seconds  result")
+    print(f"{title}.\n\n{'op':<17}{'shape':<15}{'dtype':<10}seconds  result")
+    interpreted = ours.implementation == "interpret"
+    rows = _INTERPRETED_ROWS if interpreted else _ROWS
     results = []
     for name in args.op or _CHECKS:
         check = _CHECKS[name]
-        usual = check.widths if kernel == "pallas" else _INTERPRETED_WIDTHS
+        usual = _INTERPRETED_WIDTHS if interpreted else check.widths
         for i, width in enumerate(args.width or (_WIDTHS if args.full else usual)):
             for dtype in _DTYPES if args.full else [_DTYPES[i % len(_DTYPES)]]:
-                x, start = _logits(_ROWS[kernel], width, dtype), time.perf_counter()
-                verdict = check.verdict(x, kernel)
+                x, start = _logits(rows, width, dtype), time.perf_counter()
+                verdict = check.verdict(x, ours, reference)
                 results.append(verdict == "ok")
                 seconds = time.perf_counter() - start
                 print(f"{name:<17}{x.shape!s:<15}{dtype:<10}{seconds:7.1f}  {verdict}", flush=True)
@@ -193,7 +205,25 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(results) else 1
 
 
-def _logits(rows: int, width: int, dtype: str) -> jax.Array:
+def _sides(xla: bool) -> tuple[str, _Side, _Side]:
+    """What is compared, in words, and the two sides. A ValueError says why nothing can be."""
+    backend, device = jax.default_backend(), jax.local_devices()[0]
+    if xla and backend == "cpu":
+        raise ValueError("--xla compares a GPU or a TPU with the CPU, and JAX found neither.")
+    if xla or backend == "tpu":
+        try:
+            cpu = jax.local_devices(backend="cpu")[-1]
+        except RuntimeError:
+            raise ValueError("JAX has no CPU to compare with. Add cpu to JAX_PLATFORMS.") from None
+        title = f"XLA on {device.device_kind}, against XLA on the CPU"
+        return title, _Side("xla", device), _Side("xla", cpu)
+    kernel: Any = "pallas" if backend == "gpu" else "interpret"
+    jax.eval_shape(lambda: jaxdecode.min_p_filter([1.0], 0.5, implementation=kernel))
+    where = f"on {device.device_kind}" if backend == "gpu" else "in the interpreter (no GPU)"
+    return f"Kernels {where}, against XLA", _Side(kernel, device), _Side("xla", device)
+
+
+def _logits(rows: int, width: int, dtype: str) -> np.ndarray:
     """Rows that peak at the ragged end, tie, or are mostly banned. The last one is bad."""
     rng = np.random.default_rng(width)
     x = rng.normal(scale=3, size=(rows, width))
@@ -201,4 +231,4 @@ def _logits(rows: int, width: int, dtype: str) -> jax.Array:
     x[1::4] = x[1::4].round() - 30
     x[2::4, 1:][rng.random(x[2::4, 1:].shape) < 0.9] = -np.inf
     x[-1, width // 2] = np.nan
-    return jnp.asarray(x.astype(jnp.dtype(dtype)))
+    return x.astype(jnp.dtype(dtype))

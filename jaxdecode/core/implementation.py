@@ -62,6 +62,11 @@ def target(operand: jax.Array) -> str:
     return device.device_kind
 
 
+def targets_cpu(operand: jax.Array) -> bool:
+    """Whether XLA should work in the way that suits a CPU. Either way is right on any device."""
+    return target(operand) == "cpu"
+
+
 def _device_obstacle(kind: str) -> str | None:
     for pattern, version in _ARCHITECTURES.items():
         if re.match(rf"NVIDIA {pattern}\b", kind):

@@ -1,5 +1,6 @@
 """The best continuations of a set of beams."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,12 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation
+from jaxdecode.core.implementation import Implementation, targets_cpu
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import AxisName, Vocabulary
-from jaxdecode.xla import summary
-from jaxdecode.xla.selector import best_tokens
+from jaxdecode.xla import accelerator, selector, summary
 from pallas_kernels.portable.beams import beam_offset, continuation
 from pallas_kernels.portable.ranking import ABSENT, INF_ORDINAL, from_ordinal, to_ordinal
 
@@ -84,9 +84,14 @@ def _beam_top_k_xla(
     *,
     k: int,
     normalize: bool,
+    cpu: bool = False,
 ) -> tuple[jax.Array, ...]:
-    groups = summary.grouped(logits)
-    maxima = summary.maxima(groups)
+    if cpu := cpu or targets_cpu(logits):
+        source, groups = logits, summary.grouped(logits)
+    else:
+        source = summary.in_groups(logits)
+        groups = source.astype(jnp.float32)
+    maxima = (summary.maxima if cpu else accelerator.maxima)(groups)
     top, log_mass = maxima.max(-1), jnp.zeros_like(beam_scores)
     if normalize:
         shifts, log_mass = top, jnp.log(_merge_masses(maxima, summary.masses(groups, maxima, 1.0)))
@@ -99,9 +104,10 @@ def _beam_top_k_xla(
             return to_ordinal(continuation(values, shifts[beams], offsets[beams]))
 
         group_maxima = to_ordinal(continuation(maxima, shifts[:, None], offsets[:, None]))
+        best_tokens = selector.best_tokens if cpu else accelerator.best_tokens
         return best_tokens(x, group_maxima, k, to_ordinals)
 
-    ordinals, parents, tokens = jax.vmap(one)(logits, maxima, shifts, offsets)
+    ordinals, parents, tokens = jax.vmap(one)(source, maxima, shifts, offsets)
     return _finish(ordinals, parents, tokens, bad.any(-1), k)
 
 
@@ -185,7 +191,14 @@ def _limit(logits: jax.Array, *_: jax.Array, k: int, normalize: bool) -> str | N
 
 _KERNEL = "pallas_kernels.beam_top_k:beam_top_k"
 _beam_top_k = Op(
-    "beam_top_k", (2, 1), _beam_top_k_xla, _KERNEL, _limit, _differentiable, _beam_top_k_sharded
+    "beam_top_k",
+    ranks=(2, 1),
+    xla=_beam_top_k_xla,
+    kernel=_KERNEL,
+    limit=_limit,
+    differentiable=_differentiable,
+    sharded=_beam_top_k_sharded,
+    cpu=functools.partial(_beam_top_k_xla, cpu=True),
 )
 # For a shard, whose logits are shifted by the maximum over all shards.
 _shifted_beam_top_k = Op("beam_top_k", (2, 1, 1), _beam_top_k_xla, _KERNEL, _limit)

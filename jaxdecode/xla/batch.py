@@ -1,6 +1,7 @@
 """What XLA works out for all the rows of a batch together: summaries, and short lists."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,8 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.vocabulary import WHOLE, Vocabulary
-from jaxdecode.xla import summary
-from jaxdecode.xla.selector import best, best_tokens
+from jaxdecode.xla import accelerator, selector, summary
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
@@ -26,40 +26,55 @@ _SHORT_LIST = 64
 class BatchSummary(NamedTuple):
     """What the sampler knows of each row before it starts on any."""
 
+    groups: jax.Array | None  # This device's logits as `[rows, G, 128]`. A CPU reads them in place.
     own_maxima: jax.Array  # Of this device's groups.
-    own_masses: jax.Array | None  # Likewise. A whole row weighs its groups only if it must.
+    own_masses: jax.Array | None  # Likewise, from a kernel. XLA weighs groups only if it must.
     group_maxima: jax.Array  # The best ordinal in each group of the whole vocabulary, as tiles.
     listed: tuple[jax.Array, jax.Array] | None  # The ordinals and ids of the best tokens, in order.
     lengths: jax.Array | None  # How many of them each row's search may use, if any's may.
 
 
 def summarise_batch(
-    logits: jax.Array, settings: Settings, vocabulary: Vocabulary, implementation: str, least: int
+    logits: jax.Array,
+    settings: Settings,
+    vocabulary: Vocabulary,
+    implementation: str,
+    *,
+    least: int,
+    cpu: bool,
 ) -> BatchSummary:
-    """It lists at least the `least` best tokens of every row."""
+    """It lists at least the `least` best tokens of every row. `cpu` takes whole rows only."""
     width = logits.shape[1]
-    if vocabulary == WHOLE:
-        maxima, masses = summary.row_maxima(logits), None
+    phase = _shard_phase(vocabulary, width)
+    groups, masses = None if cpu else summary.in_groups(logits, phase), None
+    if groups is None:
+        maxima = summary.row_maxima(logits)
+    elif implementation == "xla":
+        maxima = accelerator.maxima(groups)
     else:
-        scale, phase = jnp.asarray(settings.scale(), jnp.float32), shard_phase(vocabulary, width)
+        scale = jnp.asarray(settings.scale(), jnp.float32)
         maxima, masses = summary.of_shard(logits, implementation, scale, phase)
     group_maxima = vocabulary.max(
         among_all_groups(logit_ordinal(maxima), ABSENT, vocabulary, width)
     )
-    unlisted = BatchSummary(maxima, masses, as_tiles(group_maxima, -INF_ORDINAL), None, None)
+    tiles = as_tiles(group_maxima, -INF_ORDINAL)
+    unlisted = BatchSummary(groups, maxima, masses, tiles, None, None)
+    best_tokens: Callable[..., Any] = selector.best_tokens
+    if not cpu:
+        first = vocabulary.offset(width) // GROUP
+        best_tokens = functools.partial(accelerator.best_tokens, first=first)
 
     def shortlist(k: int) -> tuple[jax.Array, jax.Array]:
         def one(x: jax.Array, maxima: jax.Array) -> Any:
-            offset = vocabulary.offset(width)
-            return best_tokens(x[None], maxima[None], k, lambda x, _: logit_ordinal(x), offset)
+            return best_tokens(x[None], maxima[None], k, lambda x, _: logit_ordinal(x))
 
         ordinals = ids = jnp.zeros_like(group_maxima[:, :0])
         if k:
-            ordinals, _, ids = jax.vmap(one)(logits, group_maxima)
+            ordinals, _, ids = jax.vmap(one)(logits if groups is None else groups, group_maxima)
         if k and vocabulary != WHOLE:
             ordinals, ids = vocabulary.concatenate(ordinals, ids)
-            found = best(ordinals, k)
-            ordinals, ids = (jnp.take_along_axis(x, found, axis=1) for x in (ordinals, ids))
+            ordinals, found = accelerator.best(ordinals, k)
+            ids = jnp.take_along_axis(ids, found, axis=1)
         padding = (0, 0), (0, max(least, MAX_RACE) - ordinals.shape[1])
         return jnp.pad(ordinals, padding, constant_values=ABSENT), jnp.pad(ids, padding)
 
@@ -85,7 +100,7 @@ def as_tiles(entries: jax.Array, blank: float) -> jax.Array:
     )
 
 
-def shard_phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:
+def _shard_phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:
     """How far into a group this shard starts, unless every shard starts on one."""
     if vocabulary == WHOLE or width % GROUP == 0:
         return None

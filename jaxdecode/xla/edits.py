@@ -18,12 +18,9 @@ def edit(
     offset = vocabulary.offset(logits.shape[1])
 
     def one_row(x: jax.Array, edits: Edits, penalties: Penalties) -> jax.Array:
-        # The bitmask goes first, to share the one pass. A later edit must not undo it.
         bias_ids = edits.bias_ids
-        if edits.bitmask is not None:
-            x = jnp.where(_unpack(edits.bitmask, len(x), vocabulary), x, -jnp.inf)
-            if bias_ids is not None:
-                bias_ids = jnp.where(_is_set(edits.bitmask, bias_ids), bias_ids, -1)
+        if edits.bitmask is not None and bias_ids is not None:  # A bias must not undo a ban.
+            bias_ids = jnp.where(_is_set(edits.bitmask, bias_ids), bias_ids, -1)
         if jax.tree.leaves(penalties):
             x = jnp.where(in_range(penalties), x.astype(jnp.float32), jnp.nan)
         if bias_ids is not None and edits.bias is not None:
@@ -34,6 +31,8 @@ def edit(
             x = _add_at(x, _local(edits.banned_ids, offset), -jnp.inf)
         return x
 
+    if edits.bitmask is not None:  # It goes first, to share the one pass.
+        logits = jnp.where(_unpack(edits.bitmask, logits.shape[1], vocabulary), logits, -jnp.inf)
     each_row = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (edits, penalties)
     )
@@ -56,13 +55,17 @@ def by_word(row: jax.Array, padding: float) -> jax.Array:
 
 
 def _unpack(bitmask: jax.Array, width: int, vocabulary: Vocabulary) -> jax.Array:
-    """One row's bitmask at this shard's `width` ids. Those past its last word are False."""
+    """Each row's bitmask at this shard's `width` ids. Those past its last word are False.
+
+    It takes all rows at once, since `vmap` would make gathers of its slices, and a TPU loops.
+    """
     offset = vocabulary.offset(width)
     count = -(-width // _WORD) + (vocabulary.shards > 1)  # A shard may start inside a word.
     needed = width * (vocabulary.shards - 1) // _WORD + count
-    words = jnp.pad(bitmask, (0, max(needed - len(bitmask), 0)))
-    words = lax.dynamic_slice_in_dim(words, offset // _WORD, count)
-    return lax.dynamic_slice_in_dim(bits(words).reshape(-1), offset % _WORD, width)
+    words = jnp.pad(bitmask, ((0, 0), (0, max(needed - bitmask.shape[1], 0))))
+    words = lax.dynamic_slice_in_dim(words, offset // _WORD, count, axis=1)
+    allowed = jax.vmap(bits)(words).reshape(len(words), count * _WORD)
+    return lax.dynamic_slice_in_dim(allowed, offset % _WORD, width, axis=1)
 
 
 def _is_set(bitmask: jax.Array, ids: jax.Array) -> jax.Array:

@@ -7,17 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.implementation import target
+from jaxdecode.core.implementation import targets_cpu
 from jaxdecode.core.rules import any_row
 from jaxdecode.core.vocabulary import WHOLE, Vocabulary, vary
-from jaxdecode.xla import summary
-from jaxdecode.xla.batch import (
-    BatchSummary,
-    among_all_groups,
-    as_tiles,
-    shard_phase,
-    summarise_batch,
-)
+from jaxdecode.xla import accelerator, summary
+from jaxdecode.xla.batch import BatchSummary, among_all_groups, as_tiles, summarise_batch
 from jaxdecode.xla.bisection import search
 from pallas_kernels.portable.ranking import (
     ABSENT,
@@ -58,42 +52,43 @@ def map_rows(
     settings, others = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
     )
-    shared = summarise_batch(logits, settings, vocabulary, implementation, best)
+    # An accelerator needs the rows together, and so do collectives.
+    cpu = vocabulary == WHOLE and (cpu or targets_cpu(logits))
+    shared = summarise_batch(logits, settings, vocabulary, implementation, least=best, cpu=cpu)
 
     def among_others(x: jax.Array, shared: BatchSummary, settings: Settings, others: Any) -> Any:
-        x, shared = jax.tree.map(lambda x: x[None], (x, shared))
-        return function(_VmappedRow(x, 0, shared, settings.scale(), vocabulary), settings, *others)
+        row = (XlaRow if cpu else _BatchedRow)(x, None, shared, settings.scale(), vocabulary)
+        return function(row, settings, *others)
 
     def alone(index: jax.Array) -> Any:
         own, rest = jax.tree.map(lambda x: _at(x, index), (settings, others))
         return function(XlaRow(logits, index, shared, own.scale(), vocabulary), own, *rest)
 
-    # An accelerator needs the rows together, and so do collectives.
-    together = vocabulary != WHOLE or not (cpu or target(logits) == "cpu")
-    if together or settings.greedy or not len(logits):
+    if not cpu or settings.greedy or not len(logits):
         return jax.vmap(among_others)(logits, shared, settings, others)
     # On the CPU each row takes only its own branches.
     return lax.map(alone, jnp.arange(len(logits), dtype=jnp.int32))
 
 
 class XlaRow(Row):
-    """Row `index` of a batch and its summary. On a shard, each step ends in a sum.
+    """Row `index` of a batch and its summary, or with None, one that `vmap` has sliced already.
 
-    The row is read where it is used, so that XLA fuses the slices away.
+    The row is read where it is used, so that XLA fuses the slices away. On a shard, each step ends
+    in a collective.
     """
 
     def __init__(
         self,
         batch: jax.Array,
-        index: jax.Array | int,
+        index: jax.Array | None,
         shared: BatchSummary,
         scale: jax.Array | float,
         vocabulary: Vocabulary,
     ) -> None:
         self.batch, self.index, self.shared, self.vocabulary = batch, index, shared, vocabulary
-        self.width, self.scale = batch.shape[1], scale
+        self.width, self.scale = batch.shape[-1], scale
         self.size = self.width * vocabulary.shards
-        self.maxima, self.axes = _at(shared.group_maxima, index), vocabulary.row_axes(batch)
+        self.maxima, self.axes = self._own(shared.group_maxima), vocabulary.row_axes(batch)
         self.top, self.listed = self.maxima.max(), shared.lengths is not None
 
     def weight(self, ordinals: jax.Array) -> jax.Array:
@@ -199,10 +194,11 @@ class XlaRow(Row):
         return found, ends[last] & (last < length)
 
     def _own(self, arrays: Any) -> Any:
-        return jax.tree.map(lambda x: _at(x, self.index), arrays)
+        index = self.index
+        return arrays if index is None else jax.tree.map(lambda x: _at(x, index), arrays)
 
     def _grouped(self) -> jax.Array:
-        return summary.grouped(self._own(self.batch), shard_phase(self.vocabulary, self.width))
+        return summary.grouped(self._own(self.batch))
 
     def _within(self, cut: Cut) -> Tally:
         """What `cut` keeps of each of this device's groups."""
@@ -220,10 +216,25 @@ class XlaRow(Row):
         return as_tiles(among_all_groups(masses, 0, self.vocabulary, self.width), 0)
 
 
-class _VmappedRow(XlaRow):
+class _BatchedRow(XlaRow):
+    """A row under `vmap` on an accelerator. It reads whole groups, and branches with its batch."""
+
+    def load(self, group: jax.Array) -> jax.Array:
+        first = self.vocabulary.offset(self.width) // GROUP
+        (values,), (here,) = accelerator.read(self._own(self.shared.groups), group[None] - first)
+        # A group may straddle two shards, each of which has -inf for the other's tokens.
+        ordinals = self.vocabulary.max(jnp.where(here, logit_ordinal(values), ABSENT))
+        return jnp.where(group * GROUP + self.lanes() < self.size, ordinals, ABSENT)
+
+    def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
+        return as_tiles(jnp.where((self.lanes() == index)[None], masses, 0.0).sum(1), 0.0)
+
     def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
         result = super().when(any_row(condition), then, otherwise)
         return select(condition, result, vary(otherwise, self.axes))
+
+    def _grouped(self) -> jax.Array:
+        return self._own(self.shared.groups).astype(jnp.float32)
 
 
 def _at(x: jax.Array, index: jax.Array | int) -> jax.Array:

@@ -24,9 +24,13 @@ from pallas_kernels.portable.ranking import (
 
 
 def grouped(x: jax.Array, phase: jax.Array | None = None, *, blank: float = -np.inf) -> jax.Array:
-    """`[..., V]` as float32 `[..., groups, GROUP]`, filled out with `blank`."""
+    """`in_groups`, as float32."""
+    return in_groups(x.astype(jnp.float32), phase, blank=blank)
+
+
+def in_groups(x: jax.Array, phase: jax.Array | None = None, *, blank: float = -np.inf) -> jax.Array:
+    """`[..., V]` as `[..., groups, GROUP]`, filled out with `blank`."""
     *batch, width = x.shape
-    x = x.astype(jnp.float32)
     groups = -(-(width if phase is None else width + GROUP - 1) // GROUP)
     if phase is None:
         padding = [(0, 0)] * len(batch) + [(0, groups * GROUP - width)]

@@ -78,10 +78,20 @@ class CommandTest(parameterized.TestCase):
         if reason := compiled.unavailable():
             self.skipTest(reason)
         status, out, _ = bench("min_p_filter", "--compile-only", "--json", *TINY[:-1])
-        ours, stock, _ = (program["figures"] for program in json.loads(out)["programs"])
+        ours, stock, _, xla = (program["figures"] for program in json.loads(out)["programs"])
         self.assertEqual((status, ours["launches"], ours["code"] % 16), (0, 2, 0))
         self.assertGreater(min(ours["code"], ours["seconds"]), 0)
-        self.assertIsNone(stock["code"])
+        self.assertEqual((stock["code"], xla["code"]), (None, None))
+
+    def test_compile_only_describes_a_tpu_with_no_plugin(self):
+        with mock.patch.object(compiled, "unavailable", return_value="it needs the plugin"):
+            status, out, err = bench("top_k", "--compile-only", "--json", "--dtype", "bfloat16")
+        self.assertEqual((status, err), (2, "jaxdecode bench: it needs the plugin\n"))
+        longest = {
+            row["program"]: row["figures"]["longest_top_k"]
+            for row in json.loads(out)["tpu_programs"]
+        }
+        self.assertEqual(longest, {"jaxdecode": 50 * 128, "lax.top_k": 151936})
 
     def test_flashinfer_gets_python_numbers_and_pays_for_its_softmax(self):
         setup = Setup("gpu", 300, (1,), ("float32",), "xla", True)

@@ -12,7 +12,8 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.cli import check
-from tests.util import IMPLEMENTATIONS
+from jaxdecode.xla import accelerator
+from tests.util import IMPLEMENTATIONS, batched_path
 
 
 def run(*argv):
@@ -52,6 +53,38 @@ class CheckTest(parameterized.TestCase):
             status, output = run()
         self.assertEqual(status, 2)
         self.assertIn("need JAX 0.11.2", output)
+
+    @absltest.skipIf("interpret" not in IMPLEMENTATIONS, "there is a GPU")
+    def test_a_tpu_is_held_against_the_cpu(self):
+        """The first CPU device stands in for the TPU, and its top-k is then made wrong."""
+
+        def kind(_):
+            return "TPU v5 lite" if jax.default_device.value == jax.devices()[0] else "cpu"
+
+        def reversed_ranking(ordinals, k):
+            return tuple(jax.lax.top_k(-ordinals, min(k, len(ordinals))))
+
+        argv = "--op", "top_k", "--op", "shard_summary", "--op", "beam_top_k", "--width", "1000"
+        with mock.patch.object(jax, "default_backend", return_value="tpu"):
+            with batched_path() as target:
+                target.side_effect = kind
+                status, output = run(*argv)
+            self.assertEqual(status, 0)
+            self.assertRegex(output, r"(?s)against XLA on the CPU.*3 of 3 agree")
+            with (
+                batched_path() as target,
+                mock.patch.object(accelerator, "best_exactly", reversed_ranking),
+            ):
+                target.side_effect = kind
+                status, output = run(*argv[:2], *argv[-2:])
+            self.assertEqual(status, 1)
+            self.assertIn("MISMATCH", output)
+
+    def test_the_cpu_is_not_held_against_itself(self):
+        with mock.patch.object(jax, "default_backend", return_value="cpu"):
+            status, output = run("--xla")
+        self.assertEqual(status, 2)
+        self.assertIn("JAX found neither", output)
 
     @pytest.mark.kernel
     @absltest.skipIf("interpret" not in IMPLEMENTATIONS, "there is a GPU")

@@ -1,7 +1,5 @@
 """Every op under JAX's transformations, against its own plain call."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode
-from jaxdecode.xla import row as xla_row
-from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, make_mesh, wide
+from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, batched_path, make_mesh, wide
 
 ROWS, WIDTH = 4, 300
 X = jnp.asarray(awkward_logits(0, ROWS, WIDTH))
@@ -130,8 +127,7 @@ class TransformsTest(parameterized.TestCase):
 
     def test_rows_together_as_on_an_accelerator(self):
         op, expected = bound("sample", "xla")
-        with mock.patch.object(xla_row, "target", return_value="TPU v5") as target:
-            # Another batch shape, so that it is traced afresh.
+        with batched_path() as target:
             got = jax.vmap(jax.vmap(op))(X[:, None], N[:, None])
         target.assert_called()
         assert_same(got[:, 0], expected)
