@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import Vocabulary
-from jaxdecode.xla.row import map_rows
+from jaxdecode.xla.rows import map_rows
 from pallas_kernels.portable import sampler
 from pallas_kernels.portable.ranking import Cut, logit_ordinal
 from pallas_kernels.portable.sampler import Cutoff

@@ -14,7 +14,7 @@ from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import AxisName, shard_count
-from jaxdecode.xla.row import map_rows
+from jaxdecode.xla.rows import map_rows
 from pallas_kernels.portable import noise, sampler
 from pallas_kernels.portable.settings import Settings
 

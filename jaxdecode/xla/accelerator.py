@@ -53,7 +53,7 @@ def best_exactly(ordinals: jax.Array, k: int) -> Ranked:
     rounded = jnp.clip(ordinals, -INF_ORDINAL, INF_ORDINAL)
     rounded = jnp.where(jnp.abs(ordinals) < TINY_ORDINAL, 0, rounded)
     ranked, positions = best(rounded, k)
-    last = ranked[-1]
+    last = ranked.min()
 
     def untie() -> Ranked:
         # Ordinals that round alike are within 2^24, so float32 holds their differences exactly.

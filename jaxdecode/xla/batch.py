@@ -16,11 +16,11 @@ from pallas_kernels.portable.ranking import (
     INF_ORDINAL,
     logit_ordinal,
 )
-from pallas_kernels.portable.sampler import MAX_RACE, renormalises
+from pallas_kernels.portable.sampler import MAX_RACE
 from pallas_kernels.portable.settings import Settings
 
 # Shapes are static, so a batch whose every list is this short gets a cheaper selection.
-_SHORT_LIST = 64
+SHORT_LIST = 64
 
 
 class BatchSummary(NamedTuple):
@@ -31,7 +31,7 @@ class BatchSummary(NamedTuple):
     own_masses: jax.Array | None  # Likewise, from a kernel. XLA weighs groups only if it must.
     group_maxima: jax.Array  # The best ordinal in each group of the whole vocabulary, as tiles.
     listed: tuple[jax.Array, jax.Array] | None  # The ordinals and ids of the best tokens, in order.
-    lengths: jax.Array | None  # How many of them each row's search may use, if any's may.
+    lengths: jax.Array | None  # The k of each row that races, and else 0, if any may race.
 
 
 def summarise_batch(
@@ -59,36 +59,45 @@ def summarise_batch(
     )
     tiles = as_tiles(group_maxima, -INF_ORDINAL)
     unlisted = BatchSummary(groups, maxima, masses, tiles, None, None)
-    best_tokens: Callable[..., Any] = selector.best_tokens
-    if not cpu:
-        first = vocabulary.offset(width) // GROUP
-        best_tokens = functools.partial(accelerator.best_tokens, first=first)
 
-    def shortlist(k: int) -> tuple[jax.Array, jax.Array]:
-        def one(x: jax.Array, maxima: jax.Array) -> Any:
-            return best_tokens(x[None], maxima[None], k, lambda x, _: logit_ordinal(x))
+    def shortlists(k: int) -> tuple[jax.Array, jax.Array]:
+        room = max(least, MAX_RACE)
+        one = functools.partial(shortlist, k=k, room=room, vocabulary=vocabulary, width=width)
+        return jax.vmap(one)(logits if groups is None else groups, group_maxima)
 
-        ordinals = ids = jnp.zeros_like(group_maxima[:, :0])
-        if k:
-            ordinals, _, ids = jax.vmap(one)(logits if groups is None else groups, group_maxima)
-        if k and vocabulary != WHOLE:
-            ordinals, ids = vocabulary.concatenate(ordinals, ids)
-            ordinals, found = accelerator.best(ordinals, k)
-            ids = jnp.take_along_axis(ids, found, axis=1)
-        padding = (0, 0), (0, max(least, MAX_RACE) - ordinals.shape[1])
-        return jnp.pad(ordinals, padding, constant_values=ABSENT), jnp.pad(ids, padding)
-
-    if settings.greedy or (settings.top_k is None and not settings.min_p_first):
-        return unlisted._replace(listed=shortlist(least) if least else None)
-    # A race needs its k tokens. A nucleus that must be found is usually in a short list too.
-    size = width * vocabulary.shards
-    k = jnp.broadcast_to(settings.limit(size), len(logits))
-    lengths = jnp.where(k <= MAX_RACE, k, _SHORT_LIST * jnp.int32(renormalises(settings, size)))
-    sizes = sorted({max(least, size) for size in (0, _SHORT_LIST, MAX_RACE)})
+    if settings.greedy or settings.top_k is None:
+        return unlisted._replace(listed=shortlists(least) if least else None)
+    k = jnp.broadcast_to(settings.limit(width * vocabulary.shards), len(logits))
+    lengths = jnp.where(k <= MAX_RACE, k, 0)
+    sizes = sorted({max(least, size) for size in (0, SHORT_LIST, MAX_RACE)})
     # A greedy row needs no list.
     choice = sum(jnp.int32(lengths.max(initial=0) > max(size, 1)) for size in sizes[:-1])
-    listed = lax.switch(choice, [functools.partial(shortlist, size) for size in sizes])
+    listed = lax.switch(choice, [functools.partial(shortlists, size) for size in sizes])
     return unlisted._replace(listed=listed, lengths=lengths)
+
+
+def shortlist(
+    x: jax.Array, group_maxima: jax.Array, k: int, room: int, vocabulary: Vocabulary, width: int
+) -> tuple[jax.Array, jax.Array]:
+    """The ordinals and ids of a row's `k` best tokens, in order, filled out to `room`.
+
+    `x` is the row on a CPU, and this device's groups of it elsewhere.
+    """
+    best_tokens: Callable[..., Any] = selector.best_tokens
+    if x.ndim > 1:
+        first = vocabulary.offset(width) // GROUP
+        best_tokens = functools.partial(accelerator.best_tokens, first=first)
+    ordinals = ids = jnp.zeros_like(group_maxima[:0])
+    if k:
+        ordinals, _, ids = best_tokens(
+            x[None], group_maxima[None], k, lambda x, _: logit_ordinal(x)
+        )
+    if k and vocabulary != WHOLE:
+        ordinals, ids = vocabulary.concatenate(ordinals, ids)
+        ordinals, found = accelerator.best(ordinals, k)
+        ids = ids[found]
+    padding = 0, room - len(ids)
+    return jnp.pad(ordinals, padding, constant_values=ABSENT), jnp.pad(ids, padding)
 
 
 def as_tiles(entries: jax.Array, blank: float) -> jax.Array:

@@ -22,7 +22,19 @@ _PROBES_BY_VALUE = 20
 _BFLOAT16_SHIFT = 16
 
 
-class _Bracket(NamedTuple):
+class Bracket(NamedTuple):
+    """Two cuts. The prefix that meets the goal is longer than `short`, and within `enough`.
+
+    If the goal's floor ends the prefix, both are that cut.
+    """
+
+    short: Cut
+    short_tally: Tally
+    enough: Cut
+    tally: Tally
+
+
+class _State(NamedTuple):
     """`Cut(low, last)` is enough. `Cut.at(high)` and `Cut(low, too_early)` are not."""
 
     low: jax.Array
@@ -30,21 +42,24 @@ class _Bracket(NamedTuple):
     high: jax.Array
     too_early: jax.Array
     tally: Tally  # Of the cut that is enough.
-    too_few: jax.Array  # Tokens in the longest cut that is not.
+    too_few: Tally  # Of the longest cut that is not.
+    measured: jax.Array  # Whether `tally` is known yet.
     probes: jax.Array
     unfinished: jax.Array
 
 
-def search(
+def narrow(
     measure: Callable[[Cut], Tally],
     goal: Goal,
     *,
     top: jax.Array,
     size: int,
     dtype: Any,
+    room: int = 1,
+    guess: jax.Array | None = None,
     skip: jax.Array | bool = False,
     while_loop: Callable[..., Any] = lax.while_loop,
-) -> tuple[Cut, Tally]:
+) -> Bracket:
     """Bisects first on ordinals, then on ids among the ties.
 
     Whatever the data, it takes under `_PROBES_BY_VALUE + 40 + log2(size)` probes.
@@ -55,6 +70,8 @@ def search(
       top: The highest ordinal.
       size: A bound on the ids.
       dtype: What the values were rounded to. Ordinals between two of its values are not probed.
+      room: It stops when this few tokens are in doubt. With 1, `enough` is the shortest prefix.
+      guess: An ordinal to probe first.
       skip: True for a row that is already done, but runs on under `vmap`.
       while_loop: Stands in for `lax.while_loop`.
     """
@@ -62,7 +79,7 @@ def search(
     grain = 1 << (_BFLOAT16_SHIFT - shift)
     best = from_ordinal(top)
 
-    def next_ordinal(s: _Bracket) -> jax.Array:
+    def next_ordinal(s: _State) -> jax.Array:
         # Half of all ordinals lie within 1 of zero, where halving them wastes probes. So walk down
         # from the best value in doubling strides, which also keeps the prefixes short.
         low, high = from_ordinal(s.low << shift), from_ordinal(s.high << shift)
@@ -78,36 +95,44 @@ def search(
         on_grain = ((s.low & (grain - 1)) == 0) & (s.high - s.low <= grain)
         return jnp.where(coarse > s.low, coarse, jnp.where(on_grain, s.low + 1, ordinal))
 
-    def probe(s: _Bracket) -> _Bracket:
-        first = s.probes == 0
-        on_ties = s.low + 1 >= s.high
+    def probe(s: _State) -> _State:
+        first = ~s.measured
+        on_ties = s.measured & (s.low + 1 >= s.high)
         ordinal = jnp.where(first | on_ties, s.low, next_ordinal(s))
-        last = jnp.where(~first & on_ties, s.too_early + ((s.last - s.too_early) >> 1), s.last)
+        if guess is not None:
+            ordinal = jnp.where(s.probes == 0, jnp.maximum(guess >> shift, s.low), ordinal)
+        last = jnp.where(on_ties, s.too_early + ((s.last - s.too_early) >> 1), s.last)
         tally = measure(Cut(ordinal << shift, last))
         suffices = goal.is_met(tally)
+        ends_at_floor = first & (ordinal == s.low) & ~suffices
         s = select(
-            first | suffices,
-            s._replace(low=ordinal, last=last, tally=tally),
+            suffices | ends_at_floor,
+            s._replace(low=ordinal, last=last, tally=tally, measured=jnp.bool_(True)),
             s._replace(
                 high=jnp.where(on_ties, s.high, ordinal),
                 too_early=jnp.where(on_ties, last, s.too_early),
-                too_few=tally.tokens,
+                too_few=tally,
             ),
         )
-        tight = s.tally.tokens <= s.too_few + 1
+        tight = s.tally.tokens <= s.too_few.tokens + room
         closed = (s.low + 1 >= s.high) & (s.too_early + 1 >= s.last)
-        return s._replace(probes=s.probes + 1, unfinished=~(tight | closed | (first & ~suffices)))
+        done = s.measured & (tight | closed | ends_at_floor)
+        return s._replace(probes=s.probes + 1, unfinished=~done)
 
-    zero = jnp.int32(0)
-    start = _Bracket(
+    start = _State(
         low=-(-goal.floor >> shift),
         last=jnp.int32(size - 1),
         high=(top >> shift) + 1,
         too_early=jnp.int32(-1),
         tally=Tally.empty(),
-        too_few=zero,
-        probes=zero,
+        too_few=Tally.empty(),
+        measured=jnp.bool_(False),
+        probes=jnp.int32(0),
         unfinished=~jnp.asarray(skip),
     )
     end = while_loop(lambda s: s.unfinished, probe, start)
-    return Cut(end.low << shift, end.last), end.tally
+    enough = Cut(end.low << shift, end.last), end.tally
+    on_ties = end.too_early >= 0
+    short = select(on_ties, Cut(end.low << shift, end.too_early), Cut.at(end.high << shift))
+    short, too_few = select(goal.is_met(end.tally), (short, end.too_few), enough)
+    return Bracket(short, too_few, *enough)

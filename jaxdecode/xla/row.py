@@ -1,5 +1,6 @@
 """The sampler's view of a row in XLA, whole or as one shard of a vocabulary."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,12 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.implementation import targets_cpu
-from jaxdecode.core.rules import any_row
-from jaxdecode.core.vocabulary import WHOLE, Vocabulary, vary
-from jaxdecode.xla import accelerator, summary
-from jaxdecode.xla.batch import BatchSummary, among_all_groups, as_tiles, summarise_batch
-from jaxdecode.xla.bisection import search
+from jaxdecode.core.vocabulary import Vocabulary, vary
+from jaxdecode.xla import bisection, summary
+from jaxdecode.xla.batch import SHORT_LIST, BatchSummary, among_all_groups, as_tiles, shortlist
+from jaxdecode.xla.sweep import Swept
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
@@ -22,52 +21,18 @@ from pallas_kernels.portable.ranking import (
     Tally,
     from_ordinal,
     logit_ordinal,
-    select,
 )
 from pallas_kernels.portable.row import Groups, Row
 from pallas_kernels.portable.sampler import MAX_RACE
-from pallas_kernels.portable.settings import Settings
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     cut: Cut
     tally: Tally
+    swept: Swept | None = None  # On a CPU, the list that it was found in, for the next search.
 
-
-def map_rows(
-    function: Callable[..., Any],
-    logits: jax.Array,
-    settings: Settings,
-    *others: Any,
-    vocabulary: Vocabulary = WHOLE,
-    implementation: str = "xla",
-    cpu: bool = False,
-    best: int = 0,
-) -> Any:
-    """Calls `function(row, settings, *others)` on each row of `logits[rows, V]`.
-
-    `cpu` asks for the CPU's way whatever the target. It is also the quicker to trace. `best` is the
-    most that `function` asks of `row.best`.
-    """
-    settings, others = jax.tree.map(
-        lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
-    )
-    # An accelerator needs the rows together, and so do collectives.
-    cpu = vocabulary == WHOLE and (cpu or targets_cpu(logits))
-    shared = summarise_batch(logits, settings, vocabulary, implementation, least=best, cpu=cpu)
-
-    def among_others(x: jax.Array, shared: BatchSummary, settings: Settings, others: Any) -> Any:
-        row = (XlaRow if cpu else _BatchedRow)(x, None, shared, settings.scale(), vocabulary)
-        return function(row, settings, *others)
-
-    def alone(index: jax.Array) -> Any:
-        own, rest = jax.tree.map(lambda x: _at(x, index), (settings, others))
-        return function(XlaRow(logits, index, shared, own.scale(), vocabulary), own, *rest)
-
-    if not cpu or settings.greedy or not len(logits):
-        return jax.vmap(among_others)(logits, shared, settings, others)
-    # On the CPU each row takes only its own branches.
-    return lax.map(alone, jnp.arange(len(logits), dtype=jnp.int32))
+    def lists_prefix(self) -> jax.Array:
+        return jnp.bool_(False) if self.swept is None else self.swept.starts_at_the_top()
 
 
 class XlaRow(Row):
@@ -110,40 +75,28 @@ class XlaRow(Row):
         tokens, masses = map(self._placed, self._within(cut))
         return self.vocabulary.sum((summary.total(tokens, masses), masses))
 
-    def load(self, group: jax.Array) -> jax.Array:
-        ids = group * GROUP + jnp.arange(GROUP, dtype=jnp.int32)
-        ordinals = logit_ordinal(self.vocabulary.take(self.batch, ids, row=self.index))
-        return jnp.where(ids < self.size, ordinals, ABSENT)
+    def nothing_found(self) -> Found:
+        return Found(Cut.at(ABSENT), Tally.empty())
 
-    def nothing_found(self) -> _Found:
-        return _Found(Cut.at(ABSENT), Tally.empty())
-
-    def find(self, goal: Goal, earlier: _Found, wanted: jax.Array) -> _Found:
-        def measure(cut: Cut) -> Tally:
-            return self.vocabulary.sum(summary.total(*map(self._placed, self._within(cut))))
-
-        def bisect(needed: jax.Array) -> _Found:
-            cut, tally = search(
-                measure,
-                goal,
-                top=self.top,
-                size=self.size,
-                dtype=self.batch.dtype,
-                skip=~needed,
-                while_loop=self.while_loop,
-            )
-            return _Found(cut, tally)
-
-        if not self.listed:
-            return bisect(wanted)
-        found, complete = self._search_list(goal)
+    def find(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
+        listed = jnp.full(MAX_RACE, ABSENT, jnp.int32), jnp.zeros(MAX_RACE, jnp.int32)
+        length = jnp.int32(0)
+        if self.listed:
+            listed, length = self.best(MAX_RACE), self._own(self.shared.lengths)
+        # A nucleus is usually short. Its list is made here, and not for the batch, since `sample`
+        # rarely needs it, and yet must round as `logprobs` does when it does.
+        may_be_short = wanted & (length == 0) & (goal.mass < jnp.inf) & ~earlier.lists_prefix()
+        ordinals, ids = self.when(may_be_short, self._short_list, listed)
+        length = jnp.where(may_be_short, SHORT_LIST, length)
+        found, complete = self._search_list(goal, ordinals, ids, length)
         needed = wanted & ~complete
-        return self.when(needed, lambda: bisect(needed), found)
+        found = found._replace(swept=earlier.swept)
+        return self.when(needed, lambda: self._search_row(goal, earlier, needed), found)
 
-    def find_listed(self, goal: Goal) -> _Found:
-        return self._search_list(goal)[0]
+    def find_listed(self, goal: Goal) -> Found:
+        return self._search_list(goal, *self.best(MAX_RACE), self._own(self.shared.lengths))[0]
 
-    def best_listed(self, found: _Found, score: Callable[..., jax.Array]) -> jax.Array:
+    def best_listed(self, found: Found, score: Callable[..., jax.Array]) -> jax.Array:
         ordinals, ids = self.best(MAX_RACE)
         return ids[self.argmax(score(ordinals, ids))]
 
@@ -158,14 +111,11 @@ class XlaRow(Row):
     def positions(self, rows: int) -> jax.Array:
         return jnp.arange(rows * GROUP, dtype=jnp.int32).reshape(rows, GROUP)
 
-    def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
-        return as_tiles(masses[:, index], 0.0)
-
     def tally(self, chosen: jax.Array, masses: jax.Array) -> Tally:
         return summary.total(chosen, jnp.where(chosen, masses, 0.0))
 
     def pick(self, ordinals: jax.Array, lane: jax.Array) -> jax.Array:
-        return _at(ordinals, lane)
+        return at(ordinals, lane)
 
     def first(self, mask: jax.Array) -> jax.Array:
         return self.argmax(mask)
@@ -180,9 +130,22 @@ class XlaRow(Row):
     def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
         return lax.while_loop(condition, lambda s: vary(body(s), self.axes), vary(init, self.axes))
 
-    def _search_list(self, goal: Goal) -> tuple[_Found, jax.Array]:
-        """The prefix of the list that meets `goal`, and whether one does."""
-        (ordinals, ids), length = self.best(MAX_RACE), self._own(self.shared.lengths)
+    @abc.abstractmethod
+    def _logits(self) -> jax.Array:
+        """This device's, as `shortlist` takes them."""
+
+    @abc.abstractmethod
+    def _grouped(self) -> jax.Array:
+        """This device's logits, as float32 `[G, 128]`."""
+
+    def _short_list(self) -> tuple[jax.Array, jax.Array]:
+        maxima = self.maxima.ravel()[: -(-self.size // GROUP)]
+        return shortlist(self._logits(), maxima, SHORT_LIST, MAX_RACE, self.vocabulary, self.width)
+
+    def _search_list(
+        self, goal: Goal, ordinals: jax.Array, ids: jax.Array, length: jax.Array
+    ) -> tuple[Found, jax.Array]:
+        """The prefix of a list in order that meets `goal`, and whether one does."""
         tokens = jnp.arange(1, MAX_RACE + 1, dtype=jnp.int32)
         through = Tally(
             tokens, jnp.cumsum(jnp.where(ordinals > ABSENT, self.weight(ordinals), 0.0))
@@ -190,15 +153,23 @@ class XlaRow(Row):
         following = jnp.where(tokens < length, jnp.roll(ordinals, -1), INF_ORDINAL)
         ends = goal.ends(through, following)
         last = self.first(ends)
-        found = _Found(Cut(ordinals[last], ids[last]), Tally(last + 1, through.mass[last]))
+        found = Found(Cut(ordinals[last], ids[last]), Tally(last + 1, through.mass[last]))
         return found, ends[last] & (last < length)
+
+    def _search_row(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
+        bracket = self._narrow(self._measure, goal, skip=~wanted)
+        return Found(bracket.enough, bracket.tally)
+
+    def _narrow(self, measure: Callable[[Cut], Tally], goal: Goal, **how: Any) -> bisection.Bracket:
+        row: Any = {"top": self.top, "size": self.size, "dtype": self.batch.dtype}
+        return bisection.narrow(measure, goal, while_loop=self.while_loop, **row, **how)
+
+    def _measure(self, cut: Cut) -> Tally:
+        return self.vocabulary.sum(summary.total(*map(self._placed, self._within(cut))))
 
     def _own(self, arrays: Any) -> Any:
         index = self.index
-        return arrays if index is None else jax.tree.map(lambda x: _at(x, index), arrays)
-
-    def _grouped(self) -> jax.Array:
-        return summary.grouped(self._own(self.batch))
+        return arrays if index is None else jax.tree.map(lambda x: at(x, index), arrays)
 
     def _within(self, cut: Cut) -> Tally:
         """What `cut` keeps of each of this device's groups."""
@@ -216,26 +187,6 @@ class XlaRow(Row):
         return as_tiles(among_all_groups(masses, 0, self.vocabulary, self.width), 0)
 
 
-class _BatchedRow(XlaRow):
-    """A row under `vmap` on an accelerator. It reads whole groups, and branches with its batch."""
-
-    def load(self, group: jax.Array) -> jax.Array:
-        first = self.vocabulary.offset(self.width) // GROUP
-        (values,), (here,) = accelerator.read(self._own(self.shared.groups), group[None] - first)
-        # A group may straddle two shards, each of which has -inf for the other's tokens.
-        ordinals = self.vocabulary.max(jnp.where(here, logit_ordinal(values), ABSENT))
-        return jnp.where(group * GROUP + self.lanes() < self.size, ordinals, ABSENT)
-
-    def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
-        return as_tiles(jnp.where((self.lanes() == index)[None], masses, 0.0).sum(1), 0.0)
-
-    def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
-        result = super().when(any_row(condition), then, otherwise)
-        return select(condition, result, vary(otherwise, self.axes))
-
-    def _grouped(self) -> jax.Array:
-        return self._own(self.shared.groups).astype(jnp.float32)
-
-
-def _at(x: jax.Array, index: jax.Array | int) -> jax.Array:
+def at(x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[index]`, with no code for a negative index."""
     return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)

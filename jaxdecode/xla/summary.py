@@ -57,24 +57,25 @@ def group_maxima(groups: jax.Array) -> jax.Array:
 
 def tally(kept: jax.Array, weights: jax.Array) -> Tally:
     """The number and the weight of each group's kept entries."""
-    terms = jnp.where(kept, weights, 0.0), kept.astype(jnp.int32)
-    mass, tokens = _reduce(lax.add, terms, (np.float32(0), np.int32(0)))
+    mass, tokens = sums(jnp.where(kept, weights, 0.0), kept.astype(jnp.int32))
     return Tally(tokens, mass)
 
 
 def total(tokens: jax.Array, masses: jax.Array) -> Tally:
     """The sums of two `[height, 128]` arrays, a row at a time to keep rounding small."""
-    sums = masses, tokens.astype(jnp.int32)
-    for _ in range(2):
-        sums = _reduce(lax.add, sums, (np.float32(0), np.int32(0)))
-    return Tally(sums[1], sums[0])
+    mass, count = sums(*sums(masses, tokens.astype(jnp.int32)))
+    return Tally(count, mass)
 
 
 def row_sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The sums of two `[..., V]` arrays, a group at a time to keep rounding small."""
-    groups = grouped(a, blank=0), grouped(b, blank=0)
-    a, b = _reduce(lax.add, groups, (np.float32(0), np.float32(0)))
+    a, b = sums(grouped(a, blank=0), grouped(b, blank=0))
     return a.sum(-1), b.sum(-1)
+
+
+def sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Of the last axes of two arrays."""
+    return _reduce(lax.add, (a, b), (a.dtype.type(0), b.dtype.type(0)))
 
 
 def _reduce(op: Callable[..., jax.Array], arrays: Any, identities: Any) -> Any:

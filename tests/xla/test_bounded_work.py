@@ -25,7 +25,7 @@ class BoundedWorkTest(parameterized.TestCase):
             return ranking.Tally(cut.keeps(ordinals, ids).sum(), jnp.float32(0))
 
         with jax.disable_jit():
-            _, tally = bisection.search(
+            *_, tally = bisection.narrow(
                 measure,
                 ranking.Goal(size - 99, np.inf, jnp.int32(ranking.MIN_ORDINAL)),
                 top=ordinals.max(),

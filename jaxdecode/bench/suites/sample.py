@@ -57,7 +57,8 @@ def sample(setup: Setup) -> Iterator[Case]:
     for dtype, batch in itertools.product(setup.dtypes, setup.batches):
         shape = (batch, setup.vocab)
         calls = [
-            (label(**setting), ours, setting, rivals) for setting, rivals in _settings(setup, batch)
+            (label(**setting), ours, setting, rivals)
+            for setting, rivals in _settings(setup, batch, dtype)
         ]
         # The first case again, but for one row. On a GPU, a batch takes as long as its slowest.
         costly = {"top_k": np.where(np.arange(batch) == 0, _COSTLY_K, TOP_K), "top_p": TOP_P}
@@ -68,7 +69,7 @@ def sample(setup: Setup) -> Iterator[Case]:
             yield Case("sample", name, batch, dtype, fn, made, rivals, bytes_moved=size)
 
 
-def _settings(setup: Setup, batch: int) -> list[tuple[dict[str, Any], list[Rival]]]:
+def _settings(setup: Setup, batch: int, dtype: str) -> list[tuple[dict[str, Any], list[Rival]]]:
     def target(cpu: float, gpu: float, cpu_batches: tuple[int, ...] = (1, 32)) -> float | None:
         return setup.target(cpu=cpu if batch in cpu_batches else None, gpu=gpu)
 
@@ -98,11 +99,17 @@ def _settings(setup: Setup, batch: int) -> list[tuple[dict[str, Any], list[Rival
     top_k = static(TOP_K, target(2, 2, cpu_batches=(32,)))
     categorical = Rival("categorical", baselines.sample_unfiltered, target(8, 2))
     min_p = Rival("max, where, categorical", baselines.sample_min_p)
+    small_k = Rival(
+        f"the same with k={TOP_K}",
+        sampler(setup.implementation),
+        cost=setup.target(cpu=4 if batch == 32 else None),
+        inputs=sample_inputs((batch, setup.vocab), dtype, top_k=TOP_K, top_p=TOP_P)["peaked"],
+    )
     near, nearer = read({64: 2.0}), read({64: 2.0, 256: 1.5})
     return [
         with_top_k(TOP_K, TOP_P, sort(100), top_k, near),
         with_top_k(_MIDDLE_K, _WIDE_P, static(_MIDDLE_K)),
-        with_top_k(LARGE_K, TOP_P, static(LARGE_K), near),
+        with_top_k(LARGE_K, TOP_P, static(LARGE_K), small_k, near),
         with_top_k(1, 1.0, Rival("argmax", _argmax)),
         with_top_k(TOP_K, 1.0, top_k, nearer),
         ({"top_p": TOP_P}, [sort(50), *flashinfer(peers.flashinfer_top_p)]),

@@ -39,13 +39,20 @@ def logprobs(setup: Setup) -> Iterator[Case]:
         return jaxdecode.logprobs(x, tokens, **params, **options)
 
     def arguments(x: np.ndarray, setting: dict[str, Any]) -> tuple[Any, ...]:
-        return x, x.argmax(-1).astype(np.int32), row_params((batch,), **setting)
+        return x, x.argmax(-1).astype(np.int32), row_params((len(x),), **setting)
+
+    def draw(x: jax.Array, tokens: jax.Array, params: Any) -> jax.Array:
+        return jaxdecode.sample(jax.random.key(0), x, **params, **options)
 
     for k in (TOP_K, LARGE_K, 0):
         setting: dict[str, Any] = {"top_k": k, "top_p": TOP_P}
         made = inputs.each_kind(shape, dtype, partial(arguments, setting=setting))
         rivals = [Rival("sort, cumsum, log_softmax", baselines.logprobs_by_sorting)]
         yield Case("logprobs", label(**setting), batch, dtype, score, made, rivals)
+    rows, nucleus = max(setup.batches), {"top_p": TOP_P}
+    made = inputs.each_kind((rows, setup.vocab), dtype, partial(arguments, setting=nucleus))
+    rivals = [Rival("sample", draw, cost=setup.target(cpu=1.5 if rows == 32 else None))]
+    yield Case("logprobs", f"p={TOP_P}, beside sample", rows, dtype, score, made, rivals)
     yield Case(
         "filter_logits",
         f"k={TOP_K} p={TOP_P}",
