@@ -72,7 +72,7 @@ class XlaRow(Row):
         )
 
     def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
-        tokens, masses = map(self._placed, self._within(cut))
+        tokens, masses = map(self._placed, self._within_reach(cut))
         return self.vocabulary.sum((summary.total(tokens, masses), masses))
 
     def nothing_found(self) -> Found:
@@ -94,7 +94,8 @@ class XlaRow(Row):
         return self.when(needed, lambda: self._search_row(goal, earlier, needed), found)
 
     def find_listed(self, goal: Goal) -> Found:
-        return self._search_list(goal, *self.best(MAX_RACE), self._own(self.shared.lengths))[0]
+        found, _ = self._search_list(goal, *self.best(MAX_RACE), self._own(self.shared.lengths))
+        return found._replace(swept=self.nothing_found().swept)
 
     def best_listed(self, found: Found, score: Callable[..., jax.Array]) -> jax.Array:
         ordinals, ids = self.best(MAX_RACE)
@@ -173,10 +174,17 @@ class XlaRow(Row):
 
     def _within(self, cut: Cut) -> Tally:
         """What `cut` keeps of each of this device's groups."""
-        values = self._grouped()
+        return self._within_groups(
+            cut, self._grouped(), self.vocabulary.offset(self.width) & -GROUP
+        )
+
+    def _within_reach(self, cut: Cut) -> Tally:
+        """`_within`, by a way that may skip the groups that do not reach `cut`."""
+        return self._within(cut)
+
+    def _within_groups(self, cut: Cut, values: jax.Array, first_id: jax.Array | int) -> Tally:
         # Ids count from each group's first. XLA would store a whole row of them for a bisection.
-        firsts = self.vocabulary.offset(self.width) & -GROUP
-        firsts += GROUP * jnp.arange(len(values), dtype=jnp.int32)
+        firsts = first_id + GROUP * jnp.arange(len(values), dtype=jnp.int32)
         cut = Cut(cut.ordinal, (cut.last - firsts)[:, None])
         ids = lax.broadcasted_iota(jnp.int32, values.shape, 1)
         weights = jnp.exp((values - from_ordinal(self.top)) * self.scale)

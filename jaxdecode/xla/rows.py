@@ -14,8 +14,10 @@ from jaxdecode.core.vocabulary import WHOLE, Vocabulary, vary
 from jaxdecode.xla import accelerator, summary, sweep
 from jaxdecode.xla.batch import BatchSummary, as_tiles, summarise_batch
 from jaxdecode.xla.row import Found, XlaRow, at
-from pallas_kernels.portable.ranking import ABSENT, GROUP, Goal, logit_ordinal, select
+from pallas_kernels.portable.ranking import ABSENT, GROUP, Cut, Goal, Tally, logit_ordinal, select
 from pallas_kernels.portable.settings import Settings
+
+_SPAN = 96  # Groups that a CPU weighs at a time. A language model's likely tokens fill a few spans.
 
 
 def map_rows(
@@ -73,6 +75,33 @@ class _CpuRow(XlaRow):
 
     def _grouped(self) -> jax.Array:
         return summary.grouped(self._logits())
+
+    def _within_reach(self, cut: Cut) -> Tally:
+        index, whole = self.index, self.width // GROUP
+        if index is None or whole < 2 * _SPAN:
+            return self._within(cut)
+        numbers = jnp.arange(whole, dtype=jnp.int32)
+        reach = self.maxima.ravel()[:whole] >= cut.ordinal
+
+        def next_from(group: jax.Array | int) -> jax.Array:
+            return jnp.where(reach & (numbers >= group), numbers, whole).min()
+
+        def weigh_span(state: tuple[jax.Array, Tally]) -> tuple[jax.Array, Tally]:
+            first = jnp.minimum(state[0], whole - _SPAN)
+            values = lax.dynamic_slice(self.batch, (index, first * GROUP), (1, _SPAN * GROUP))
+            span = self._within_groups(cut, summary.grouped(values[0]), first * GROUP)
+            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+            return next_from(first + _SPAN), jax.tree.map(put, state[1], span)
+
+        def weigh_spans() -> Tally:
+            end = summary.grouped(self._logits()[whole * GROUP :])
+            tally = self._within_groups(cut, end, whole * GROUP)
+            tally = jax.tree.map(lambda x: jnp.pad(x, (whole, 0)), tally)
+            return self.while_loop(lambda s: s[0] < whole, weigh_span, (next_from(0), tally))[1]
+
+        # One pass is quicker than many spans.
+        few = reach.sum(dtype=jnp.int32) <= 2 * _SPAN
+        return lax.cond(few, weigh_spans, lambda: self._within(cut))
 
     def _search_row(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
         if earlier.swept is None:

@@ -98,8 +98,11 @@ def sample_with_cutoff(
         lowest, found = Cut.at(rule.floor), None
         cut, tally = lowest, Tally(jnp.int32(0), rule.groups.whole)
         if rule.searches:
-            searching = rule.wanted & cuts
-            found = row.when(searching, lambda: rule.exact_cut(searching), row.nothing_found())
+            searching, found = rule.wanted & cuts, row.nothing_found()
+            if rule.races_at_once:
+                found = row.when(searching & rule.races, rule.listed_cut, found)
+                searching &= ~rule.races
+            found = row.when(searching, lambda: rule.exact_cut(searching), found)
             cut, tally = select(cuts, (found.cut, found.tally), (cut, tally))
         # With no search, it takes a pass to weigh what min-p leaves, or to count finite logits.
         if counted or (settings.min_p is not None and not rule.searches):
@@ -149,6 +152,7 @@ class _Rule:
       floor: The lowest ordinal that does.
       budget: Unless top-p renormalises, less than this mass ranks ahead of any that does.
       races: Whether k is small enough for a race.
+      races_at_once: Whether a race's list is ready, and holds all that the filters need. Static.
       searches: Whether there is a filter whose cut takes a search. Static.
     """
 
@@ -156,6 +160,7 @@ class _Rule:
         self.row, self.settings, self.k, self.wanted = row, settings, k, wanted
         self.floor = settings.floor(row.top)
         self.races, self.renormalises = k <= MAX_RACE, renormalises(settings, row.size)
+        self.races_at_once = row.listed and settings.top_k is not None and not settings.top_p_first
         self.searches = settings.top_k is not None or settings.top_p is not None
         # A race needs no masses, unless its top-p is a share of the whole row.
         skips_masses = (self.races & (not settings.top_p_first)) | self.renormalises
@@ -218,8 +223,6 @@ def _draw(rule: _Rule, key: noise.Key, known: Any = None) -> jax.Array:
     everything, lowest = Cut.at(MIN_ORDINAL), Cut.at(rule.floor)
     if not rule.searches and settings.min_p is None:
         return _propose(row, key, jnp.int32(0), rule.groups.masses, everything)[0]
-    # If top-k comes first, a list of k tokens holds all that the other filters need.
-    races_at_once = row.listed and settings.top_k is not None and not settings.top_p_first
 
     def race(found: Any) -> _Proposal:
         def score(ordinals: jax.Array, ids: jax.Array) -> jax.Array:
@@ -231,7 +234,7 @@ def _draw(rule: _Rule, key: noise.Key, known: Any = None) -> jax.Array:
     def judge_exactly(proposal: _Proposal, wanted: jax.Array) -> tuple[Cut, _Proposal]:
         found = known or rule.exact_cut(wanted)
         proposal = proposal._replace(accepted=found.cut.keeps(proposal.ordinal, proposal.token))
-        if settings.top_k is not None and not races_at_once:
+        if settings.top_k is not None and not rule.races_at_once:
             proposal = row.when(wanted & rule.races, lambda: race(found), proposal)
         return found.cut, proposal
 
@@ -261,7 +264,7 @@ def _draw(rule: _Rule, key: noise.Key, known: Any = None) -> jax.Array:
         return _Round(s.number + 1, borderline | (s.number + 1 >= MAX_ROUNDS), last)
 
     first = _Proposal(jnp.int32(-1), jnp.int32(ABSENT), ~rule.wanted)
-    if races_at_once:
+    if rule.races_at_once:
         first = row.when(rule.wanted & rule.races, lambda: race(known or rule.listed_cut()), first)
     start = _Round(jnp.int32(0), rule.races | rule.renormalises, first)
     return row.while_loop(lambda s: ~s.proposal.accepted, one_round, start).proposal.token

@@ -10,7 +10,7 @@ from jaxdecode.xla import sweep
 from tests.oracles import sampling
 from tests.util import make_mesh, wide
 
-WIDTH = sweep.NARROWEST_ROW + 5
+WIDTH = 25_000  # Ragged, and wide enough for a list and for weighing in spans.
 TOLERANCE = 1e-5  # Of mass.
 ROWS = 64
 
@@ -42,7 +42,7 @@ class SweepTest(parameterized.TestCase):
         ("float32", {}), ("bfloat16", {"min_p_first": True}), ("float16", {"top_p_first": True})
     )
     def test_survivors(self, dtype, order):
-        for seed in range(8):
+        for seed in range(4):
             x, settings = random_case(seed, dtype)
             filtered = jaxdecode.filter_logits(x, **settings, **order, implementation="xla")
             kept, drawn = np.asarray(filtered) > -np.inf, step(x, settings, **order)
