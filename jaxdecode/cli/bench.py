@@ -100,11 +100,10 @@ def _compile(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
                 if row := run.attempt(program.case, work):
                     run.out.text(table.rows([row.cells()]))
 
-    about = _about(setup) | {"device": compiled.H100.name}
+    about = _about(setup) | {"device": compiled.H100.name, "tpu": compile_only.TPU.device}
     with _Run(output.Json(about, "programs") if args.json else output.Text()) as run:
         if reason := compiled.unavailable():
             print(f"jaxdecode bench: {reason}", file=sys.stderr)
-            run.status = _USAGE_ERROR
         else:
             describe_for(compile_only.H100, run)
             run.out.text("")

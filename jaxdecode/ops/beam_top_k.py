@@ -189,6 +189,7 @@ def _limit(logits: jax.Array, *_: jax.Array, k: int, normalize: bool) -> str | N
     return too_wide(logits, k=k)
 
 
+_on_cpu = functools.partial(_beam_top_k_xla, cpu=True)
 _KERNEL = "pallas_kernels.beam_top_k:beam_top_k"
 _beam_top_k = Op(
     "beam_top_k",
@@ -198,7 +199,7 @@ _beam_top_k = Op(
     limit=_limit,
     differentiable=_differentiable,
     sharded=_beam_top_k_sharded,
-    cpu=functools.partial(_beam_top_k_xla, cpu=True),
+    cpu=_on_cpu,
 )
 # For a shard, whose logits are shifted by the maximum over all shards.
-_shifted_beam_top_k = Op("beam_top_k", (2, 1, 1), _beam_top_k_xla, _KERNEL, _limit)
+_shifted_beam_top_k = Op("beam_top_k", (2, 1, 1), _beam_top_k_xla, _KERNEL, _limit, cpu=_on_cpu)

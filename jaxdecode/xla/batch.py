@@ -26,7 +26,7 @@ SHORT_LIST = 64
 class BatchSummary(NamedTuple):
     """What the sampler knows of each row before it starts on any."""
 
-    groups: jax.Array | None  # This device's logits as `[rows, G, 128]`. A CPU reads them in place.
+    groups: jax.Array | None  # This device's logits as `[rows, G, 128]`, unless read in place.
     own_maxima: jax.Array  # Of this device's groups.
     own_masses: jax.Array | None  # Likewise, from a kernel. XLA weighs groups only if it must.
     group_maxima: jax.Array  # The best ordinal in each group of the whole vocabulary, as tiles.
@@ -58,7 +58,9 @@ def summarise_batch(
         among_all_groups(logit_ordinal(maxima), ABSENT, vocabulary, width)
     )
     tiles = as_tiles(group_maxima, -INF_ORDINAL)
-    unlisted = BatchSummary(groups, maxima, masses, tiles, None, None)
+    # Ragged rows are filled out anew for each pass, which a GPU fuses. Kept, they would be a copy.
+    kept = None if vocabulary == WHOLE and width % GROUP else groups
+    unlisted = BatchSummary(kept, maxima, masses, tiles, None, None)
 
     def shortlists(k: int) -> tuple[jax.Array, jax.Array]:
         room = max(least, MAX_RACE)

@@ -42,7 +42,7 @@ class _State(NamedTuple):
     high: jax.Array
     too_early: jax.Array
     tally: Tally  # Of the cut that is enough.
-    too_few: Tally  # Of the longest cut that is not.
+    short_tally: Tally  # Of the longest cut that is not.
     measured: jax.Array  # Whether `tally` is known yet.
     probes: jax.Array
     unfinished: jax.Array
@@ -111,10 +111,10 @@ def narrow(
             s._replace(
                 high=jnp.where(on_ties, s.high, ordinal),
                 too_early=jnp.where(on_ties, last, s.too_early),
-                too_few=tally,
+                short_tally=tally,
             ),
         )
-        tight = s.tally.tokens <= s.too_few.tokens + room
+        tight = s.tally.tokens <= s.short_tally.tokens + room
         closed = (s.low + 1 >= s.high) & (s.too_early + 1 >= s.last)
         done = s.measured & (tight | closed | ends_at_floor)
         return s._replace(probes=s.probes + 1, unfinished=~done)
@@ -125,7 +125,7 @@ def narrow(
         high=(top >> shift) + 1,
         too_early=jnp.int32(-1),
         tally=Tally.empty(),
-        too_few=Tally.empty(),
+        short_tally=Tally.empty(),
         measured=jnp.bool_(False),
         probes=jnp.int32(0),
         unfinished=~jnp.asarray(skip),
@@ -134,5 +134,5 @@ def narrow(
     enough = Cut(end.low << shift, end.last), end.tally
     on_ties = end.too_early >= 0
     short = select(on_ties, Cut(end.low << shift, end.too_early), Cut.at(end.high << shift))
-    short, too_few = select(goal.is_met(end.tally), (short, end.too_few), enough)
-    return Bracket(short, too_few, *enough)
+    short, short_tally = select(goal.is_met(end.tally), (short, end.short_tally), enough)
+    return Bracket(short, short_tally, *enough)

@@ -32,8 +32,8 @@ def map_rows(
 ) -> Any:
     """Calls `function(row, settings, *others)` on each row of `logits[rows, V]`.
 
-    `cpu` asks for the CPU's way whatever the target. It is also the quicker to trace. `best` is the
-    most that `function` asks of `row.best`.
+    `cpu` asks for the CPU's way with whole rows, whatever the target. It is also the quicker to
+    trace. `best` is the most that `function` asks of `row.best`.
     """
     settings, others = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
@@ -131,7 +131,8 @@ class _BatchedRow(XlaRow):
         return select(condition, result, vary(otherwise, self.axes))
 
     def _logits(self) -> jax.Array:
-        return self._own(self.shared.groups)
+        groups = self.shared.groups
+        return summary.in_groups(self.batch) if groups is None else groups
 
     def _grouped(self) -> jax.Array:
         return self._logits().astype(jnp.float32)

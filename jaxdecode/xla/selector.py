@@ -13,7 +13,7 @@ def best(ordinals: jax.Array, k: int) -> jax.Array:
     """The positions of up to `k` largest ordinals, the earlier first among ties."""
     k = min(k, ordinals.shape[-1])
     # The CPU sorts anything but float32, which it orders by its bits: `ABSENT`, a negative NaN,
-    # comes last. A program that is traced here may be exported for a backend that does not.
+    # comes last. A program that is traced here may be exported to where NaN ranks otherwise.
     return lax.platform_dependent(
         ordinals,
         cpu=lambda x: lax.top_k(from_ordinal(x), k)[1],

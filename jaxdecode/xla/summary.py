@@ -74,7 +74,7 @@ def row_sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Of the last axes of two arrays."""
+    """The sums over the last axis of each of two arrays."""
     return _reduce(lax.add, (a, b), (a.dtype.type(0), b.dtype.type(0)))
 
 

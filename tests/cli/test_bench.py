@@ -86,7 +86,7 @@ class CommandTest(parameterized.TestCase):
     def test_compile_only_describes_a_tpu_with_no_plugin(self):
         with mock.patch.object(compiled, "unavailable", return_value="it needs the plugin"):
             status, out, err = bench("top_k", "--compile-only", "--json", "--dtype", "bfloat16")
-        self.assertEqual((status, err), (2, "jaxdecode bench: it needs the plugin\n"))
+        self.assertEqual((status, err), (0, "jaxdecode bench: it needs the plugin\n"))
         longest = {
             row["program"]: row["figures"]["longest_top_k"]
             for row in json.loads(out)["tpu_programs"]

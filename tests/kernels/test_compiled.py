@@ -226,6 +226,15 @@ class OneGpuTest(CompiledTestCase):
         program = compiled.describe(jax.value_and_grad(objective), logits, tokens, kept)
         self.assertLess(program.scratch, logits.size * 2 / 4)
 
+    @cases([ALIGNED, ODD])
+    def test_the_gradient_is_lean_on_the_xla_path_too(self, width):
+        def objective(logits, tokens):
+            return jaxdecode.logprobs(logits, tokens, temperature=0.7, implementation="xla").sum()
+
+        logits, tokens = operands("rebuild_padding", width, rows=256)
+        program = compiled.describe(jax.value_and_grad(objective), logits, tokens)
+        self.assertLess(program.scratch, logits.size * 2 / 4)
+
     def test_generate_waits_for_the_host_once_a_step(self):
         def run(logits, keys, temperature, top_k, top_p, min_p):
             def model(logits, tokens):

@@ -8,6 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
+from jaxdecode.core.implementation import targets_cpu
 from jaxdecode.ops import sums
 from tests.oracles import step as oracle
 from tests.oracles.sampling import survivors
@@ -177,6 +178,8 @@ class ReplayTest(parameterized.TestCase):
         )
         wide = {x.dtype for x in jax.tree.leaves(residuals) if x.size >= logits.size}
         self.assertEqual(wide, {logits.dtype})
+        if not targets_cpu(jnp.zeros(())):
+            return  # tests/kernels/test_compiled.py has the scratch of an accelerator's compiler.
         program = jax.jit(jax.value_and_grad(loss)).lower(logits, tokens, kept).compile()
         share = 0.25 if jax.__version_info__ >= (0, 11) else 1.25  # 0.10 copies them in bfloat16.
         self.assertLess(program.memory_analysis().temp_size_in_bytes, share * logits.size * 2)
