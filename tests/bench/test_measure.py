@@ -42,7 +42,7 @@ class VerdictTest(absltest.TestCase):
             return [r.speedup or r.cost for c in cases for r in c.rivals if r.speedup or r.cost]
 
         self.assertEqual(targets("cpu", 1), [100, 50, 8])
-        self.assertEqual(targets("cpu", 32), [100, 2, 2, 50, 8])
+        self.assertEqual(targets("cpu", 32), [100, 2, 4, 2, 50, 8])
         self.assertEqual(targets("gpu", 64), [10, 2, 2, 1.5, 2, 1.5, 2, 2, 10, 1.5, 2, 1.5, 2, 1.5])
         self.assertEqual(targets("gpu", 128)[:6], [10, 2, 1.5, 1.5, 1.5, 1.5])
 
