@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxdecode.cli import main
+from jaxdecode_launcher import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -110,7 +110,7 @@ def _transformers(model: Model, weights: Weights) -> Any:
         raise ImportError("pip install torch transformers")
     from jaxdecode.bench.serving_peer import Transformers
 
-    return Transformers(model.llama, weights, model.config.dtype, jax.default_backend() == "gpu")
+    return Transformers(model, weights, jax.default_backend() == "gpu")
 
 
 def _greedy(ids: Sequence[int], max_new_tokens: int) -> jaxdecode.Request:

@@ -1,6 +1,6 @@
 """transformers' batched `generate`, on the same weights, for the serving benchmark."""
 
-import dataclasses
+import copy
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +9,25 @@ import numpy as np
 import torch
 import transformers
 
-from jaxdecode.demo.model import Job
+from jaxdecode.demo.config import MODEL_KEYS
+from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models.layers import Weights
-from jaxdecode.demo.models.llama import Llama
+from jaxdecode.demo.models.llama import HEAD
 from jaxdecode.demo.result import Timeline
 
 
 class Transformers:
-    def __init__(self, llama: Llama, weights: Weights, dtype: str, use_gpu: bool) -> None:
+    def __init__(self, ours: Model, weights: Weights, use_gpu: bool) -> None:
         transformers.logging.set_verbosity_error()
-        config = transformers.LlamaConfig(
-            **dataclasses.asdict(llama), bos_token_id=None, eos_token_id=None
-        )
+        if ours.pretrained:
+            config = copy.deepcopy(ours.pretrained.checkpoint.config.get_text_config())
+        else:
+            config = transformers.LlamaConfig(
+                **{key: getattr(ours.llama, key) for key in MODEL_KEYS}
+            )
+        config.bos_token_id = config.eos_token_id = config.pad_token_id = None
+        config.tie_word_embeddings = HEAD not in weights
+        dtype = ours.config.dtype
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
         for name, parameter in model.named_parameters():
             parameter.data.copy_(torch.from_numpy(weights[name].astype(np.float32)))

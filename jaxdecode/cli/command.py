@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -16,6 +17,7 @@ from jaxdecode.demo.errors import InputError, suggest
 
 _EXAMPLES = """\
 examples:
+  jaxdecode run --prompt "Why is the sky blue?"
   jaxdecode run demo          generate text: greedily, with min-p and with beams
   jaxdecode run ops           see what each op returns, with no download
   jaxdecode run               list the shipped configs
@@ -28,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has every letter.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical")  # Or it asks for PyTorch.
     return exit_status(lambda: _dispatch(sys.argv[1:] if argv is None else argv))
 
 
@@ -50,7 +53,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for name, purpose, module in (
-        ("run", "generate text, or call ops, from a config", run),
+        ("run", "generate text from a prompt or a config, or call ops", run),
         ("bench", "time the ops, or the batching loop", bench),
         ("check", "compare every kernel with its XLA twin", check),
     ):

@@ -1,5 +1,6 @@
 """Turns what goes wrong into one line and an exit status."""
 
+import errno
 import os
 import sys
 from collections.abc import Callable
@@ -9,7 +10,8 @@ import jax
 from jaxdecode.cli.terminal import note
 from jaxdecode.demo.errors import InputError, first_line
 
-_DEMO_MODULES = ("huggingface_hub", "jinja2", "PIL", "safetensors", "tokenizers")
+_DEMO_MODULES = ("huggingface_hub", "jinja2", "PIL", "safetensors", "transformers")
+_WRITE_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 _BAD_INPUT = 2
 # As a shell reports a program that these signals killed.
 _INTERRUPTED = 130
@@ -39,7 +41,12 @@ def exit_status(command: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         note("jaxdecode: interrupted.")
         return _INTERRUPTED
-    except BrokenPipeError:
-        # Python flushes again on exit, and would complain about the same pipe.
+    except OSError as error:
+        if error.filename is not None or error.errno not in _WRITE_ERRORS:
+            raise
+        # Python flushes again on exit, and would complain about the same output.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
+        if error.errno == errno.EPIPE:
+            return _BROKEN_PIPE
+        note(f"jaxdecode: cannot write the output: {error.strerror}.")
+        return _BAD_INPUT

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxdecode.cli.terminal import printable
 from jaxdecode.core.settings import PENALTIES, SAMPLING
-from jaxdecode.demo.config import PENALTY_KEYS, RequestConfig
+from jaxdecode.demo.config import RequestConfig
+from jaxdecode.demo.keys import PENALTY_KEYS
 from jaxdecode.demo.result import Result
 
 _PROMPT_CHARS = 80  # A heading recalls the prompt; it need not repeat it.
@@ -26,7 +27,7 @@ def as_json(result: Result) -> str:
 
 
 def as_text(number: int, request: RequestConfig, result: Result, *, has_text: bool) -> str:
-    lines = [f"[{number}] {_describe_prompt(request)}", f"    ({_describe_settings(request)})"]
+    lines = [f"[{number}] {_describe_prompt(request)}", f"    ({describe_settings(request)})"]
     if result.beams:
         for beam in result.beams:
             shown = json.dumps(beam.text if has_text else beam.tokens, ensure_ascii=False)
@@ -47,7 +48,7 @@ def _describe_prompt(request: RequestConfig) -> str:
     return " + ".join([*(path.name for path in request.images), shown])
 
 
-def _describe_settings(request: RequestConfig) -> str:
+def describe_settings(request: RequestConfig) -> str:
     temperature = request.sampling["temperature"]
     changed = [
         f"{PENALTY_KEYS.get(name, name)} {value:g}"

@@ -1,20 +1,25 @@
-"""`jaxdecode run`: takes a config from its file to its printed results."""
+"""`jaxdecode run`: takes a prompt or a config to its printed results."""
 
 import argparse
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 import jaxdecode
-from jaxdecode.cli import report
+from jaxdecode.cli import flags, prompt, report
+from jaxdecode.cli.cache import keep_compiled_programs
+from jaxdecode.cli.stream import stream
 from jaxdecode.cli.terminal import Stopwatch, note, progress
 from jaxdecode.cli.trace import draw_trace
 from jaxdecode.core.implementation import IMPLEMENTATIONS
 from jaxdecode.demo import runner
 from jaxdecode.demo.config import (
+    DTYPES,
+    RequestConfig,
     find_config,
     parse_config,
     read_toml,
@@ -23,12 +28,15 @@ from jaxdecode.demo.config import (
     summary,
 )
 from jaxdecode.demo.errors import InputError
-from jaxdecode.demo.model import Model
+from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.ops import run_ops
 from jaxdecode.demo.result import Result
 
 _EXAMPLES = """\
 examples:
+  jaxdecode run --prompt "Why is the sky blue?"
+  jaxdecode run --prompt "What is this?" --image photo.jpg
+  jaxdecode run --prompt - --model path/to/checkpoint --temperature 0.8 --min-p 0.1 < question.txt
   jaxdecode run greedy --trace
   jaxdecode run greedy --implementation interpret
   jaxdecode run my-requests.toml --json > results.jsonl"""
@@ -39,6 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config", nargs="?", metavar="CONFIG", help="a TOML file, or the name of a shipped config"
     )
+    parser.add_argument(
+        "--model",
+        help=f"for a prompt: a hub name or a folder (default: {prompt.TEXT_MODEL}, or with --image "
+        f"{prompt.VISION_MODEL})",
+    )
+    parser.add_argument("--dtype", choices=DTYPES, help="for a prompt (default: float32)")
     parser.add_argument("--list", action="store_true", help="list the shipped configs")
     parser.add_argument("--json", action="store_true", help="print one JSON object per request")
     parser.add_argument(
@@ -50,16 +64,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto (the default) uses the kernels on an NVIDIA GPU; interpret runs them on the CPU",
     )
+    flags.add_request_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    given = flags.given_keys(args)
+    prompt_flags = [*given, *(key for key in ("model", "dtype") if getattr(args, key) is not None)]
+    if prompt_flags and (args.list or args.config is not None):
+        other = "--list" if args.list else f"the config {args.config!r}"
+        raise InputError(
+            f"{flags.flag(prompt_flags[0])} does not go with {other}; give one of them. "
+            "A prompt of several words needs quotes."
+        )
+    if prompt_flags:
+        return _run_prompt(given, args)
     if args.list or args.config is None:
         print(f"{_shipped_configs()}\n\nRun one with: jaxdecode run NAME")
+        print('Or give a prompt: jaxdecode run --prompt "Why is the sky blue?"')
         return 0
-    path = find_config(args.config)
-    return _run_config(
-        path, as_json=args.json, trace=args.trace, implementation=args.implementation
-    )
+    return _run_config(find_config(args.config), args)
 
 
 def _shipped_configs() -> str:
@@ -68,41 +91,67 @@ def _shipped_configs() -> str:
     return "\n".join([f"shipped configs, in {shipped_folder()}:", *lines])
 
 
-def _run_config(path: Path, *, as_json: bool, trace: bool, implementation: Any) -> int:
-    """Runs a config, and returns the exit status."""
+def _run_prompt(given: dict[str, Any], args: argparse.Namespace) -> int:
+    _check_implementation(args.implementation)
+    model, job = prompt.prepare(given, args.model, args.dtype)
+    streams = not (args.json or job.request.beams)
+    return _serve(model, [job.request], [job], {}, args, streams=streams)
+
+
+def _run_config(path: Path, args: argparse.Namespace) -> int:
     table = read_toml(path)
     if "op" in table:
-        run_ops(table, as_json=as_json, implementation=implementation)
+        run_ops(table, as_json=args.json, implementation=args.implementation)
         return 0
     config = parse_config(table, path.parent)
-    _check_implementation(implementation)
+    _check_implementation(args.implementation)
     model = Model(config)
-
-    jobs, results = [], {}
-    steps: list[jaxdecode.StepReport] = []
+    jobs, refused = [], {}
     for index, request in enumerate(config.requests):
         try:
             jobs.append(model.prepare(index, request))
         except InputError as error:
-            results[index] = Result(finish="refused", error=str(error))
-            _note_error(index, results[index])
-    if jobs:
-        note(f"Loading {model.name} in {config.dtype}")
-        params = jax.block_until_ready(model.params())
-        with Stopwatch() as watch:
-            served, steps = runner.serve(model, params, jobs, implementation, progress)
-        results |= served
+            refused[index] = Result(finish="refused", error=str(error))
+            _note_error(index, refused[index])
+    return _serve(model, config.requests, jobs, refused, args, streams=False)
 
-    for index, request in enumerate(config.requests):
-        if as_json:
+
+def _serve(
+    model: Model,
+    requests: Sequence[RequestConfig],
+    jobs: Sequence[Job],
+    results: dict[int, Result],
+    args: argparse.Namespace,
+    *,
+    streams: bool,
+) -> int:
+    """Adds the jobs' results to those of refused requests, prints all, and returns the status."""
+    steps: list[jaxdecode.StepReport] = []
+    if jobs:
+        keep_compiled_programs()
+        weights = model.weights()  # The hub shows a download's progress itself.
+        with progress(f"Loading {model.name} in {model.config.dtype}"):
+            params = model.llama.params(weights, model.config.dtype)
+        del weights  # Random ones are a second copy of the model.
+        with Stopwatch() as watch:
+            if streams:
+                served, steps = stream(model, params, jobs[0], args.implementation)
+            else:
+                served, steps = runner.serve(model, params, jobs, args.implementation, progress)
+        results = results | served
+
+    for index, request in enumerate(requests):
+        if args.json:
             print(report.as_json(results[index]))
+        elif streams:
+            note(f"({report.describe_settings(request)}; finish: {results[index].finish})")
         elif results[index].finish != "refused":
             has_text = model.pretrained is not None
             print(report.as_text(index + 1, request, results[index], has_text=has_text))
-    if trace and steps:
+    if args.trace and steps:
         drawing = draw_trace(steps, shutil.get_terminal_size().columns)
-        print(drawing + "\n", file=sys.stderr if as_json else sys.stdout)
-    elif trace:
+        print(drawing + "\n", file=sys.stderr if args.json else sys.stdout)
+    elif args.trace:
         note("There is no schedule to draw: only greedy and sampled requests are batched.")
     sys.stdout.flush()
     for job in jobs:

@@ -11,7 +11,7 @@ import numpy as np
 import jaxdecode
 from jaxdecode.core.settings import PENALTIES
 from jaxdecode.demo.constraints import Constraints
-from jaxdecode.demo.model import Job, Model, cache_length
+from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.models.llama import Cache, Llama
@@ -25,7 +25,7 @@ def beam_batches(jobs: Sequence[Job], max_slots: int) -> Iterator[list[Job]]:
         assert job.request.beams
         beams = job.request.beams
         static = (beams.num_beams, beams.early_stopping, job.request.max_new_tokens)
-        groups.setdefault((*static, job.request.constraints), []).append(job)
+        groups.setdefault((*static, job.request.constraints, job.eos_ids), []).append(job)
     for group in groups.values():
         for start in range(0, len(group), max_slots):
             yield group[start : start + max_slots]
@@ -38,7 +38,7 @@ def search(
     hidden, cache = _prefill(model, params, jobs, implementation)
     requests = [job.request for job in jobs]
     settings = [request.beams for request in requests if request.beams]
-    prompts = np.full((len(jobs), cache_length(jobs)), -1, np.int32)
+    prompts = np.full((len(jobs), model.cache_length(jobs)), -1, np.int32)
     for row, job in zip(prompts, jobs, strict=True):
         row[: len(job.ids)] = job.ids
     penalties = {
@@ -54,7 +54,7 @@ def search(
         prompts,
         requests[0].constraints,
         **penalties,
-        eos_ids=np.array(model.eos_ids, np.int32),
+        eos_ids=np.array(jobs[0].eos_ids, np.int32),
         length_penalty=np.array([s.length_penalty for s in settings], np.float32),
         num_beams=settings[0].num_beams,
         early_stopping=settings[0].early_stopping,
@@ -62,7 +62,7 @@ def search(
         implementation=implementation,
     )
     rows = jax.device_get((found.tokens, found.lengths, found.scores, found.ok))
-    return {job.index: _result(model, *row) for job, *row in zip(jobs, *rows, strict=True)}
+    return {job.index: _result(model, job, *row) for job, *row in zip(jobs, *rows, strict=True)}
 
 
 def _prefill(
@@ -74,21 +74,24 @@ def _prefill(
     slots = np.repeat(np.arange(len(jobs), dtype=np.int32), [len(job.ids) for job in jobs])
     positions = np.concatenate([np.arange(len(job.ids), dtype=np.int32) for job in jobs])
     tiles = [tile for job in jobs for tile in job.tiles]
-    budget = min(model.config.token_budget, len(tokens))
+    room = model.room(len(tokens))
+    budget = min(model.config.token_budget, room)
 
     item_lens = np.full(len(tiles), model.tokens_per_tile, np.int32)
     item_starts: Any = item_lens
     if tiles:
         item_starts, _ = jaxdecode.locate_items(
-            tokens, item_lens, placeholder_id=model.placeholder_id
+            np.pad(tokens, (0, room - len(tokens)), constant_values=-1),
+            item_lens,
+            placeholder_id=model.placeholder_id,
         )
-    max_chunks = -(-len(tokens) // budget) + len(tiles)  # A tile cuts at most one chunk short.
+    max_chunks = -(-room // budget) + len(tiles)  # A tile cuts at most one chunk short.
     plan = jaxdecode.split_fuse(
         len(tokens), item_starts, item_lens, budget=budget, max_chunks=max_chunks
     )
     assert plan.ok  # `Model.prepare` has refused whatever could not be cut.
 
-    cache = llama.new_cache(len(jobs), cache_length(jobs), model.config.dtype)
+    cache = llama.new_cache(len(jobs), model.cache_length(jobs), model.config.dtype)
     hidden = jnp.zeros((len(jobs), llama.hidden_size), jnp.float32)
     start, waiting_tiles = 0, iter(tiles)
     lens, items, count, _ = jax.device_get(plan)
@@ -163,13 +166,14 @@ def _search(
 
 
 def _result(
-    model: Model, tokens: np.ndarray, lengths: np.ndarray, scores: np.ndarray, ok: bool
+    model: Model, job: Job, tokens: np.ndarray, lengths: np.ndarray, scores: np.ndarray, ok: bool
 ) -> Result:
     filled = [(row[:n].tolist(), s) for row, n, s in zip(tokens, lengths, scores, strict=True) if n]
     if not (ok and filled):
         result = Result(beams=[])
         result.fail()
         return result
-    beams = [Beam(ids, model.decode(ids), float(score)) for ids, score in filled]
-    finish = "eos" if beams[0].tokens[-1] in model.eos_ids else "length"
+    text = model.text(job)
+    beams = [Beam(ids, text.read(ids, ended=True)[0], float(score)) for ids, score in filled]
+    finish = "eos" if beams[0].tokens[-1] in job.eos_ids else "length"
     return Result(beams[0].tokens, beams[0].text, finish, beams=beams)

@@ -9,30 +9,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxdecode.core.settings import ORDER_FLAGS, PENALTIES, SAMPLING
-from jaxdecode.demo import constraints
 from jaxdecode.demo.constraints import Constraints
 from jaxdecode.demo.errors import InputError, suggest
+from jaxdecode.demo.keys import BEAM_KEYS, PENALTY_KEYS, PROMPT_KEYS, REQUEST_KEYS, SAMPLING_KEYS
 from jaxdecode.demo.models.llama import Llama
-from jaxdecode.demo.table import SHOWN_CHARS, Table
+from jaxdecode.demo.table import PAST_LIMITS, SHOWN_CHARS, Table
 from pallas_kernels.portable.fields import Range
 
 DTYPES = ("float32", "bfloat16", "float16")
 _BATCHER_KEYS = ("token_budget", "max_slots", "max_draft")
 TOP_KEYS = ("model", "dtype", *_BATCHER_KEYS, "split_images", *ORDER_FLAGS, "request")
-MODEL_KEYS = tuple(field.name for field in dataclasses.fields(Llama))
-_PROMPT_KEYS = ("prompt", "prompt_ids", "prompt_length")
-PENALTY_KEYS = {name: f"{name}_penalty" for name in PENALTIES}
-_SAMPLING_KEYS = (*(name for name in SAMPLING if name != "temperature"), "seed", "stop")
-_BEAM_KEYS = ("length_penalty", "early_stopping")
-REQUEST_KEYS = (
-    *_PROMPT_KEYS,
-    *("chat", "images", "max_new_tokens", "temperature"),
-    *_SAMPLING_KEYS,
-    *PENALTY_KEYS.values(),
-    *constraints.KEYS,
-    "num_beams",
-    *_BEAM_KEYS,
-)
+# The fields with a default are those that only a checkpoint sets.
+MODEL_KEYS = tuple(f.name for f in dataclasses.fields(Llama) if f.default is dataclasses.MISSING)
+TOKEN_BUDGET = 64
+_MAX_CONFIG_MIB = 64
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MAX_BEAMS = 1024  # Each beam holds a copy of the KV cache.
 _MAX_LENGTH_PENALTY = 8  # A length to a higher power can overflow float32.
@@ -51,6 +41,7 @@ class RequestConfig:
     """One `[[request]]`. `prompt` is a text, token ids, or how many random ids to draw."""
 
     prompt: str | tuple[int, ...] | int
+    system: str | None
     chat: bool
     images: tuple[Path, ...]
     max_new_tokens: int
@@ -74,6 +65,7 @@ class Config:
     split_images: bool | None
     order: dict[str, Any]  # The flags of `jaxdecode.Batcher` that reorder the filters.
     requests: tuple[RequestConfig, ...]
+    round_shapes: bool = False  # To powers of two, so that the next prompt finds them compiled.
 
 
 def shipped_folder() -> Path:
@@ -96,7 +88,7 @@ def summary(path: Path) -> str:
 
 def find_config(name: str) -> Path:
     """The file at this path, else the shipped config of this name."""
-    path, shipped = Path(os.path.expanduser(name)), shipped_configs()
+    path, shipped = _path(Path(), name), shipped_configs()
     if os.path.exists(path) and not os.path.isdir(path):
         return path
     # `configs/greedy.toml`, as it is called in a checkout, works from any folder.
@@ -108,8 +100,13 @@ def find_config(name: str) -> Path:
 
 def read_toml(path: Path) -> Table:
     try:
-        text = path.read_text("utf-8-sig")
-        return Table(tomllib.loads(text), str(path))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read((_MAX_CONFIG_MIB << 20) + 1)
+        if len(text) > _MAX_CONFIG_MIB << 20:
+            raise InputError(
+                f"{path} is over {_MAX_CONFIG_MIB} MiB, the most that a config may be."
+            )
+        return Table.of_file(tomllib.loads(text), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
@@ -119,6 +116,8 @@ def read_toml(path: Path) -> Table:
         place = re.search(r"at line (\d+)", str(error))
         line = " in " + repr(text.split("\n")[int(place[1]) - 1][:SHOWN_CHARS]) if place else ""
         raise InputError(f"{path} is not valid TOML: {error}{line}.") from None
+    except (RecursionError, ValueError):  # Python's own limits, which lie beyond ours.
+        raise InputError(f"{path}: {PAST_LIMITS}") from None
 
 
 def parse_config(table: Table, folder: Path) -> Config:
@@ -139,18 +138,18 @@ def parse_config(table: Table, folder: Path) -> Config:
     return Config(
         model=model,
         dtype=table.choice("dtype", DTYPES, "float32"),
-        token_budget=table.integer("token_budget", 64),
+        token_budget=table.integer("token_budget", TOKEN_BUDGET),
         max_slots=table.integer("max_slots", 4),
         max_draft=table.integer("max_draft", 0, low=0),
         split_images=table.flag("split_images") if "split_images" in table else None,
         order={name: table.flag(name, False) for name in ORDER_FLAGS},
-        requests=tuple(_parse_request(r, i, folder) for i, r in enumerate(requests)),
+        requests=tuple(parse_request(r, i, folder) for i, r in enumerate(requests)),
     )
 
 
 def find_model(name: str, folder: Path) -> str | Path:
     """The folder of this name, else the name itself, for the hub."""
-    path = folder / os.path.expanduser(name)
+    path = _path(folder, name)
     if name and os.path.isdir(path):
         return path
     if not _HUB_NAME.fullmatch(name) or os.path.exists(path):
@@ -160,15 +159,16 @@ def find_model(name: str, folder: Path) -> str | Path:
     return name
 
 
-def _parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
+def parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
     table.forbid(TOP_KEYS, "must come before the first [[request]]")
     table.allow_only(REQUEST_KEYS)
-    images = tuple(folder / os.path.expanduser(name) for name in table.strings("images"))
+    images = tuple(_path(folder, name) for name in table.strings("images"))
     for path in images:
         if not os.path.isfile(path):
             raise table.error(f"there is no image file {path}.")
     return RequestConfig(
         prompt=_parse_prompt(table),
+        system=table.string("system") if "system" in table else None,
         chat=table.flag("chat", False),
         images=images,
         max_new_tokens=table.integer("max_new_tokens", 32),
@@ -183,6 +183,10 @@ def _parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
     )
 
 
+def _path(folder: Path, name: str) -> Path:
+    return folder / (name if "\0" in name else os.path.expanduser(name))  # A NUL names nothing.
+
+
 def _setting(table: Table, key: str, limits: Range) -> float:
     if limits.is_integer:
         return table.integer(key, int(limits.off), low=-1)  # Some engines write off as -1.
@@ -190,13 +194,17 @@ def _setting(table: Table, key: str, limits: Range) -> float:
 
 
 def _parse_prompt(table: Table) -> str | tuple[int, ...] | int:
-    given = [key for key in _PROMPT_KEYS if key in table]
+    given = [key for key in PROMPT_KEYS if key in table]
     if len(given) > 1:
-        raise table.error(f"give {given[0]} or {given[1]}, not both.")
+        raise table.error(f"give {table.name(given[0])} or {table.name(given[1])}, not both.")
+    if not table.flag("chat", False):
+        table.forbid(
+            ["system"], f"applies only to a {table.name('prompt')} with {table.name('chat')}"
+        )
     if given in ([], ["prompt"]):
         return table.string("prompt")
     if table.flag("chat", False):
-        raise table.error(f"chat applies to prompt, not to {given[0]}.")
+        table.forbid(["chat"], f"applies to {table.name('prompt')}, not to {table.name(given[0])}")
     return (
         table.token_ids("prompt_ids") if "prompt_ids" in table else table.integer("prompt_length")
     )
@@ -204,11 +212,12 @@ def _parse_prompt(table: Table) -> str | tuple[int, ...] | int:
 
 def _parse_beams(table: Table) -> BeamSettings | None:
     if "num_beams" not in table:
-        table.forbid(_BEAM_KEYS, "applies only with num_beams")
+        table.forbid(BEAM_KEYS, f"applies only with {table.name('num_beams')}")
         return None
-    table.forbid(_SAMPLING_KEYS, "does not apply to a beam search; remove it, or num_beams")
+    conflict = f"does not apply to a beam search; remove it, or {table.name('num_beams')}"
+    table.forbid(SAMPLING_KEYS, conflict)
     if table.number("temperature", 0.0) not in (0, 1):
-        raise table.error("temperature does not apply to a beam search; remove it, or num_beams.")
+        table.forbid(["temperature"], conflict)
     early_stopping = table.get("early_stopping", False)
     if not isinstance(early_stopping, bool) and early_stopping != "never":
         raise table.wrong("early_stopping", 'true, false or "never"')

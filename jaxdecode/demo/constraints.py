@@ -27,7 +27,8 @@ class Constraints:
     def from_table(cls, table: Table) -> "Constraints":
         thinking_limit = table.integer("thinking_limit", -1, low=-1)
         if thinking_limit >= 0 and "thinking_end" not in table:
-            raise table.error("thinking_limit needs thinking_end, the id that ends the thinking.")
+            limit, end = map(table.name, ("thinking_limit", "thinking_end"))
+            raise table.error(f"{limit} needs {end}, the id that ends the thinking.")
         return cls(
             bias=_parse_bias(table.table("bias", {})),
             min_new_tokens=table.integer("min_new_tokens", 0, low=0),
@@ -64,9 +65,6 @@ class Constraints:
     def for_beam_search(self) -> dict[str, Any]:
         bias = dict(self.bias)
         return vars(self) | {"bias_ids": list(bias), "bias": list(bias.values())}
-
-
-KEYS = tuple(field.name for field in dataclasses.fields(Constraints))
 
 
 def _parse_bias(table: Table) -> tuple[tuple[int, float], ...]:

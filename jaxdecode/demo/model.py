@@ -2,21 +2,29 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdecode.demo.config import Config, RequestConfig
 from jaxdecode.demo.errors import InputError
-from jaxdecode.demo.models.layers import Params, Weights
+from jaxdecode.demo.models.layers import Weights
 from jaxdecode.demo.models.llama import Llama
+from jaxdecode.demo.text import Text
 
 if TYPE_CHECKING:
     from jaxdecode.demo.models.pretrained import Pretrained
 
 _CACHE_STEP = 16  # Cache lengths are rounded up to this, which keeps rows aligned for vector loads.
+_MAX_TOKENS = 1 << 24  # In a request, whatever its model allows.
+
+
+class Prompt(NamedTuple):
+    ids: Sequence[int]
+    tiles: Sequence[np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +35,7 @@ class Job:
     request: RequestConfig
     ids: Sequence[int]
     tiles: Sequence[np.ndarray]
-
-
-def cache_length(jobs: Iterable[Job]) -> int:
-    longest = max(len(job.ids) + job.request.max_new_tokens for job in jobs)
-    return longest + -longest % _CACHE_STEP
+    eos_ids: tuple[int, ...] = ()
 
 
 class Model:
@@ -41,38 +45,41 @@ class Model:
         self.config = config
         self.name = "random weights" if isinstance(config.model, Llama) else str(config.model)
         self.pretrained: Pretrained | None = None
-        self.eos_ids: tuple[int, ...] = ()
         self.placeholder_id = -1
         self.tokens_per_tile = 0
         if isinstance(config.model, Llama):
             self.llama = config.model
-            return
+        else:
+            from jaxdecode.demo.models import pretrained  # Random weights need no demo extra.
 
-        from jaxdecode.demo.models import pretrained  # Random weights need no demo extra.
+            self.pretrained = pretrained.Pretrained(config.model, split_images=config.split_images)
+            checkpoint = self.pretrained.checkpoint
+            self.llama = checkpoint.llama
+            if checkpoint.tower:
+                self.placeholder_id = checkpoint.config.image_token_id
+                self.tokens_per_tile = checkpoint.tower.tokens_per_tile
+        self._check_memory("the model", cached_tokens=0)
 
-        self.pretrained = pretrained.Pretrained(config.model, split_images=config.split_images)
-        checkpoint = self.pretrained.checkpoint
-        self.llama, self.eos_ids = checkpoint.llama, checkpoint.eos_ids
-        if checkpoint.tower:
-            self.placeholder_id = checkpoint.image_token_id
-            self.tokens_per_tile = checkpoint.tower.tokens_per_tile
-
-    def prepare(self, index: int, request: RequestConfig) -> Job:
-        """The request's job, or an `InputError` that says why it can never run."""
-        texts, tiles = self.pretrained.cut_images(request.images) if self.pretrained else ([], [])
+    def encode(self, index: int, request: RequestConfig) -> Prompt:
         if isinstance(request.prompt, str):
             assert self.pretrained  # The config reader refuses text for random weights.
-            ids = self.pretrained.encode(request.prompt, texts, chat=request.chat)
-        elif isinstance(request.prompt, int):
-            self._check_length(request.prompt, request.max_new_tokens)
-            drawn = np.random.default_rng(index).integers(
-                self.llama.vocab_size, size=request.prompt
+            chat, system = request.chat, request.system
+            return Prompt(
+                *self.pretrained.encode(request.prompt, request.images, chat=chat, system=system)
             )
-            ids = np.where(drawn == self.placeholder_id, 0, drawn).tolist()
-        else:
-            ids = list(request.prompt)
+        tiles = self.pretrained.cut_images(request.images) if self.pretrained else []
+        if not isinstance(request.prompt, int):
+            return Prompt(list(request.prompt), tiles)
+        self.check_length(request.prompt, request.max_new_tokens)
+        drawn = np.random.default_rng(index).integers(self.llama.vocab_size, size=request.prompt)
+        return Prompt(np.where(drawn == self.placeholder_id, 0, drawn).tolist(), tiles)
 
-        self._check_length(len(ids), request.max_new_tokens)
+    def prepare(self, index: int, request: RequestConfig, prompt: Prompt | None = None) -> Job:
+        """The request's job, or an `InputError` that says why it can never run."""
+        ids, tiles = prompt or self.encode(index, request)
+        self.check_length(len(ids), request.max_new_tokens)
+        rows = request.beams.num_beams if request.beams else 1
+        self._check_memory("the model with its cache", rows * (len(ids) + request.max_new_tokens))
         for key, tokens in ({"": ids} | request.constraints.ids()).items():
             if (largest := max(tokens, default=0)) >= self.llama.vocab_size:
                 raise InputError(
@@ -94,33 +101,63 @@ class Model:
                 f"an image tile takes {self.tokens_per_tile} tokens and is never cut; "
                 f"raise token_budget from {self.config.token_budget} to at least that."
             )
-        return Job(index, request, ids, tiles)
+        return Job(index, request, ids, tiles, self._eos_ids(request))
+
+    def room(self, length: int) -> int:
+        """The size that a compiled program sets aside for `length` tokens or tiles."""
+        return 1 << (length - 1).bit_length() if self.config.round_shapes and length else length
+
+    def cache_length(self, jobs: Iterable[Job]) -> int:
+        longest = max(self.room(len(j.ids)) + self.room(j.request.max_new_tokens) for j in jobs)
+        return longest + -longest % _CACHE_STEP
 
     def weights(self) -> Weights:
         """The language model's weights, downloaded if need be."""
         if self.pretrained:
-            return self.pretrained.checkpoint.weights(self.llama.weight_shapes())
+            return self.pretrained.checkpoint.language_weights()
         return self.llama.random_weights()
-
-    def params(self) -> Params:
-        return self.llama.params(self.weights(), self.config.dtype)
 
     def encode_tile(self, tile: np.ndarray) -> jax.Array:
         assert self.pretrained  # Only a checkpoint gives a job tiles.
         return self.pretrained.encode_tile(tile, self.config.dtype)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text of `tokens`, without an EOS. Random weights have no text."""
-        if tokens and tokens[-1] in self.eos_ids:
-            tokens = tokens[:-1]
-        return self.pretrained.tokenizer.decode(tokens) if self.pretrained else ""
+    def text(self, job: Job) -> Text:
+        """Reads the job's tokens as text, without an EOS. Random weights have no text."""
 
-    def _check_length(self, prompt_len: int, max_new_tokens: int) -> None:
-        limit = self.llama.max_position_embeddings
+        def decode(tokens: Sequence[int], keep: Sequence[str]) -> str:
+            if tokens and tokens[-1] in job.eos_ids:
+                tokens = tokens[:-1]
+            return self.pretrained.decode(tokens, keep) if self.pretrained else ""
+
+        special_tokens = self.pretrained.special_tokens.values() if self.pretrained else ()
+        request = job.request
+        return Text(decode, special_tokens, request.stop, request.constraints.min_new_tokens)
+
+    def check_length(self, prompt_len: int, max_new_tokens: int) -> None:
+        limit = min(self.llama.max_position_embeddings, _MAX_TOKENS)
         if prompt_len == 0:
             raise InputError("the prompt is empty.")
         if prompt_len + max_new_tokens > limit:
             raise InputError(
                 f"too long for the model: the prompt's {prompt_len} tokens and max_new_tokens = "
                 f"{max_new_tokens} must add up to at most {limit}."
+            )
+
+    def _eos_ids(self, request: RequestConfig) -> tuple[int, ...]:
+        if not self.pretrained:
+            return ()
+        ids, end_of_turn = self.pretrained.checkpoint.eos_ids, self.pretrained.end_of_turn
+        if request.chat and end_of_turn is not None and end_of_turn < self.llama.vocab_size:
+            return tuple(dict.fromkeys((*ids, end_of_turn)))
+        return ids
+
+    def _check_memory(self, what: str, cached_tokens: int) -> None:
+        """A GPU refuses what does not fit, but Linux would grant it, and kill the process later."""
+        if jax.default_backend() != "cpu" or os.name != "posix":
+            return
+        needed = self.llama.bytes_needed(cached_tokens, self.config.dtype)
+        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise InputError(
+                f"{what} needs {needed / 1e9:,.1f} GB in {self.config.dtype}, and this machine has "
+                f"{memory / 1e9:,.1f} GB; try smaller sizes or a 16-bit dtype."
             )

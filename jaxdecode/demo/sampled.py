@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jaxdecode
 from jaxdecode.demo.config import Config
-from jaxdecode.demo.model import Job, Model, cache_length
+from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.models.llama import Cache, Llama
@@ -47,16 +47,16 @@ def new_batcher(
     implementation: Any = "auto",
 ) -> jaxdecode.Batcher:
     """A batcher with no more slots, cache or budget than `jobs` can use, or `config` allows."""
-    llama, slots, max_len = model.llama, min(config.max_slots, len(jobs)), cache_length(jobs)
+    llama, slots, max_len = model.llama, min(config.max_slots, len(jobs)), model.cache_length(jobs)
     max_draft = min(config.max_draft, max(job.request.max_new_tokens for job in jobs) - 1)
-    budget = min(config.token_budget, sum(max(len(job.ids), max_draft + 1) for job in jobs))
+    budget = min(config.token_budget, sum(max(model.room(len(j.ids)), max_draft + 1) for j in jobs))
     encoder = None
     if max_tiles := max(len(job.tiles) for job in jobs):
         encoder = jaxdecode.ItemEncoder(
             lambda _, tile: model.encode_tile(tile),
             placeholder_id=model.placeholder_id,
             width=llama.hidden_size,
-            max_items=max_tiles,
+            max_items=model.room(max_tiles),
         )
     rooms = [job.request.constraints.room() for job in jobs]
     room: dict[str, Any] = {name: max(needed[name] for needed in rooms) for name in rooms[0]}
@@ -72,7 +72,7 @@ def new_batcher(
         vocab_size=llama.vocab_size,
         encoder=encoder,
         max_draft=max_draft,
-        max_stops=max(len(model.eos_ids), 1),
+        max_stops=max(1, *(len(job.eos_ids) for job in jobs)),
         **room,
         **config.order,
         decode_shape=budget > max(slots, _FREE_ROWS),
@@ -89,13 +89,23 @@ def step(batcher: jaxdecode.Batcher) -> jaxdecode.StepReport:
 
 
 class SampledRequests:
-    """Runs jobs to their end. `results`, by position in the config, fills as `steps` runs."""
+    """Runs jobs to their end. `results`, by position in the config, fills as `steps` runs.
+
+    With `streams`, a result's text grows with each step, by what no later token can change.
+    """
 
     def __init__(
-        self, model: Model, params: Params, jobs: Sequence[Job], implementation: Any
+        self,
+        model: Model,
+        params: Params,
+        jobs: Sequence[Job],
+        implementation: Any,
+        *,
+        streams: bool = False,
     ) -> None:
         self.results = {job.index: Result() for job in jobs}
-        self._model = model
+        self._model, self._streams = model, streams
+        self._texts = {job.index: model.text(job) for job in jobs}
         self._batcher = new_batcher(model, params, jobs, model.config, implementation)
         self._jobs: dict[int, Job] = {}
         for job in jobs:
@@ -121,7 +131,7 @@ class SampledRequests:
             **request.penalties,
             **request.constraints.for_request(),
             seed=request.seed,
-            eos_ids=self._model.eos_ids,
+            eos_ids=job.eos_ids,
         )
 
     def _record(self, request_id: int, token: int, finish: jaxdecode.Finish | None) -> None:
@@ -134,12 +144,9 @@ class SampledRequests:
         else:
             result.tokens.append(token)
             result.finish = "" if finish is None else finish.name.lower()
-        if finish is None and not job.request.stop:
+        if finish is None and not (job.request.stop or self._streams):
             return
-        # A stop may start or end inside a token, so it is sought in the text and not in the ids.
-        result.text = self._model.decode(result.tokens)
-        too_early = len(self._model.decode(result.tokens[: job.request.constraints.min_new_tokens]))
-        found = (result.text.find(s, max(too_early - len(s) + 1, 0)) for s in job.request.stop)
-        if starts := [start for start in found if start >= 0]:
-            result.text, result.finish = result.text[: min(starts)], "stop"
+        result.text, stopped = self._texts[job.index].read(result.tokens, ended=finish is not None)
+        if stopped:
+            result.finish = "stop"
             self._batcher.cancel(request_id)

@@ -3,13 +3,16 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 from jaxdecode.demo.errors import InputError, suggest
 
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38
 SHOWN_CHARS = 60  # Of a wrong value, so that its error stays on one line.
+MAX_DEPTH = 64
+MAX_DIGITS = 100
+PAST_LIMITS = f"values may nest {MAX_DEPTH} deep, and integers may have {MAX_DIGITS} digits."
 
 
 class Table:
@@ -19,8 +22,26 @@ class Table:
         self.entries = {key: value for key, value in entries.items() if value is not None}
         self.where = where
 
+    @classmethod
+    def of_file(cls, entries: Any, where: str) -> Self:
+        """A table of what a parser gave, unless it is too deep or too long to show in an error."""
+        if not isinstance(entries, dict):
+            raise InputError(f"{where} must hold an object, in braces.")
+        level: list[Any] = [entries]
+        for _ in range(MAX_DEPTH + 1):
+            values = [v for x in level for v in (x.values() if isinstance(x, dict) else x)]
+            if any(isinstance(value, int) and abs(value) >= 10**MAX_DIGITS for value in values):
+                break
+            if not (level := [value for value in values if isinstance(value, dict | list)]):
+                return cls(entries, where)
+        raise InputError(f"{where}: {PAST_LIMITS}")
+
     def __contains__(self, key: str) -> bool:
         return key in self.entries
+
+    def name(self, key: str) -> str:
+        """A key as its user wrote it."""
+        return key
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
@@ -28,7 +49,7 @@ class Table:
     def wrong(self, key: str, need: str) -> InputError:
         got = json.dumps(self.entries[key], default=str, ensure_ascii=False)
         got = got if len(got) <= SHOWN_CHARS else got[:SHOWN_CHARS] + "..."
-        return self.error(f"{key} must be {need}; got {got}.")
+        return self.error(f"{self.name(key)} must be {need}; got {got}.")
 
     def allow_only(self, keys: Collection[str]) -> None:
         for key in self.entries:
@@ -38,11 +59,11 @@ class Table:
     def forbid(self, keys: Collection[str], reason: str) -> None:
         for key in keys:
             if key in self:
-                raise self.error(f"{key} {reason}.")
+                raise self.error(f"{self.name(key)} {reason}.")
 
     def get(self, key: str, default: Any = None) -> Any:
         if key not in self and default is None:
-            raise self.error(f"{key} is missing.")
+            raise self.error(f"{self.name(key)} is missing.")
         return self.entries.get(key, default)
 
     def integer(
@@ -109,7 +130,7 @@ class Table:
         value = self.get(key, default)
         if not isinstance(value, dict):
             raise self.wrong(key, "a table")
-        return Table(value, f"{self.where}: {key}")
+        return Table(value, f"{self.where}: {self.name(key)}")
 
     def tables(self, key: str) -> list["Table"]:
         values = self.get(key, [])

@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -15,15 +17,34 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode.demo import config, ops
-from tests.demo.util import SIZES, DemoTestCase, main, weights_that_say
+from tests.demo.util import EOS, SIZES, DemoTestCase, main, weights_that_say
 
 WITHOUT_DEMO_EXTRA = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
-for name in ("huggingface_hub", "jinja2", "PIL", "rich", "safetensors", "tokenizers"):
+for name in "huggingface_hub jinja2 PIL rich safetensors tokenizers transformers".split():
     sys.modules[name] = None
 from jaxdecode.cli import main
 sys.exit(main())
+"""
+LAUNCH = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+import jaxdecode_launcher
+sys.exit(jaxdecode_launcher.main())
+"""
+HANG_IN_IMPORT = """
+import sys, threading
+def hang(event, args):
+    if event == "import" and args[0] == "jax":
+        print("importing", flush=True)
+        threading.Event().wait()
+sys.addaudithook(hang)
+"""
+# Says on stderr what JAX does with its cache.
+REPORT_CACHE = """
+import sys, jax
+jax.monitoring.register_event_listener(lambda event, **_: print(event, file=sys.stderr))
 """
 
 
@@ -33,8 +54,13 @@ def stderr_of(process):
 
 
 class CommandLineTest(DemoTestCase):
-    def start(self, *argv, **options):
-        env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "HF_HUB_OFFLINE": "1"}
+    def start(self, *argv, env=(), **options):
+        env = (
+            os.environ
+            | dict(env)
+            | {"PYTHONPATH": str(Path(__file__).parents[2]), "HF_HUB_OFFLINE": "1"}
+        )
+        env["XDG_CACHE_HOME"] = str(self.folder / "cache")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         process = subprocess.Popen(
             [sys.executable, *argv], cwd=self.folder, env=env, text=True, **pipes
@@ -107,6 +133,56 @@ class CommandLineTest(DemoTestCase):
         self.assertTrue(any(line.startswith("Generating") for line in process.stderr))
         process.send_signal(signal.SIGINT)
         self.assertEqual((stderr_of(process), process.wait()), ("jaxdecode: interrupted.\n", 130))
+
+    def assert_interrupted(self, process):
+        process.send_signal(signal.SIGINT)
+        self.assertEqual(process.wait(timeout=60), 130)  # Unstopped, it would run far longer.
+        self.assertEndsWith(stderr_of(process), "jaxdecode: interrupted.\n")
+
+    def test_ctrl_c_during_import(self):
+        process = self.start("-c", HANG_IN_IMPORT + LAUNCH, "run")
+        self.assertEqual(process.stdout.readline(), "importing\n")
+        self.assert_interrupted(process)
+
+    def test_ctrl_c_in_a_long_search(self):
+        request = {"prompt_length": 8, "num_beams": 8, "max_new_tokens": 60_000}
+        path = self.config([request], model=SIZES | {"max_position_embeddings": 2**16})
+        process = self.start("-c", LAUNCH, "run", path, env={"JAX_LOG_COMPILES": "1"})
+        compiled = "Finished XLA compilation of jit(_search)"
+        self.assertTrue(any(compiled in line for line in process.stderr))
+        time.sleep(1)  # To be inside the compiled loop.
+        self.assert_interrupted(process)
+
+    def test_full_disk(self):
+        if not os.path.exists("/dev/full"):
+            self.skipTest("there is no /dev/full")
+        with open("/dev/full", "w") as full:
+            process = self.start("-c", LAUNCH, "run", stdout=full)
+        message = "jaxdecode: cannot write the output: No space left on device.\n"
+        self.assertEqual((stderr_of(process), process.wait()), (message, 2))
+
+    @parameterized.parameters("run --help", "run --prompt x --top-p 2")
+    def test_flags_are_answered_without_transformers(self, argv):
+        process = self.start("-c", WITHOUT_DEMO_EXTRA, *argv.split())
+        self.assertIn("--top-p", process.stdout.read() + process.stderr.read())
+
+    def test_a_second_prompt_compiles_nothing_and_a_spoilt_cache_does_no_harm(self):
+        self.checkpoint(weights=weights_that_say(">abc"), eos_token_id=EOS)
+
+        def run(prompt):
+            argv = "run", "--model", "tiny", "--prompt", prompt, "--max-new-tokens", "9"
+            process = self.start("-c", REPORT_CACHE + LAUNCH, *argv)
+            stdout, stderr = process.communicate()
+            self.assertEqual((process.returncode, stdout), (0, "abc\n"), stderr)
+            self.assertNotIn("Warning", stderr)
+            return stderr.count("/cache_hits"), stderr.count("/compile_requests_use_cache")
+
+        hits, programs = run("x" * 15)  # The template adds two tokens.
+        self.assertLess(hits, programs)
+        self.assertEqual(run("y" * 30), (programs, programs))
+        shutil.rmtree(self.folder / "cache")
+        (self.folder / "cache").touch()  # Not even root can make a folder in a file.
+        self.assertEqual(run("z")[0], 0)
 
 
 class OpsConfigTest(DemoTestCase):

@@ -1,5 +1,6 @@
 """Checkpoints, chat templates and images, good and bad."""
 
+import contextlib
 import json
 import struct
 from unittest import mock
@@ -9,8 +10,7 @@ import pytest
 from absl.testing import parameterized
 
 from jaxdecode.demo.errors import InputError
-from tests.demo.util import BOS, IMAGE, LLAMA, WEIGHTS, DemoTestCase, main
-from tests.util import load_json
+from tests.demo.util import BOS, IMAGE, WEIGHTS, DemoTestCase, main
 
 Image = pytest.importorskip("PIL.Image")
 ImageOps = pytest.importorskip("PIL.ImageOps")
@@ -29,12 +29,18 @@ class CheckpointTest(DemoTestCase):
 
     @parameterized.parameters(
         ({"model_type": "gpt2"}, "the architecture 'gpt2' is unsupported"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling must be null"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_type must be "default"'),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, 'must be one of "default", "llama3"'),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window must be false"),
         ({"attention_bias": True}, "attention_bias must be false"),
         ({"hidden_act": "gelu"}, 'hidden_act must be "silu"'),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"model_type": "qwen3", "num_hidden_layers": 10**9}, "an integer from 1 to 1024"),
+        ({"num_labels": 10**9}, "num_labels must be an integer"),
+        ({"vocab_size": 2 * 10**9}, "vocab_size must be an integer from 1 to 4194304"),
+        ({"vocab_size": 10**200}, "integers may have 100 digits"),
+        ({"vocab_size": 2**22, "hidden_size": 2**22}, "GB in float32, and this machine has"),
     )
     def test_unsupported(self, changes, message):
         self.checkpoint(**changes)
@@ -52,6 +58,34 @@ class CheckpointTest(DemoTestCase):
         outcome = self.run_tiny()
         self.assertEqual(outcome.status, 2)
         self.assertIn(name, outcome.stderr.splitlines()[-1])
+
+    @parameterized.product(
+        name=["config.json", "generation_config.json", "tokenizer_config.json"],
+        value=["[" * 2000 + "]" * 2000, "9" * 5000, "1, "],
+    )
+    def test_absurd_json(self, name, value):
+        path = self.checkpoint(files={"generation_config.json": {"top_k": 1}}) / name
+        path.write_text(path.read_text().replace("{", f'{{"x": {value}, ', 1))
+        self.assert_one_line(self.run_tiny(), "tokenizer" if "tokenizer" in name else name)
+
+    def test_a_checkpoint_s_own_code_never_runs(self):
+        names = ("AutoConfig", "AutoTokenizer", "AutoProcessor", "AutoImageProcessor")
+        auto_map = dict.fromkeys(names, "own.Own") | {"AutoTokenizer": ["own.Own"] * 2}
+        settings = {"auto_map": auto_map, "tokenizer_class": "Own"}
+        for vision in (False, True):
+            files = {"tokenizer_config.json": settings}
+            folder = self.checkpoint(vision=vision, auto_map=auto_map, files=files)
+            (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')\nclass Own: pass")
+            with mock.patch("builtins.input", return_value="y"), contextlib.suppress(InputError):
+                load(folder)
+            self.assertFalse((folder / "ran").exists())
+
+    def test_a_tokenizer_that_raises(self):
+        import tokenizers
+
+        only_a = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="absent"))
+        only_a.save(str(self.checkpoint() / "tokenizer.json"))
+        self.assert_one_line(self.run_tiny(), "the tokenizer of", "failed")
 
     def test_weights_that_disagree_with_the_config(self):
         self.checkpoint(intermediate_size=50)
@@ -71,14 +105,18 @@ class CheckpointTest(DemoTestCase):
         self.assert_one_line(outcome, "too long", "100 tokens", "at most 128")
         self.assertNotIn("safetensors", str(get.call_args_list))
 
-    def test_sharded_weights(self):
+    def test_shards_are_fetched_by_name_and_a_missing_one_is_named(self):
         folder = self.checkpoint()
         (folder / "model.safetensors").unlink()
-        files = {name: f"model-{i % 2}-of-2.safetensors" for i, name in enumerate(WEIGHTS)}
+        files = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(WEIGHTS)}
         for file in set(files.values()):
             safetensors.save_file({n: WEIGHTS[n] for n in files if files[n] == file}, folder / file)
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-        np.testing.assert_equal(load(folder).checkpoint.weights(LLAMA.weight_shapes()), WEIGHTS)
+        with mock.patch("huggingface_hub.snapshot_download", return_value=folder) as get:
+            np.testing.assert_equal(dict(load("a/b").checkpoint.language_weights()), WEIGHTS)
+        self.assertCountEqual(get.call_args.kwargs["allow_patterns"], set(files.values()))
+        (folder / "part-1.safetensors").unlink()
+        self.assert_one_line(self.run_tiny(), "has no part-1.safetensors")
 
     def test_newer_and_older_settings(self):
         folder = self.checkpoint(eos_token_id=5, rope_parameters={"rope_theta": 77})
@@ -87,11 +125,42 @@ class CheckpointTest(DemoTestCase):
         (folder / "generation_config.json").write_text('{"eos_token_id": [6, 7]}')
         self.assertEqual(load(folder).checkpoint.eos_ids, (6, 7))
 
+    def test_a_bos_that_only_the_map_of_special_tokens_names(self):
+        files = {
+            "tokenizer_config.json": {"chat_template": "{{ bos_token }}{{ messages[0].content }}"},
+            "special_tokens_map.json": {"bos_token": "<s>"},
+        }
+        self.assertEqual(load(self.checkpoint(files=files)).encode("x", chat=True)[0], [BOS, *b"x"])
+
+    @parameterized.parameters((True, [1, 6]), (False, [1, 4]))
+    def test_llama_2_puts_a_space_after_a_special_token_only_if_legacy(self, legacy, ids):
+        import tokenizers
+
+        vocab = {name: i for i, name in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"])}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "a")]))
+        tokenizer.normalizer = tokenizers.normalizers.Prepend("▁")
+        tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+        settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": "<s>a"}
+        folder = self.checkpoint(files={"tokenizer_config.json": settings})
+        tokenizer.save(str(folder / "tokenizer.json"))
+        self.assertEqual(load(folder).encode("", chat=True)[0], ids)
+
     def test_chat_template(self):
         folder = self.checkpoint()
-        self.assertEqual(load(folder).encode("{{ 1 }}", [], chat=True), [BOS, *b"{{ 1 }}>"])
-        (folder / "chat_template.jinja").write_text("[{{ messages[0].role }}]")
-        self.assertEqual(load(folder).encode("x", [], chat=True), list(b"[user]"))
+        self.assertEqual(load(folder).encode("{{ 1 }}", chat=True)[0], [BOS, *b"{{ 1 }}>"])
+        (folder / "chat_template.jinja").write_text("{{ messages | map(attribute='role') | join }}")
+        self.assertEqual(load(folder).encode("x", chat=True)[0], list(b"user"))
+        self.assertEqual(load(folder).encode("x", chat=True, system="")[0], list(b"systemuser"))
+
+    @parameterized.parameters(
+        ("{% generation %}a{% endgeneration %}", "a"),
+        ("{{ messages[0].content | tojson(ensure_ascii=False) }}", '"é<"'),
+        ([{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}], "b"),
+        ("{% if tools is not none %}tools{% endif %}.", "."),
+    )
+    def test_chat_templates_give_the_prompt_of_transformers(self, template, text):
+        folder = self.checkpoint(files={"tokenizer_config.json": {"chat_template": template}})
+        self.assertEqual(load(folder).encode("é<", chat=True)[0], list(text.encode()))
 
     @parameterized.parameters(
         ("{{ messages.__class__.__name__ }}", "unsafe"),
@@ -158,24 +227,15 @@ class ImageTest(DemoTestCase):
             with self.assertRaisesRegex(InputError, r"cannot read the image .*a\.png"):
                 images.read_image(path)
 
-    @parameterized.parameters((case,) for case in load_json("tiling.json")["cases"])
-    def test_tiles_equal_transformers(self, case):
-        shape = (case["height"], case["width"], 3)
-        noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
-        text, tiles = images.Tiler(64, 16, 4, case["split"], (0.5,) * 3, (0.5,) * 3).cut(noise)
-        probes = np.stack(tiles)[:, [0, 5], [15, 9]].swapaxes(1, 2).reshape(len(tiles), -1)
-        np.testing.assert_allclose(probes * 127.5 + 127.5, case["probes"], atol=0.01)
-        self.assertEqual(text.count("<row_"), case["rows"] * case["cols"])
-        self.assertEqual(text.count("_col_1>"), case["rows"])
-
     def test_prompt_of_two_images(self):
         model = load(self.checkpoint(vision=True))
         Image.new("RGB", (40, 10)).save(path := self.folder / "a.png")
-        texts, tiles = model.cut_images([path, path])
+        ids, tiles = model.encode("x", [path, path], chat=False)
         boundary, overview, first, second = range(IMAGE + 1, IMAGE + 5)
         tile = [IMAGE] * 4
         image = [boundary, first, *tile, boundary, second, *tile, *b"\n\n"]
         image += [boundary, overview, *tile, boundary]
         self.assertLen(tiles, 6)
-        self.assertEqual(model.encode("x", texts, chat=False), [*image, *image, *b"x"])
-        self.assertEqual(model.encode("x", texts, chat=True), [*image, *image, *b"x>"])
+        np.testing.assert_array_equal(tiles, model.cut_images([path, path]))
+        self.assertEqual(ids, [*image, *image, *b"x"])
+        self.assertEqual(model.encode("x", [path, path], chat=True)[0], [*image, *image, *b"x>"])

@@ -70,6 +70,8 @@ class ConfigTest(DemoTestCase):
         ({"stop": [""]}, "non-empty"),
         ({"images": ["absent.png"]}, "absent.png"),
         ({"repetition_penalty": 0}, "repetition_penalty must be at least 1e-06"),
+        ({"system": "x"}, "system applies only to a prompt with chat"),
+        ({"images": ["~\0"]}, "there is no image file"),
         ({"prompt_ids": [1]}, "prompt or prompt_ids, not both"),
         ({"max_slots": 2}, "max_slots must come before the first [[request]]"),
         ({"length_penalty": 1}, "only with num_beams"),
@@ -90,6 +92,10 @@ class ConfigTest(DemoTestCase):
         ({"model": 3}, "model must be a string"),
         ({"model": ""}, "neither a folder nor a hub name"),
         ({"model": "./absent"}, "neither a folder nor a hub name"),
+        ({"model": "a\0b"}, "neither a folder nor a hub name"),
+        ({"model": "~\0"}, "neither a folder nor a hub name"),
+        ({"model": {**SIZES, "num_hidden_layers": 10**9}}, "an integer from 1 to 1024"),
+        ({"model": {**SIZES, "hidden_size": 2 * 10**9}}, "an integer from 1 to 4194304"),
         ({"model": SIZES}, "prompt needs a tokenizer"),
         ({"model": {**SIZES, "hiden_size": 1}}, "Did you mean 'hidden_size'?"),
         ({"model": {"hidden_size": 8}}, "num_attention_heads is missing"),
@@ -113,6 +119,20 @@ class ConfigTest(DemoTestCase):
     def test_bad_file(self, data, message):
         (self.folder / "bad.toml").write_bytes(data)
         self.assert_one_line(main("run", self.folder / "bad.toml"), "bad.toml", message)
+
+    @parameterized.named_parameters(
+        ("brackets", "model = " + "[" * 2000 + "]" * 2000),
+        ("fewer_brackets", "model = " + "[" * 65 + "]" * 65),
+        ("dotted_key", "model" + ".a" * 900 + " = 1"),
+        ("digits", "max_slots = " + "9" * 5000),
+        ("hexadecimal_digits", "max_slots = 0x" + "9" * 5000),
+    )
+    def test_past_the_limits(self, text):
+        (self.folder / "bad.toml").write_text(text)
+        self.assert_one_line(main("run", self.folder / "bad.toml"), "nest 64 deep", "100 digits")
+
+    def test_endless_file(self):
+        self.assert_one_line(main("run", "/dev/zero"), "over 64 MiB")
 
     def test_missing_config(self):
         self.assert_one_line(main("run", "gredy"), "Did you mean 'greedy'?")

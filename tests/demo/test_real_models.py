@@ -66,6 +66,12 @@ class SmolLM2Test(RealModelTestCase):
             scores = [beam["score"] for beam in result["beams"]]
             np.testing.assert_allclose(scores, reference["sequences_scores"], rtol=2e-5, atol=1e-4)
 
+    def test_prompt(self):
+        outcome = main("run", "--prompt", "What is the capital of France?")
+        self.assertEqual((outcome.status, outcome.stdout[-1]), (0, "\n"))
+        self.assertIn("Paris", outcome.stdout)
+        self.assertIn("finish: eos", outcome.stderr)
+
     def test_demo_config(self):
         outcome = main("run", "demo")
         self.assertEqual(outcome.status, 0)

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode.cli.trace import LEGEND
-from tests.demo.util import EOS, IMAGE, SIZES, WEIGHTS, DemoTestCase, main, weights_that_say
+from tests.demo.util import BOS, EOS, IMAGE, SIZES, WEIGHTS, DemoTestCase, main, weights_that_say
 from tests.oracles import llama as oracle
 from tests.util import DATA, IMPLEMENTATIONS
 
@@ -124,6 +124,29 @@ class SampledTest(DemoTestCase):
         )
         self.assertEqual(results[0]["tokens"], [*"bcé.xy".encode(), EOS])
         self.assertEqual(results[1]["tokens"], list("bcé.".encode()))
+
+    def test_a_stop_that_holds_a_special_token(self):
+        self.checkpoint()
+        stops = [["<s>"], ["a<s>b"], ["<s>x"], ["ab"]]
+        requests = [greedy("abc", forced_tokens=[*b"a", BOS, *b"bcde"], stop=s) for s in stops]
+        self.assertEqual(
+            [(r["text"], r["finish"]) for r in self.generate(requests, **BUDGET).results],
+            [("a", "stop"), ("", "stop"), ("abcde", "length"), ("", "stop")],
+        )
+
+    def test_a_chat_ends_at_the_eos_that_only_the_tokenizer_names(self):
+        files = {"tokenizer_config.json": {"eos_token": "</s>", "chat_template": "abc"}}
+        self.checkpoint(eos_token_id=BOS, files=files)
+        said = {"forced_tokens": [5, EOS, 6, BOS]}
+        requests = [greedy("abc", chat=chat, **said) for chat in (True, False)]
+        requests += [beam("abc", 1, 4, chat=chat, **said) for chat in (True, False)]
+        self.assertEqual(self.generate(requests, **BUDGET).tokens, [[5, EOS], [5, EOS, 6, BOS]] * 2)
+
+    @parameterized.parameters((2 * 10**9, "at most 16777216"), (10**7, "with its cache needs"))
+    def test_an_absurd_length_is_refused_whatever_the_model_allows(self, length, message):
+        model = SIZES | {"max_position_embeddings": 2**31 - 1}
+        request = {"prompt_ids": [1], "max_new_tokens": length, "num_beams": 1024}
+        self.assert_one_line(main("run", self.config([request], model=model)), message)
 
     def test_refused_requests_leave_the_others(self):
         self.checkpoint()

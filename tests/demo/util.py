@@ -59,14 +59,18 @@ def random_weights(shapes):
 WEIGHTS = random_weights(LLAMA.weight_shapes())
 
 
-def write_checkpoint(folder, *, vision=False, weights=WEIGHTS, **changes):
-    """A Llama, or an Idefics3 with tiles of 16 pixels and 4 tokens. `changes` edit its config."""
+def write_checkpoint(folder, *, vision=False, weights=WEIGHTS, files=None, **changes):
+    """A Llama, or an Idefics3 with tiles of 16 pixels and 4 tokens. `changes` edit its config.
+
+    `files` adds JSON files, or replaces them.
+    """
+    more_files = files or {}
     safetensors = pytest.importorskip("safetensors.numpy")
     folder.mkdir(exist_ok=True)
     config = {"model_type": "llama", **SIZES, **changes}
     files = {
         "tokenizer_config.json": {
-            "bos_token": {"content": "<s>"},
+            "bos_token": "<s>",
             "chat_template": _VISION_TEMPLATE if vision else _TEXT_TEMPLATE,
         }
     }
@@ -76,17 +80,18 @@ def write_checkpoint(folder, *, vision=False, weights=WEIGHTS, **changes):
         weights = {name.replace("model.", "model.text_model."): w for name, w in weights.items()}
         weights |= random_weights(tower.weight_shapes())
         files["preprocessor_config.json"] = {
+            "image_processor_type": "Idefics3ImageProcessor",
             "size": {"longest_edge": 32},
             "max_image_size": {"longest_edge": 16},
         }
-    for name, entries in (files | {"config.json": config}).items():
+    for name, entries in (files | {"config.json": config} | more_files).items():
         (folder / name).write_text(json.dumps(entries))
     safetensors.save_file(weights, folder / "model.safetensors")
-    _byte_tokenizer().save(str(folder / "tokenizer.json"))
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
     return folder
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     tokenizers = pytest.importorskip("tokenizers")
     model = tokenizers.models.BPE({f"<0x{i:02X}>": i for i in range(256)}, [], byte_fallback=True)
     tokenizer = tokenizers.Tokenizer(model)

@@ -33,10 +33,14 @@ def linear(x: jax.Array, matrix: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(product).T
 
 
-@jax.jit(static_argnames="dtype")
 def as_matrix(*parts: np.ndarray, dtype: str) -> jax.Array:
-    """Joins `[out, in]` weights that share an input."""
-    return jnp.concatenate(parts).astype(dtype)
+    """Joins `[out, in]` weights that share an input. It waits, so that no parts pile up."""
+    return _join(parts, dtype).block_until_ready()
+
+
+@jax.jit(static_argnames="dtype")
+def _join(parts: tuple[np.ndarray, ...], dtype: str) -> jax.Array:
+    return jnp.concatenate([part.astype(dtype) for part in parts])
 
 
 def as_vector(*parts: np.ndarray) -> jax.Array:

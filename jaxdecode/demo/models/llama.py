@@ -1,17 +1,23 @@
-"""A Llama that runs the packed tokens of many requests in one step."""
+"""A Llama, with Qwen's additions, that runs the packed tokens of many requests in one step."""
 
 import dataclasses
+import functools
+import math
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.demo.models import attention
+from jaxdecode.demo.models import attention, rope
 from jaxdecode.demo.models.layers import Params, Shapes, Weights, as_matrix, as_vector, linear
 from jaxdecode.demo.table import Table
 
 Cache: TypeAlias = list[attention.LayerCache]
+HEAD = "lm_head.weight"
+# Far above those of any real model, so that a slip of the keyboard is refused at once.
+MAX_LAYERS = 1 << 10
+MAX_SIZE = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,23 +35,26 @@ class Llama:
     rms_norm_eps: float
     rope_theta: float
     tie_word_embeddings: bool
+    rope_scaling: rope.Llama3Scaling | None = None
+    qkv_bias: bool = False  # Qwen2
+    qk_norm: bool = False  # Qwen3: an RMS norm on each head of the queries and keys.
 
     @classmethod
     def from_table(cls, table: Table) -> "Llama":
         """Reads the sizes, with transformers' defaults for those that are left out."""
-        width, heads = table.integer("hidden_size"), table.integer("num_attention_heads")
-        rope = table.table("rope_parameters", {})  # Where transformers 5 writes rope_theta.
+        size = functools.partial(table.integer, high=MAX_SIZE)
+        width, heads = size("hidden_size"), size("num_attention_heads")
         llama = cls(
-            vocab_size=table.integer("vocab_size"),
+            vocab_size=size("vocab_size"),
             hidden_size=width,
-            intermediate_size=table.integer("intermediate_size"),
-            num_hidden_layers=table.integer("num_hidden_layers"),
+            intermediate_size=size("intermediate_size"),
+            num_hidden_layers=table.integer("num_hidden_layers", high=MAX_LAYERS),
             num_attention_heads=heads,
-            num_key_value_heads=table.integer("num_key_value_heads", heads),
-            head_dim=table.integer("head_dim", max(width // heads, 1)),
+            num_key_value_heads=size("num_key_value_heads", heads),
+            head_dim=size("head_dim", max(width // heads, 1)),
             max_position_embeddings=table.integer("max_position_embeddings", 2048),
             rms_norm_eps=table.number("rms_norm_eps", 1e-6, low=0),
-            rope_theta=rope.number("rope_theta", table.number("rope_theta", 1e4, low=1), low=1),
+            rope_theta=table.number("rope_theta", 1e4, low=1),
             tie_word_embeddings=table.flag("tie_word_embeddings", False),
         )
         if heads % llama.num_key_value_heads:
@@ -72,12 +81,25 @@ class Llama:
             "mlp.up_proj": (inner, width),
             "mlp.down_proj": (width, inner),
         }
-        shapes: Shapes = {"model.embed_tokens": (self.vocab_size, width), "model.norm": (width,)}
+        if self.qk_norm:
+            layer |= {f"self_attn.{name}_norm": (self.head_dim,) for name in "qk"}
+        layer = {f"{name}.weight": shape for name, shape in layer.items()}
+        if self.qkv_bias:
+            widths = zip("qkv", (q_width, kv_width, kv_width), strict=True)
+            layer |= {f"self_attn.{name}_proj.bias": (size,) for name, size in widths}
+        table = (self.vocab_size, width)
+        shapes: Shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (width,)}
         if not self.tie_word_embeddings:
-            shapes["lm_head"] = (self.vocab_size, width)
+            shapes[HEAD] = table
         for i in range(self.num_hidden_layers):
             shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
-        return {f"{name}.weight": shape for name, shape in shapes.items()}
+        return shapes
+
+    def bytes_needed(self, cached_tokens: int, dtype: str) -> int:
+        """The least memory that holds the weights and a cache."""
+        per_token = 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
+        weights = sum(map(math.prod, self.weight_shapes().values()))
+        return (weights + cached_tokens * per_token) * jnp.dtype(dtype).itemsize
 
     def random_weights(self) -> Weights:
         """Seeded weights, scaled so that activations stay near 1."""
@@ -98,18 +120,25 @@ class Llama:
                     *(weights[f"{prefix}.{n}_proj.weight"] for n in names), dtype=dtype
                 )
 
-            return {
-                "attention_norm": as_vector(weights[f"{prefix}.input_layernorm.weight"]),
+            def vector(*names: str) -> jax.Array:
+                return as_vector(*(weights[f"{prefix}.{name}"] for name in names))
+
+            params = {
+                "attention_norm": vector("input_layernorm.weight"),
                 "qkv": matrix("self_attn.q", "self_attn.k", "self_attn.v"),
                 "out": matrix("self_attn.o"),
-                "mlp_norm": as_vector(weights[f"{prefix}.post_attention_layernorm.weight"]),
+                "mlp_norm": vector("post_attention_layernorm.weight"),
                 "gate_up": matrix("mlp.gate", "mlp.up"),
                 "down": matrix("mlp.down"),
             }
+            if self.qkv_bias:
+                params["qkv_bias"] = vector(*(f"self_attn.{n}_proj.bias" for n in "qkv"))
+            if self.qk_norm:
+                params |= {f"{n}_norm": vector(f"self_attn.{n}_norm.weight") for n in "qk"}
+            return params
 
-        embedding = head = as_matrix(weights["model.embed_tokens.weight"], dtype=dtype)
-        if not self.tie_word_embeddings:
-            head = as_matrix(weights["lm_head.weight"], dtype=dtype)
+        embedding = as_matrix(weights["model.embed_tokens.weight"], dtype=dtype)
+        head = as_matrix(weights[HEAD], dtype=dtype) if HEAD in weights else embedding
         return {
             "embedding": embedding,
             # A list, not a stack to scan over: XLA would copy each layer's slice on every step.
@@ -132,11 +161,9 @@ class Llama:
         self, params: Params, cache: Cache, x: jax.Array, layout: attention.Layout
     ) -> tuple[jax.Array, Cache]:
         """Runs the embeddings `x[T, D]` through the layers, and adds them to the cache."""
-        exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim
-        rates = (1 / self.rope_theta**exponents)[None, None]
-        angles = layout.positions[:, None, None].astype(jnp.float32) * rates
-        # Without the barrier, XLA computes the sines again in every layer.
-        rotation = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+        rotation = rope.rotation(
+            layout.positions, self.head_dim, self.rope_theta, self.rope_scaling
+        )
         new_cache = []
         for layer, layer_cache in zip(params["layers"], cache, strict=True):
             x, layer_cache = self._layer(layer, layer_cache, x, layout, rotation)
@@ -153,12 +180,18 @@ class Llama:
         cache: attention.LayerCache,
         x: jax.Array,
         layout: attention.Layout,
-        rotation: tuple[jax.Array, jax.Array],
+        rotation: rope.Rotation,
     ) -> tuple[jax.Array, attention.LayerCache]:
         rows, heads, kv_heads = len(x), self.num_attention_heads, self.num_key_value_heads
         qkv = linear(self._rms_norm(x, layer["attention_norm"]), layer["qkv"])
+        if self.qkv_bias:
+            qkv += layer["qkv_bias"][None]
         qk, values = jnp.split(qkv.reshape(rows, -1, self.head_dim), [heads + kv_heads], axis=1)
-        queries, keys = jnp.split(_rotate(qk, *rotation), [heads], axis=1)
+        if self.qk_norm:
+            qk = self._rms_norm(
+                qk, jnp.stack([layer["q_norm"]] * heads + [layer["k_norm"]] * kv_heads)
+            )
+        queries, keys = jnp.split(rope.rotate(qk, *rotation), [heads], axis=1)
         cache = attention.write(cache, layout, keys, values)
         mixed = attention.attend(cache, layout, queries.reshape(rows, kv_heads, -1, self.head_dim))
         x += linear(mixed.reshape(rows, -1), layer["out"])
@@ -169,8 +202,3 @@ class Llama:
     def _rms_norm(self, x: jax.Array, scale: jax.Array) -> jax.Array:
         mean_square = jnp.mean(x * x, -1, keepdims=True)
         return x * jax.lax.rsqrt(mean_square + self.rms_norm_eps) * scale[None]
-
-
-def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    low, high = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)

@@ -1,60 +1,118 @@
-"""A checkpoint together with its tokenizer, image processor and vision tower."""
+"""A checkpoint with its tokenizer, chat template and image processor, which transformers runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+import transformers
+from PIL import Image
 
-from jaxdecode.demo.errors import InputError
+from jaxdecode.demo.errors import InputError, explained
 from jaxdecode.demo.models.checkpoint import Checkpoint
-from jaxdecode.demo.models.images import IMAGE_TOKEN, Tiler, read_image
+from jaxdecode.demo.models.images import read_image
 from jaxdecode.demo.models.layers import Params
-from jaxdecode.demo.models.text import Tokenizer
 
 
 class Pretrained:
-    def __init__(self, source: str | Path, *, split_images: bool | None) -> None:
-        self.checkpoint = Checkpoint(source)
-        self.tokenizer = Tokenizer(self.checkpoint)
+    def __init__(self, source: str | Path, *, split_images: bool | None = None) -> None:
+        self.checkpoint = checkpoint = Checkpoint(source)
+        self._source = source
+        self._tiling = {} if split_images is None else {"do_image_splitting": split_images}
         self._tower_params: Params | None = None
-        self._tiler: Tiler | None = None
-        if tower := self.checkpoint.tower:
-            self._tiler = Tiler.from_table(
-                self.checkpoint.image_settings(),
-                tile_size=tower.image_size,
-                tokens_per_tile=tower.tokens_per_tile,
-                split=split_images,
-            )
+        checkpoint.require("tokenizer.json")  # Without it, transformers makes an empty tokenizer.
+        self._processor: Any
+        if checkpoint.tower:
+            with explained(f"{source}: cannot read tokenizer.json or the processor's settings"):
+                self._processor = transformers.Idefics3Processor.from_pretrained(
+                    checkpoint.folder,
+                    image_seq_len=checkpoint.tower.tokens_per_tile,
+                    backend="pil",  # The same pixels, whether or not torchvision is installed.
+                    trust_remote_code=False,
+                )
+            self._tokenizer = self._processor.tokenizer
+        else:
+            with explained(f"{source}: cannot read tokenizer.json or the tokenizer's settings"):
+                self._processor = self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    checkpoint.folder, trust_remote_code=False
+                )
+        added = self._tokenizer.added_tokens_decoder
+        self.special_tokens: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
+        self.end_of_turn: int | None = self._tokenizer.eos_token_id
+        # A processor's own template comes first, but older ones leave it to their tokenizer.
+        self._templated = self._processor if self._processor.chat_template else self._tokenizer
 
-    def cut_images(self, paths: Sequence[Path]) -> tuple[list[str], list[np.ndarray]]:
-        """The text that stands for each image, and the tiles of them all."""
-        texts, tiles = [], []
-        for path in paths:
-            if not self._tiler:
-                raise InputError(f"{self.checkpoint.source} reads only text; remove images.")
-            text, image_tiles = self._tiler.cut(read_image(path))
-            texts.append(text)
-            tiles += image_tiles
-        return texts, tiles
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._templated.chat_template)
 
-    def encode(self, prompt: str, image_texts: Sequence[str], *, chat: bool) -> list[int]:
-        """The token ids of a prompt that follows some images."""
-        if self._tiler and IMAGE_TOKEN in prompt:
-            raise InputError(f"remove {IMAGE_TOKEN} from the prompt; images come before its text.")
-        if not chat:
-            return self.tokenizer.encode("".join(image_texts) + prompt, templated=False)
-        text = self.tokenizer.apply_chat_template(prompt, len(image_texts))
-        first, *rest = text.split(IMAGE_TOKEN, len(image_texts))
-        text = first + "".join(
-            image + after for image, after in zip(image_texts, rest, strict=False)
-        )
-        return self.tokenizer.encode(text, templated=True)
+    def encode(
+        self, prompt: str, images: Sequence[Path] = (), *, chat: bool, system: str | None = None
+    ) -> tuple[list[int], list[np.ndarray]]:
+        """The token ids of a prompt that follows some images, and the tiles of those."""
+        pictures = self._read_images(images)
+        marker = self._processor.image_token if self.checkpoint.tower else ""
+        if marker and marker in prompt + (system or ""):
+            raise InputError(f"remove {marker} from the prompt; images come before its text.")
+        text = self._as_chat(prompt, system, len(images)) if chat else marker * len(images) + prompt
+        options = {"add_special_tokens": not chat}  # A chat template writes its own BOS.
+        with explained(f"the tokenizer of {self._source} failed"):
+            if not pictures:
+                return self._tokenizer.encode(text, **options), []
+            found = self._processor(text=[text], images=[pictures], **options, **self._tiling)
+        return list(found["input_ids"][0]), self._tiles(found)
+
+    def cut_images(self, images: Sequence[Path]) -> list[np.ndarray]:
+        """The tiles of images whose placeholders are already in a prompt."""
+        if not (pictures := self._read_images(images)):
+            return []
+        with explained(f"the image processor of {self._source} failed"):
+            return self._tiles(self._processor(images=[pictures], **self._tiling))
+
+    def decode(self, tokens: Sequence[int], keep: Sequence[str] = ()) -> str:
+        """The text, with only the special tokens in `keep`. Ids past the tokenizer add none."""
+        special = self.special_tokens
+        shown = [token for token in tokens if token not in special or special[token] in keep]
+        with explained(f"the tokenizer of {self._source} failed"):
+            return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
     def encode_tile(self, tile: np.ndarray, dtype: str) -> jax.Array:
         """The tile's rows of embeddings. The tower's weights are loaded on first use."""
         tower = self.checkpoint.tower
-        assert tower  # `cut_images` gives no tile without one.
+        assert tower  # No request gets a tile without one.
         if self._tower_params is None:
             self._tower_params = tower.params(self.checkpoint.weights(tower.weight_shapes()), dtype)
         return tower.encode(self._tower_params, tile)
+
+    def _as_chat(self, prompt: str, system: str | None, num_images: int) -> str:
+        """One user turn, with its images first, and the start of the assistant's."""
+        if not self.has_chat_template:
+            raise InputError(f"{self._source} has no chat template; leave out chat and system.")
+
+        def turn(role: str, text: str, num_images: int = 0) -> dict[str, Any]:
+            parts = [{"type": "image"}] * num_images + [{"type": "text", "text": text}]
+            return {"role": role, "content": parts if self.checkpoint.tower else text}
+
+        turns = [] if system is None else [turn("system", system)]
+        with explained(f"the chat template of {self._source} failed"):
+            return self._templated.apply_chat_template(
+                [*turns, turn("user", prompt, num_images)],
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+
+    def _read_images(self, paths: Sequence[Path]) -> list[Image.Image]:
+        if paths and not self.checkpoint.tower:
+            raise InputError(f"{self._source} reads only text; remove the images.")
+        return [read_image(path) for path in paths]
+
+    def _tiles(self, processed: Any) -> list[np.ndarray]:
+        assert self.checkpoint.tower
+        tiles = np.asarray(processed["pixel_values"][0], np.float32).transpose(0, 2, 3, 1)
+        if tiles.shape[1:3] != (self.checkpoint.tower.image_size,) * 2:
+            raise InputError(
+                f"{self._source}: the processor's max_image_size must be the vision tower's size, "
+                f"{self.checkpoint.tower.image_size}."
+            )
+        return list(tiles)

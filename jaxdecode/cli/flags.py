@@ -1,0 +1,82 @@
+"""A flag for each key of a request, and the table of those that were given."""
+
+import argparse
+import io
+import sys
+import tomllib
+from typing import Any
+
+from jaxdecode.demo.errors import InputError
+from jaxdecode.demo.keys import REQUEST_KEYS
+from jaxdecode.demo.table import PAST_LIMITS, Table
+
+_MAX_PROMPT_CHARS = 1 << 22  # About a million tokens.
+
+
+def flag(key: str) -> str:
+    return "--image" if key == "images" else "--" + key.replace("_", "-")
+
+
+class Flags(Table):
+    """Its errors name flags, and not keys."""
+
+    def name(self, key: str) -> str:
+        return flag(key)
+
+    def error(self, message: str) -> InputError:
+        return InputError(message)
+
+
+def add_request_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "a request, in place of a config",
+        "What is not given comes from the checkpoint's generation_config.json.",
+    )
+    kinds: dict[str, dict[str, Any]] = {
+        "text": {"type": _text, "metavar": "TEXT"},
+        "texts": {"action": "append"},
+        "integer": {"type": int, "metavar": "N"},
+        "number": {"type": float, "metavar": "X"},
+        "flag": {"action": argparse.BooleanOptionalAction},
+        "toml": {"type": _toml_value, "metavar": "VALUE"},
+    }
+    for key, (kind, purpose) in REQUEST_KEYS.items():
+        purpose += "; may be repeated" * (kind == "texts")
+        group.add_argument(flag(key), dest=key, help=purpose, **kinds[kind])
+
+
+def given_keys(args: argparse.Namespace) -> dict[str, Any]:
+    return {key: value for key in REQUEST_KEYS if (value := getattr(args, key)) is not None}
+
+
+def read_prompt(text: str) -> str:
+    """The text of --prompt. Standard input loses the newline that ends its last line."""
+    try:
+        if text == "-":
+            if isinstance(sys.stdin, io.TextIOWrapper):
+                sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+            text = sys.stdin.read(_MAX_PROMPT_CHARS + 1) if sys.stdin else ""
+            text = text.removesuffix("\n") if len(text) <= _MAX_PROMPT_CHARS else text
+    except UnicodeError:
+        raise InputError("the prompt is not UTF-8 text; save it as UTF-8.") from None
+    if len(text) > _MAX_PROMPT_CHARS:
+        raise InputError(f"the prompt is too long: it may have {_MAX_PROMPT_CHARS:,} characters.")
+    return text
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()  # An argument's bad bytes get this far, as lone surrogates.
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("it is not UTF-8 text") from None
+    return text
+
+
+def _toml_value(text: str) -> Any:
+    """What is not TOML is a bare word, which the key's own check takes or refuses."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+    except (RecursionError, ValueError):
+        raise argparse.ArgumentTypeError(PAST_LIMITS.rstrip(".")) from None

@@ -1,0 +1,63 @@
+"""Makes a job of the request that flags describe, with the checkpoint's settings beneath them."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from jaxdecode.cli.flags import Flags, read_prompt
+from jaxdecode.demo.config import TOKEN_BUDGET, Config, RequestConfig, find_model, parse_request
+from jaxdecode.demo.defaults import checkpoint_defaults
+from jaxdecode.demo.errors import InputError
+from jaxdecode.demo.keys import PROMPT_KEYS
+from jaxdecode.demo.model import Job, Model
+
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_IMAGE_PROMPT = "Describe this image."
+
+
+def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple[Model, Job]:
+    """Every mistake that the flags alone can show is reported before any download."""
+    default_name = VISION_MODEL if "images" in given else TEXT_MODEL
+    source = find_model(default_name if name is None else name, Path())
+    if not given.keys() & PROMPT_KEYS:
+        if "images" not in given:
+            raise InputError("give --prompt, or a config. See jaxdecode run --help.")
+        given = given | {"prompt": _IMAGE_PROMPT}
+    request = _parse({"chat": "prompt" in given} | given)
+    if "prompt" in given:
+        given = given | {"prompt": read_prompt(given["prompt"])}
+        if not (given["prompt"].strip() or request.images):
+            raise InputError("the prompt is empty.")
+
+    config = Config(
+        model=source,
+        dtype=dtype or "float32",
+        token_budget=TOKEN_BUDGET,
+        max_slots=1,
+        max_draft=0,
+        split_images=None,
+        order={},
+        requests=(),
+        round_shapes=True,
+    )
+    model = Model(config)
+    model.config = dataclasses.replace(
+        config, token_budget=max(TOKEN_BUDGET, model.tokens_per_tile)
+    )
+    assert model.pretrained  # A flag cannot give a table of sizes.
+    chats = "prompt" in given and (model.pretrained.has_chat_template or "system" in given)
+    given = {"chat": chats} | given
+    prompt = model.encode(0, _parse({"max_new_tokens": 1} | given))
+    model.check_length(len(prompt.ids), given.get("max_new_tokens", 1))
+    defaults = checkpoint_defaults(
+        model.pretrained.checkpoint.generation,
+        given,
+        len(prompt.ids),
+        model.llama.max_position_embeddings,
+    )
+    return model, model.prepare(0, _parse(defaults | given), prompt)
+
+
+def _parse(entries: dict[str, Any]) -> RequestConfig:
+    return parse_request(Flags.of_file(entries, "the command line"), 0, Path())

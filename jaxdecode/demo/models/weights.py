@@ -1,0 +1,80 @@
+"""Reads a checkpoint's tensors one at a time, so that loading holds no second copy of the model."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+
+from jaxdecode.demo.errors import InputError, explained
+from jaxdecode.demo.models.layers import Shapes, Weights
+
+_FLOAT_DTYPES = ("F32", "BF16", "F16")
+
+
+class _Tensor(NamedTuple):
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class WeightFiles:
+    """The headers of some safetensors files. `source` names their checkpoint in errors."""
+
+    def __init__(self, source: str, paths: Iterable[Path]) -> None:
+        self._source = source
+        self._tensors: dict[str, _Tensor] = {}
+        for path in paths:
+            if not path.is_file():
+                raise InputError(f"{source}: the checkpoint has no {path.name}.")
+            with (
+                explained(f"{source}: cannot read {path.name}"),
+                safetensors.safe_open(path, "numpy") as file,
+            ):
+                for name in file.keys():  # noqa: SIM118 (It is no mapping.)
+                    view = file.get_slice(name)
+                    self._tensors[name] = _Tensor(
+                        path, name, (*view.get_shape(),), view.get_dtype()
+                    )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def select(self, shapes: Shapes, prefix: str = "model.") -> Weights:
+        """The named weights, if each has its shape. The files say `prefix` for "model."."""
+        chosen = {}
+        for name, shape in shapes.items():
+            stored = name.replace("model.", prefix, 1)
+            if stored not in self._tensors:
+                raise InputError(
+                    f"{self._source}: config.json calls for {stored}, which is missing."
+                )
+            tensor = chosen[name] = self._tensors[stored]
+            if tensor.shape != shape or tensor.dtype not in _FLOAT_DTYPES:
+                raise InputError(
+                    f"{self._source}: {stored} is {tensor.dtype}{list(tensor.shape)}, "
+                    f"but config.json calls for floats of shape {list(shape)}."
+                )
+        return _LazyWeights(chosen)
+
+
+class _LazyWeights(Mapping[str, np.ndarray]):
+    def __init__(self, tensors: Mapping[str, _Tensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        tensor = self._tensors[name]
+        # An open file would keep every page that has been read in memory.
+        with safetensors.safe_open(tensor.path, "numpy") as file:
+            return file.get_tensor(tensor.name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)

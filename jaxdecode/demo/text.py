@@ -1,0 +1,43 @@
+"""Follows a request's text as its tokens come: where it stops, and how much of it is final."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+_UNFINISHED = "\ufffd"  # What a tokenizer gives for the first bytes of a character.
+
+
+class Text:
+    """A stop may start or end inside a token, so it is sought in the text and not in the ids.
+
+    `decode(tokens, keep)` leaves out the special tokens that are not in `keep`.
+    """
+
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int], Sequence[str]], str],
+        special_tokens: Iterable[str],
+        stops: Sequence[str],
+        min_new_tokens: int,
+    ) -> None:
+        self._decode, self._stops, self._min_new_tokens = decode, stops, min_new_tokens
+        self._in_stops = [token for token in special_tokens if any(token in s for s in stops)]
+
+    def read(self, tokens: Sequence[int], *, ended: bool) -> tuple[str, bool]:
+        """The text that no later token can change, and whether it has reached a stop."""
+        text = self._decode(tokens, self._in_stops)
+        too_early = len(self._decode(tokens[: self._min_new_tokens], self._in_stops))
+        found = (text.find(stop, max(too_early - len(stop) + 1, 0)) for stop in self._stops)
+        if starts := [start for start in found if start >= 0]:
+            text = text[: min(starts)]
+        elif not ended:
+            text = self._before_any_stop(text.rstrip(_UNFINISHED))
+        for token in self._in_stops:
+            text = text.replace(token, "")
+        return text, bool(starts)
+
+    def _before_any_stop(self, text: str) -> str:
+        """`text` without the longest ending that more tokens could make into a stop."""
+        longest = max(map(len, self._stops), default=0)
+        for start in range(max(len(text) - longest, 0), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return text[:start]
+        return text
