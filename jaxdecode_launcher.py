@@ -3,6 +3,7 @@
 It stands outside the package because importing any part of that imports JAX, which takes seconds.
 """
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,8 @@ def main() -> int:
     try:
         return ThreadPoolExecutor(1).submit(_command).result()
     except KeyboardInterrupt:
-        os.write(_STDERR, _SHOW_CURSOR * os.isatty(_STDERR) + b"jaxdecode: interrupted.\n")
+        with contextlib.suppress(OSError):  # Ctrl-C may have ended the reader of a pipe too.
+            os.write(_STDERR, _SHOW_CURSOR * os.isatty(_STDERR) + b"jaxdecode: interrupted.\n")
         os._exit(_INTERRUPTED)  # An orderly exit would wait for XLA to finish.
 
 

@@ -29,6 +29,10 @@ def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple
         given = given | {"prompt": read_prompt(given["prompt"])}
         if not (given["prompt"].strip() or request.images):
             raise InputError("the prompt is empty.")
+    for path in request.images:
+        from jaxdecode.demo.models.images import read_image  # It needs the demo extra.
+
+        read_image(path)
 
     config = Config(
         model=source,
@@ -50,12 +54,8 @@ def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple
     given = {"chat": chats} | given
     prompt = model.encode(0, _parse({"max_new_tokens": 1} | given))
     model.check_length(len(prompt.ids), given.get("max_new_tokens", 1))
-    defaults = checkpoint_defaults(
-        model.pretrained.checkpoint.generation,
-        given,
-        len(prompt.ids),
-        model.llama.max_position_embeddings,
-    )
+    generation = model.pretrained.checkpoint.generation
+    defaults = checkpoint_defaults(generation, given, len(prompt.ids), model.context_len)
     return model, model.prepare(0, _parse(defaults | given), prompt)
 
 

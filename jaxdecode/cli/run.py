@@ -130,8 +130,8 @@ def _serve(
     if jobs:
         keep_compiled_programs()
         weights = model.weights()  # The hub shows a download's progress itself.
-        with progress(f"Loading {model.name} in {model.config.dtype}"):
-            params = model.llama.params(weights, model.config.dtype)
+        note(f"Loading {model.name} in {model.config.dtype}")
+        params = model.llama.params(weights, model.config.dtype)
         del weights  # Random ones are a second copy of the model.
         with Stopwatch() as watch:
             if streams:

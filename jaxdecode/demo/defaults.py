@@ -1,6 +1,6 @@
 """The request keys that a checkpoint's `generation_config.json` stands for."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,27 +14,43 @@ NEW_TOKENS = 256
 
 
 def checkpoint_defaults(
-    generation: Table, given: Collection[str], prompt_len: int, context_len: int
+    generation: Table, given: Mapping[str, Any], prompt_len: int, context_len: int
 ) -> dict[str, Any]:
     """The keys to go beneath those that are `given`, which may choose sampling or beams."""
-    settings, given = dict(generation.entries), set(given)
-    if "num_beams" in given:
-        settings |= {"do_sample": False, "num_beams": max(generation.integer("num_beams", 1), 2)}
-    elif given & {*SAMPLING, *SAMPLING_KEYS}:
-        settings["num_beams"] = 1
-        if given & {*SAMPLING} and not settings.get("do_sample"):
-            # No author has tuned this checkpoint under transformers' hidden top-k of 50.
-            settings |= {"do_sample": True, "top_k": settings.get("top_k", 0)}
-    if "max_new_tokens" in given or not settings.keys() & {"max_new_tokens", "max_length"}:
-        settings["max_new_tokens"] = NEW_TOKENS
+    settings = generation.entries | _mode(generation, given)
+    new_tokens = given.get("max_new_tokens") or _new_tokens(generation, prompt_len)
+    settings["max_new_tokens"] = min(new_tokens, context_len - prompt_len)
     settings["num_return_sequences"] = 1
+    stops = settings.pop("stop_strings", []) if settings.get("num_beams", 1) == 1 else []
     try:
         keywords = jaxdecode.from_generation_config(settings, np.zeros((1, prompt_len), np.int32))
     except ValueError as error:
         raise generation.error(str(error).removeprefix("from_generation_config: ")) from None
 
     keys = {PENALTY_KEYS.get(name, name): value for name, value in keywords.items()}
-    keys["max_new_tokens"] = min(keys["max_new_tokens"], context_len - prompt_len)
+    if stops:
+        keys["stop"] = [stops] if isinstance(stops, str) else stops
     if "bias" in keys:
         keys["bias"] = dict(zip(map(str, keys["bias_ids"]), keys["bias"], strict=True))
     return {key: value for key, value in keys.items() if key in REQUEST_KEYS}
+
+
+def _mode(generation: Table, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that make the checkpoint search, sample or be greedy, as `given` implies."""
+    if "num_beams" in given:  # Any number over 1 reads its settings for beams.
+        return {"do_sample": False, "num_beams": 2}
+    if given.get("temperature") == 0:
+        return {"do_sample": False, "num_beams": 1}
+    if given.keys() & SAMPLING and not generation.flag("do_sample", False):
+        # No author has tuned this checkpoint under transformers' hidden top-k of 50.
+        return {"do_sample": True, "num_beams": 1, "top_k": generation.get("top_k", 0)}
+    return {"num_beams": 1} if given.keys() & {*SAMPLING, *SAMPLING_KEYS} else {}
+
+
+def _new_tokens(generation: Table, prompt_len: int) -> int:
+    if "max_length" in generation and "max_new_tokens" not in generation:
+        if (room := generation.integer("max_length") - prompt_len) < 1:
+            need = f"over the prompt's {prompt_len} tokens, or give max_new_tokens"
+            raise generation.wrong("max_length", need)
+        return room
+    return generation.integer("max_new_tokens", NEW_TOKENS)

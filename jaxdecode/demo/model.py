@@ -58,6 +58,7 @@ class Model:
             if checkpoint.tower:
                 self.placeholder_id = checkpoint.config.image_token_id
                 self.tokens_per_tile = checkpoint.tower.tokens_per_tile
+        self.context_len = min(self.llama.max_position_embeddings, _MAX_TOKENS)
         self._check_memory("the model", cached_tokens=0)
 
     def encode(self, index: int, request: RequestConfig) -> Prompt:
@@ -134,7 +135,7 @@ class Model:
         return Text(decode, special_tokens, request.stop, request.constraints.min_new_tokens)
 
     def check_length(self, prompt_len: int, max_new_tokens: int) -> None:
-        limit = min(self.llama.max_position_embeddings, _MAX_TOKENS)
+        limit = self.context_len
         if prompt_len == 0:
             raise InputError("the prompt is empty.")
         if prompt_len + max_new_tokens > limit:

@@ -144,6 +144,13 @@ class CommandLineTest(DemoTestCase):
         self.assertEqual(process.stdout.readline(), "importing\n")
         self.assert_interrupted(process)
 
+    def test_ctrl_c_that_also_ends_the_reader_of_stderr(self):
+        process = self.start("-c", HANG_IN_IMPORT + LAUNCH, "run")
+        self.assertEqual(process.stdout.readline(), "importing\n")
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+        self.assertEqual(process.wait(timeout=60), 130)
+
     def test_ctrl_c_in_a_long_search(self):
         request = {"prompt_length": 8, "num_beams": 8, "max_new_tokens": 60_000}
         path = self.config([request], model=SIZES | {"max_position_embeddings": 2**16})
@@ -180,6 +187,10 @@ class CommandLineTest(DemoTestCase):
         hits, programs = run("x" * 15)  # The template adds two tokens.
         self.assertLess(hits, programs)
         self.assertEqual(run("y" * 30), (programs, programs))
+        smallest = min((self.folder / "cache/jaxdecode").iterdir(), key=os.path.getsize)
+        smallest.write_bytes(smallest.read_bytes()[:10])
+        self.assertLess(run("y" * 30)[0], programs)
+        self.assertGreater(os.path.getsize(smallest), 10)
         shutil.rmtree(self.folder / "cache")
         (self.folder / "cache").touch()  # Not even root can make a folder in a file.
         self.assertEqual(run("z")[0], 0)

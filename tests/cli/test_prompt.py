@@ -76,7 +76,8 @@ class JobTest(DemoTestCase):
         ({"temperature": 0.6}, "", (0, 0, 1)),
         (SAMPLES, "", (0.6, 50, 0.9)),
         (SAMPLES, "--top-p 0.5 --top-k 0", (0.6, 0, 0.5)),
-        (SAMPLES, "--temperature 0", (0, 50, 0.9)),
+        (SAMPLES, "--temperature 0", (0, 0, 1)),
+        (SAMPLES | {"typical_p": 0.5}, "--temperature 0", (0, 0, 1)),
         (None, "--top-p 0.5", (1, 0, 0.5)),
         ({"num_beams": 4, "length_penalty": 2.0}, "--temperature 0.5", (0.5, 0, 1)),
         ({"num_beams": 4}, "--stop x", (0, 0, 1)),
@@ -111,11 +112,17 @@ class JobTest(DemoTestCase):
         job = self.job(*argv.split(), generation=generation)
         self.assertEqual(job.request.max_new_tokens, wanted)
 
+    @parameterized.parameters(("--max-new-tokens 5", 5), ("--max-new-tokens 300", 300), ("", 509))
+    def test_a_forced_eos_comes_last(self, argv, length):
+        generation = {"forced_eos_token_id": EOS, "max_new_tokens": 2 * 10**9}
+        request = self.job("--prompt-length", "3", *argv.split(), generation=generation).request
+        self.assertEqual(request.constraints.forced_tokens, (-1,) * (length - 1) + (EOS,))
+
     def test_penalties_and_constraints_of_the_checkpoint(self):
         generation = {"repetition_penalty": 1.1, "suppress_tokens": [3], "no_repeat_ngram_size": 2}
-        generation["sequence_bias"] = [[[4], 1.5]]
+        generation |= {"sequence_bias": [[[4], 1.5]], "stop_strings": ["a"]}
         request = self.job("--prompt", "x", generation=generation).request
-        self.assertEqual(request.penalties["repetition"], 1.1)
+        self.assertEqual((request.penalties["repetition"], request.stop), (1.1, ("a",)))
         found = request.constraints
         self.assertEqual((found.bad_words, found.no_repeat_ngram), (((3,),), 2))
         self.assertEqual(found.bias, ((4, 1.5),))
@@ -149,6 +156,7 @@ class BadInputTest(DemoTestCase):
         ("--prompt x --bad-words 1,2", "--bad-words must be a list of lists"),
         ("--prompt x --bias " + "[" * 2000, "nest 64 deep"),
         ("--prompt x --image absent.png", "there is no image file absent.png"),
+        (f"--image {DATA / 'smollm2.json'}", "cannot read the image"),
         ("--prompt x --model ./absent", "neither a folder nor a hub name"),
     )
     def test_before_any_download(self, argv, message):

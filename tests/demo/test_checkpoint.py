@@ -3,6 +3,7 @@
 import contextlib
 import json
 import struct
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -99,6 +100,57 @@ class CheckpointTest(DemoTestCase):
                 self.run_tiny(model="a/b"), "cannot download the model 'a/b'", "down"
             )
 
+    @parameterized.parameters(
+        ("GatedRepoError", "it is gated"), ("RepositoryNotFoundError", "there is no such model")
+    )
+    def test_the_hub_refuses(self, name, message):
+        import huggingface_hub.errors
+
+        error = getattr(huggingface_hub.errors, name)("401", response=mock.MagicMock(headers={}))
+        with mock.patch("huggingface_hub.snapshot_download", side_effect=error):
+            self.assert_one_line(self.run_tiny(model="a/b"), message, "HF_TOKEN")
+
+    @parameterized.parameters(
+        ("config.json", '"image_size": 16', "image_size must be an integer from 1 to 4096"),
+        ("config.json", '"hidden_size": 16', "hidden_size must be an integer"),
+        ("preprocessor_config.json", '"longest_edge": 16', "max_image_size must be the vision"),
+    )
+    def test_absurd_vision_tower(self, name, entry, message):
+        path = self.checkpoint(vision=True) / name
+        path.write_text(path.read_text().replace(entry, entry + "00000000"))
+        self.assert_one_line(self.run_tiny(), message)
+
+    def test_a_stored_copy_of_a_tied_head_is_not_loaded(self):
+        weights = WEIGHTS | {"lm_head.weight": WEIGHTS["model.embed_tokens.weight"].copy()}
+        folder = self.checkpoint(weights=weights, tie_word_embeddings=True)
+        self.assertNotIn("lm_head.weight", load(folder).checkpoint.language_weights())
+
+    def test_loading_holds_few_tensors_at_once(self):
+        checkpoint = load(self.checkpoint()).checkpoint
+        weights, read, alive = checkpoint.language_weights(), [], []
+
+        class Watched(dict):
+            def __getitem__(self, name):
+                alive.append(sum(ref() is not None for ref in read))
+                read.append(weakref.ref(tensor := weights[name]))
+                return tensor
+
+        checkpoint.llama.params(Watched.fromkeys(weights), "float16")
+        self.assertLen(read, len(WEIGHTS))
+        self.assertLess(max(alive), len(WEIGHTS) / 2)  # JAX lets go of its inputs a little late.
+
+    def test_qwen_s_tokenizer(self):
+        import tokenizers
+
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        vocab = {name: i for i, name in enumerate([*alphabet, "Ġa"])}
+        folder = self.checkpoint(model_type="qwen2")
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("Ġ", "a")]))
+        tokenizer.save(str(folder / "tokenizer.json"))
+        model, ids = load(folder), [vocab[name] for name in ("b", "Ġa", "Ã", "©")]
+        self.assertEqual(model.encode("b ae\u0301", chat=False)[0], ids)  # In NFC.
+        self.assertEqual(model.decode([*ids, 300]), "b aé")
+
     def test_no_weights_are_fetched_for_a_prompt_that_is_too_long(self):
         with mock.patch("huggingface_hub.snapshot_download", return_value=self.checkpoint()) as get:
             outcome = main("run", self.config([{"prompt": "x" * 100}], model="a/b"))
@@ -122,7 +174,8 @@ class CheckpointTest(DemoTestCase):
         folder = self.checkpoint(eos_token_id=5, rope_parameters={"rope_theta": 77})
         checkpoint = load(folder).checkpoint
         self.assertEqual((checkpoint.eos_ids, checkpoint.llama.rope_theta), ((5,), 77))
-        (folder / "generation_config.json").write_text('{"eos_token_id": [6, 7]}')
+        settings = '{"eos_token_id": [6, 7], "num_return_sequences": 3}'  # transformers refuses it.
+        (folder / "generation_config.json").write_text(settings, "utf-8-sig")
         self.assertEqual(load(folder).checkpoint.eos_ids, (6, 7))
 
     def test_a_bos_that_only_the_map_of_special_tokens_names(self):

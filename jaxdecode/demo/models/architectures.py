@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdecode.demo.models.llama import MAX_LAYERS, MAX_SIZE, Llama
+from jaxdecode.demo.models.layers import MAX_LAYERS, MAX_SIZE
+from jaxdecode.demo.models.llama import Llama
 from jaxdecode.demo.models.rope import Llama3Scaling
 from jaxdecode.demo.models.vision import VisionTower
 from jaxdecode.demo.table import Table

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub.errors
+import numpy as np
 import transformers
 
 from jaxdecode.demo.errors import InputError, explained
 from jaxdecode.demo.models import architectures
 from jaxdecode.demo.models.layers import Shapes, Weights
-from jaxdecode.demo.models.llama import HEAD
+from jaxdecode.demo.models.llama import EMBEDDING, HEAD
 from jaxdecode.demo.models.weights import WeightFiles
 from jaxdecode.demo.table import Table
 
@@ -65,20 +66,25 @@ class Checkpoint:
 
     def language_weights(self) -> Weights:
         """A stored head counts even where the config ties it, as it does in transformers."""
-        shapes, files = self.llama.weight_shapes(), self._files()
-        if HEAD in files:
-            shapes[HEAD] = (self.llama.vocab_size, self.llama.hidden_size)
-        return files.select(shapes, prefix="model.text_model." if self.tower else "model.")
+        files, prefix = self._files(), "model.text_model." if self.tower else "model."
+        shapes = self.llama.weight_shapes()
+        weights = files.select(shapes, prefix)
+        if HEAD in files and HEAD not in shapes:
+            untied = files.select(shapes | {HEAD: shapes[EMBEDDING]}, prefix)
+            if not np.array_equal(untied[HEAD], untied[EMBEDDING]):  # A copy would waste memory.
+                return untied
+        return weights
 
     def weights(self, shapes: Shapes) -> Weights:
         return self._files().select(shapes)
 
     def _read_generation_config(self) -> Table:
+        """Unchecked, since a config needs only its EOS ids."""
         name = "generation_config.json"
         entries: dict[str, Any] = {}
         if (self.folder / name).exists():
             with explained(f"{self.source}: cannot read {name}"):
-                entries = transformers.GenerationConfig.from_pretrained(self.folder).to_dict()
+                entries = json.loads((self.folder / name).read_bytes())
         return Table.of_file(entries, f"{self.source}: {name}")
 
     def _files(self) -> WeightFiles:
@@ -98,6 +104,17 @@ class Checkpoint:
         huggingface_hub.logging.set_verbosity_error()
         if not sys.stderr.isatty():
             huggingface_hub.utils.disable_progress_bars()
-        advice = "check the name and the network, or give a local folder"
-        with explained(f"cannot download the model {self.source!r}; {advice}"):
-            return Path(huggingface_hub.snapshot_download(self.source, allow_patterns=[*patterns]))
+        problem = f"cannot download the model {self.source!r}"
+        with explained(f"{problem}; check the name and the network, or give a local folder"):
+            try:
+                found = huggingface_hub.snapshot_download(self.source, allow_patterns=[*patterns])
+            except huggingface_hub.errors.GatedRepoError:
+                raise InputError(
+                    f"{problem}: it is gated. Accept its terms on the Hub, and set HF_TOKEN."
+                ) from None
+            except huggingface_hub.errors.RepositoryNotFoundError:
+                raise InputError(
+                    f"{problem}: there is no such model. Check the name, or set HF_TOKEN if it is "
+                    "private."
+                ) from None
+        return Path(found)

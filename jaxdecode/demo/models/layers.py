@@ -11,6 +11,9 @@ Params: TypeAlias = dict[str, Any]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Weights: TypeAlias = Mapping[str, np.ndarray]  # Named and laid out as in a checkpoint.
 
+# Far above those of any real model, so that a slip of the keyboard is refused at once.
+MAX_LAYERS = 1 << 10
+MAX_SIZE = 1 << 22
 # A GPU's default precision rounds float32 operands to 10 bits, which changes greedy tokens.
 _EXACT = jax.lax.Precision.HIGHEST
 

@@ -10,14 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.demo.models import attention, rope
-from jaxdecode.demo.models.layers import Params, Shapes, Weights, as_matrix, as_vector, linear
+from jaxdecode.demo.models.layers import (
+    MAX_LAYERS,
+    MAX_SIZE,
+    Params,
+    Shapes,
+    Weights,
+    as_matrix,
+    as_vector,
+    linear,
+)
 from jaxdecode.demo.table import Table
 
 Cache: TypeAlias = list[attention.LayerCache]
-HEAD = "lm_head.weight"
-# Far above those of any real model, so that a slip of the keyboard is refused at once.
-MAX_LAYERS = 1 << 10
-MAX_SIZE = 1 << 22
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +94,7 @@ class Llama:
             widths = zip("qkv", (q_width, kv_width, kv_width), strict=True)
             layer |= {f"self_attn.{name}_proj.bias": (size,) for name, size in widths}
         table = (self.vocab_size, width)
-        shapes: Shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (width,)}
+        shapes: Shapes = {EMBEDDING: table, "model.norm.weight": (width,)}
         if not self.tie_word_embeddings:
             shapes[HEAD] = table
         for i in range(self.num_hidden_layers):
@@ -137,7 +143,7 @@ class Llama:
                 params |= {f"{n}_norm": vector(f"self_attn.{n}_norm.weight") for n in "qk"}
             return params
 
-        embedding = as_matrix(weights["model.embed_tokens.weight"], dtype=dtype)
+        embedding = as_matrix(weights[EMBEDDING], dtype=dtype)
         head = as_matrix(weights[HEAD], dtype=dtype) if HEAD in weights else embedding
         return {
             "embedding": embedding,

@@ -31,6 +31,12 @@ class Pretrained:
                     backend="pil",  # The same pixels, whether or not torchvision is installed.
                     trust_remote_code=False,
                 )
+                tile_edge = self._processor.image_processor.max_image_size["longest_edge"]
+            if tile_edge != checkpoint.tower.image_size:
+                raise InputError(
+                    f"{source}: the processor's max_image_size must be the vision tower's size, "
+                    f"{checkpoint.tower.image_size}."
+                )
             self._tokenizer = self._processor.tokenizer
         else:
             with explained(f"{source}: cannot read tokenizer.json or the tokenizer's settings"):
@@ -61,14 +67,14 @@ class Pretrained:
             if not pictures:
                 return self._tokenizer.encode(text, **options), []
             found = self._processor(text=[text], images=[pictures], **options, **self._tiling)
-        return list(found["input_ids"][0]), self._tiles(found)
+        return list(found["input_ids"][0]), _tiles(found)
 
     def cut_images(self, images: Sequence[Path]) -> list[np.ndarray]:
         """The tiles of images whose placeholders are already in a prompt."""
         if not (pictures := self._read_images(images)):
             return []
         with explained(f"the image processor of {self._source} failed"):
-            return self._tiles(self._processor(images=[pictures], **self._tiling))
+            return _tiles(self._processor(images=[pictures], **self._tiling))
 
     def decode(self, tokens: Sequence[int], keep: Sequence[str] = ()) -> str:
         """The text, with only the special tokens in `keep`. Ids past the tokenizer add none."""
@@ -107,12 +113,6 @@ class Pretrained:
             raise InputError(f"{self._source} reads only text; remove the images.")
         return [read_image(path) for path in paths]
 
-    def _tiles(self, processed: Any) -> list[np.ndarray]:
-        assert self.checkpoint.tower
-        tiles = np.asarray(processed["pixel_values"][0], np.float32).transpose(0, 2, 3, 1)
-        if tiles.shape[1:3] != (self.checkpoint.tower.image_size,) * 2:
-            raise InputError(
-                f"{self._source}: the processor's max_image_size must be the vision tower's size, "
-                f"{self.checkpoint.tower.image_size}."
-            )
-        return list(tiles)
+
+def _tiles(processed: Any) -> list[np.ndarray]:
+    return list(np.asarray(processed["pixel_values"][0], np.float32).transpose(0, 2, 3, 1))

@@ -1,11 +1,14 @@
 """The SigLIP vision tower and the connector of an Idefics3 checkpoint such as SmolVLM."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 
 from jaxdecode.demo.models.layers import (
+    MAX_LAYERS,
+    MAX_SIZE,
     Params,
     Shapes,
     Weights,
@@ -16,6 +19,7 @@ from jaxdecode.demo.models.layers import (
 )
 from jaxdecode.demo.table import Table
 
+_MAX_TILE_EDGE = 4096  # Pixels. The processor makes no picture larger.
 _TOWER = "model.vision_model"
 _CONNECTOR = "model.connector.modality_projection.proj.weight"
 
@@ -37,15 +41,16 @@ class VisionTower:
     @classmethod
     def from_table(cls, config: Table, output_size: int) -> "VisionTower":
         table = config.table("vision_config")
+        size = functools.partial(table.integer, high=MAX_SIZE)
         tower = cls(
-            hidden_size=table.integer("hidden_size", 1152),
-            intermediate_size=table.integer("intermediate_size", 3072),
-            num_hidden_layers=table.integer("num_hidden_layers", 12),
-            num_attention_heads=table.integer("num_attention_heads", 16),
-            image_size=table.integer("image_size", 224),
-            patch_size=table.integer("patch_size", 32),
+            hidden_size=size("hidden_size", 1152),
+            intermediate_size=size("intermediate_size", 3072),
+            num_hidden_layers=table.integer("num_hidden_layers", 12, high=MAX_LAYERS),
+            num_attention_heads=size("num_attention_heads", 16),
+            image_size=table.integer("image_size", 224, high=_MAX_TILE_EDGE),
+            patch_size=size("patch_size", 32),
             layer_norm_eps=table.number("layer_norm_eps", 1e-6, low=0),
-            scale_factor=config.integer("scale_factor", 2),
+            scale_factor=config.integer("scale_factor", 2, high=MAX_SIZE),
             output_size=output_size,
         )
         if tower.image_size % (tower.patch_size * tower.scale_factor):
