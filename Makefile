@@ -65,7 +65,7 @@ define install
 	@test -n "$(PYTHON)" || { echo "jaxdecode needs Python 3.11 or newer." >&2; exit 1; }
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install -q uv
-	$(@D)/bin/uv pip install -q -p $(@D) '$(JAX)' -e '.[$(call extras,$(1))]' $(2)
+	$(@D)/bin/uv pip install -q --compile-bytecode -p $(@D) '$(JAX)' -e '.[$(call extras,$(1))]' $(2)
 endef
 
 $(DEMO_VENV)/.ready: pyproject.toml
