@@ -88,7 +88,9 @@ class _CpuRow(XlaRow):
 
         def weigh_span(state: tuple[jax.Array, Tally]) -> tuple[jax.Array, Tally]:
             first = jnp.minimum(state[0], whole - _SPAN)
-            values = lax.dynamic_slice(self.batch, (index, first * GROUP), (1, _SPAN * GROUP))
+            # Or JAX 0.10 widens a whole bfloat16 batch ahead of the loop, once for each row.
+            batch, first = lax.optimization_barrier((self.batch, first))
+            values = lax.dynamic_slice(batch, (index, first * GROUP), (1, _SPAN * GROUP))
             span = self._within_groups(cut, summary.grouped(values[0]), first * GROUP)
             put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
             return next_from(first + _SPAN), jax.tree.map(put, state[1], span)
