@@ -1,12 +1,14 @@
 """Finds a checkpoint on the Hugging Face Hub or on disk, and has transformers read its settings."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub.errors
+import huggingface_hub.utils
 import numpy as np
 import transformers
 
@@ -105,9 +107,12 @@ class Checkpoint:
         if not sys.stderr.isatty():
             huggingface_hub.utils.disable_progress_bars()
         problem = f"cannot download the model {self.source!r}"
-        with explained(f"{problem}; check the name and the network, or give a local folder"):
+        advice = "check the name and the network, or give a local folder"
+        with explained(f"{problem}; {advice}"), _vanishing_bars() as bar:
             try:
-                found = huggingface_hub.snapshot_download(self.source, allow_patterns=[*patterns])
+                found = huggingface_hub.snapshot_download(
+                    self.source, allow_patterns=[*patterns], tqdm_class=bar
+                )
             except huggingface_hub.errors.GatedRepoError:
                 raise InputError(
                     f"{problem}: it is gated. Accept its terms on the Hub, and set HF_TOKEN."
@@ -118,3 +123,16 @@ class Checkpoint:
                     "private."
                 ) from None
         return Path(found)
+
+
+@contextlib.contextmanager
+def _vanishing_bars() -> Iterator[type[huggingface_hub.utils.tqdm]]:
+    """The hub leaves its bars on the screen, even the empty ones of a model that it already has."""
+    with contextlib.ExitStack() as bars:
+
+        class Bar(huggingface_hub.utils.tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"leave": False})
+                bars.callback(self.close)
+
+        yield Bar
