@@ -49,19 +49,21 @@ def given_keys(args: argparse.Namespace) -> dict[str, Any]:
     return {key: value for key in REQUEST_KEYS if (value := getattr(args, key)) is not None}
 
 
-def read_prompt(text: str) -> str:
+def read_prompt(argument: str) -> str:
     """The text of --prompt. Standard input loses the newline that ends its last line."""
-    try:
-        if text == "-":
-            if isinstance(sys.stdin, io.TextIOWrapper):
-                sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
-            text = sys.stdin.read(_MAX_PROMPT_CHARS + 1) if sys.stdin else ""
-            text = text.removesuffix("\n") if len(text) <= _MAX_PROMPT_CHARS else text
-    except UnicodeError:
-        raise InputError("the prompt is not UTF-8 text; save it as UTF-8.") from None
+    text = _read_stdin() if argument == "-" else argument
     if len(text) > _MAX_PROMPT_CHARS:
         raise InputError(f"the prompt is too long: it may have {_MAX_PROMPT_CHARS:,} characters.")
-    return text
+    return text.removesuffix("\n") if argument == "-" else text
+
+
+def _read_stdin() -> str:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
+        return sys.stdin.read(_MAX_PROMPT_CHARS + 1) if sys.stdin else ""
+    except UnicodeError:
+        raise InputError("the prompt is not UTF-8 text; save it as UTF-8.") from None
 
 
 def _text(text: str) -> str:

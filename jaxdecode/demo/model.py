@@ -135,13 +135,12 @@ class Model:
         return Text(decode, special_tokens, request.stop, request.constraints.min_new_tokens)
 
     def check_length(self, prompt_len: int, max_new_tokens: int) -> None:
-        limit = self.context_len
         if prompt_len == 0:
             raise InputError("the prompt is empty.")
-        if prompt_len + max_new_tokens > limit:
+        if prompt_len + max_new_tokens > self.context_len:
             raise InputError(
                 f"too long for the model: the prompt's {prompt_len} tokens and max_new_tokens = "
-                f"{max_new_tokens} must add up to at most {limit}."
+                f"{max_new_tokens} must add up to at most {self.context_len}."
             )
 
     def _eos_ids(self, request: RequestConfig) -> tuple[int, ...]:
