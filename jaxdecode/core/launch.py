@@ -76,6 +76,9 @@ class Kernel:
     def interpreted(self, *operands: jax.Array) -> Any:
         # A callback, because the interpreter's ordered effects break vmap of loops and conds.
         result = jax.pure_callback(self._interpret, self._result_shapes(operands), *operands)
+        mesh = jax.typeof(operands[0]).sharding.mesh
+        if mesh.explicit_axes:  # The result has no mesh, so vmap could not split it over an axis.
+            result = jax.reshard(result, NamedSharding(mesh, PartitionSpec()))
         return _vary_like(result, operands)
 
     def _interpret(self, *operands: jax.Array) -> Any:

@@ -1,8 +1,11 @@
 """Every op under JAX's transformations, against its own plain call."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -110,6 +113,13 @@ class TransformsTest(parameterized.TestCase):
             with jax.set_mesh(mesh):
                 got = jax.jit(function)(*jax.device_put((X, N), NamedSharding(mesh, P("rows"))))
             assert_same(got, expected)
+
+    @pytest.mark.kernel
+    def test_vmap_splits_what_the_interpreter_gives_another_op(self):
+        op = functools.partial(OPS["top_logprobs"], implementation="interpret")
+        with jax.set_mesh(make_mesh((4,), ("rows",), (AxisType.Explicit,))):
+            got = jax.eval_shape(jax.vmap(op), *jax.device_put((X, N), P("rows")))
+        self.assertEqual([y.sharding.spec for y in got], [P("rows", None)] * 2)
 
     @each_op
     def test_x64(self, name, implementation):
