@@ -44,6 +44,17 @@ class GlobalMemory:
         return (2 * index + 1) << (_REGION_BITS - 1)
 
     def load(self, addresses, threads, dtype, count, used):
+        regions = addresses >> _REGION_BITS
+        if (regions == regions[0]).all():
+            return self._read(addresses, dtype, count, used)
+        # LLVM may turn a choice between two loads into one load from a choice of buffers.
+        values = np.empty((count, len(addresses)), dtype)
+        for region in np.unique(regions):
+            own = regions == region
+            values[:, own] = self._read(addresses[own], dtype, count, used)
+        return values
+
+    def _read(self, addresses, dtype, count, used):
         index, offsets = self._locate(addresses, dtype.itemsize * count, used)
         if index in self.written:
             raise Fault(f"read of output {index}")
