@@ -54,12 +54,13 @@ class Scratch(NamedTuple):
     @staticmethod
     def of(groups: int, *, segments: int = 1, blocks: int = 1) -> "Scratch":
         """For rows of so many `groups`, with `blocks` of 128 finalists."""
+        staged = groups if segments == 1 else 0  # The sampler puts a row's groups in `values`.
         return Scratch(
             Lister.scratch(),
             Histogram.scratch(),
             Rows.scratch(groups, segments),
             plgpu.SMEM((CAPACITY,), jnp.int32),
-            plgpu.SMEM((max(CAPACITY, groups),), jnp.float32),  # The sampler reuses it for groups.
+            plgpu.SMEM((max(CAPACITY, staged),), jnp.float32),
             plgpu.SMEM((blocks * THREADS,), jnp.int32),
             plgpu.SMEM((blocks * THREADS,), jnp.int32),
             plgpu.SMEM((THREADS,), jnp.float32),

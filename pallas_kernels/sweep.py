@@ -20,7 +20,9 @@ from pallas_kernels.overlay import UNEDITED, Overlay
 from pallas_kernels.portable.ranking import GROUP
 from pallas_kernels.tiles import THREADS, WORD, Ref, traced_once
 
-# Room in the list of groups beyond one row's, so that a request's beams can share slabs.
+# A row with more groups than this is listed in parts, so that the list fits in shared memory.
+_MOST_GROUPS = WORD * THREADS
+# Room in the list of groups beyond one part's, so that a request's beams can share slabs.
 _SPARE_GROUPS = 1024
 _LIST_RUN = 4  # One 16-byte load.
 
@@ -81,10 +83,12 @@ class Rows:
         self.width, self.height = x.shape[1], maxima.shape[1] // THREADS
         self.groups = pl.cdiv(self.width, GROUP)
         self.stride = self.height * THREADS * GROUP
+        self.parts = pl.cdiv(self.groups, _MOST_GROUPS)  # Of each segment.
 
     @staticmethod
     def scratch(groups: int, segments: int) -> Any:
-        return plgpu.SMEM((groups + (_SPARE_GROUPS if segments > 1 else 0),), jnp.int32)
+        spare = _SPARE_GROUPS if segments > 1 or groups > _MOST_GROUPS else 0
+        return plgpu.SMEM((min(groups, _MOST_GROUPS) + spare,), jnp.int32)
 
     def score(self, segment: Any, values: jax.Array) -> jax.Array:
         return values.astype(jnp.float32)
@@ -122,31 +126,35 @@ class Rows:
             threads.barrier()
             return lax.while_loop(unfinished, one, (jnp.int32(0), carry))[1]
 
-        if self.segments == 1:
+        parts = self.segments * self.parts
+        if parts == 1:
             return sweep(self._list_groups(0, low, jnp.int32(0)), init)
 
         def fill_and_sweep(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-            segment, groups = lax.while_loop(
-                lambda s: (s[0] < self.segments) & (s[1] <= _SPARE_GROUPS),
+            part, groups = lax.while_loop(
+                lambda s: (s[0] < parts) & (s[1] <= _SPARE_GROUPS),
                 lambda s: (s[0] + 1, self._list_groups(s[0], low, s[1])),
                 (state[0], jnp.int32(0)),
             )
-            return segment, sweep(groups, state[1])
+            return part, sweep(groups, state[1])
 
         start = jnp.int32(0), init
-        return lax.while_loop(lambda s: s[0] < self.segments, fill_and_sweep, start)[1]
+        return lax.while_loop(lambda s: s[0] < parts, fill_and_sweep, start)[1]
 
-    def _list_groups(self, segment: Any, low: jax.Array, length: jax.Array) -> jax.Array:
+    def _list_groups(self, part: Any, low: jax.Array, length: jax.Array) -> jax.Array:
+        run = pl.cdiv(self.height, self.parts)
+        segment, first = part, tiles.lanes() * run
+        if self.parts > 1:  # A part that hangs over the end of the summary is moved back inside it.
+            segment, start = lax.div(part, self.parts), lax.rem(part, self.parts) * run * THREADS
+            first += jnp.minimum(start, (self.height - run) * THREADS)
         maxima = self.maxima.at[self.first_row + segment]
-        for start in range(0, self.height, WORD):
-            run = min(WORD, self.height - start)
-            first = start * THREADS + tiles.lanes() * run
-            values = threads.gather_run(maxima, first, length=run, step=math.gcd(run, 4))
-            word = lists.pack(self.order.reaches(self.score(segment, values), low))
-            word &= _low_bits(self.groups - first)
-            first += segment * (self.stride // GROUP)
-            length = self.lister.append(self.listed_groups, length, word, first)
-        return length
+        values = threads.gather_run(maxima, first, length=run, step=math.gcd(run, 4))
+        word = lists.pack(self.order.reaches(self.score(segment, values), low))
+        word &= _low_bits(self.groups - first)
+        if self.parts > 1:
+            word &= ~_low_bits(start - first)
+        first += segment * (self.stride // GROUP)
+        return self.lister.append(self.listed_groups, length, word, first)
 
     def _load(self, first: jax.Array, run: int, wanted: jax.Array) -> Slab:
         segment, token = self.split(first)

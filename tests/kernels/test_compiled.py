@@ -145,6 +145,10 @@ class CompiledTestCase(parameterized.TestCase):
         self.assertLessEqual(program.launches, MOST_LAUNCHES[name])
         self.assertEqual((program.loops, program.spills, program.collectives), (0, 0, ()))
 
+    def assert_fits_every_gpu(self, program):
+        least = min(gpu.shared_kib for gpu in compiled.OTHER_GPUS) * 1024
+        self.assertLessEqual(max(Kernel(k).shared_bytes for k in program.kernels), least)
+
 
 class OneGpuTest(CompiledTestCase):
     @cases(
@@ -212,8 +216,7 @@ class OneGpuTest(CompiledTestCase):
         self.assertEqual(program.spills, 0)
         self.assertLess(program.scratch, 0.25 * 64 * width * 2)
         self.assertEmpty({primitive for primitive, kept in signs if not kept})
-        least = min(gpu.shared_kib for gpu in compiled.OTHER_GPUS) * 1024
-        self.assertLessEqual(max(Kernel(k).shared_bytes for k in program.kernels), least)
+        self.assert_fits_every_gpu(program)
 
     @cases([0, 64])
     def test_the_gradient_stores_nothing_as_wide_as_the_logits(self, max_kept):
@@ -250,8 +253,17 @@ class OneGpuTest(CompiledTestCase):
         program = on_one_gpu(name, width, "float32")[0]
         if width <= 2**19:  # Past this, the sampler's summary no longer fits in registers.
             self.assertEqual(program.spills, 0)
-        least = min(gpu.shared_kib for gpu in compiled.OTHER_GPUS) * 1024
-        self.assertLessEqual(max(Kernel(k).shared_bytes for k in program.kernels), least)
+        self.assert_fits_every_gpu(program)
+
+    @cases(["beam_top_k"], ["top_k", "next_token"])
+    def test_every_limit_at_once_fits(self, name):
+        logits, keys, *_ = operands("sample", 2**20, rows=1024)
+        op = {
+            "beam_top_k": lambda x, _: jaxdecode.beam_top_k(x, jnp.zeros(len(x)), 1024),
+            "top_k": lambda x, _: jaxdecode.top_k(x, 1024),
+            "next_token": lambda x, keys: jaxdecode.next_token(keys, x, top_p=0.9, top_n=1024),
+        }[name]
+        self.assert_fits_every_gpu(compiled.describe(op, logits, keys))
 
     @cases(["rebuild_padding", "min_p_filter"], OPS)
     def test_vmap_adds_no_launch(self, name):

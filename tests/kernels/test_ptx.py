@@ -135,7 +135,7 @@ class KernelsTest(parameterized.TestCase):
             self.assert_agrees(jaxdecode.min_p_filter, rows, min_p)
 
     @cases(
-        [(8448, F32, 50)],
+        [(8448, F32, 50), (600_001, F16, 100)],
         [
             (1, F32, 1),
             (129, BF16, 129),
@@ -143,7 +143,6 @@ class KernelsTest(parameterized.TestCase):
             (50257, BF16, 50),
             (151936, BF16, 256),
             (262144, F32, 8),
-            (600_001, F16, 100),
         ],
     )
     def test_top_k(self, width, dtype, k):
@@ -159,6 +158,7 @@ class KernelsTest(parameterized.TestCase):
             (50257, F32, 4, 8, True),
             (151936, BF16, 4, 8, True),
             (262144, F16, 2, 256, False),
+            (600_001, BF16, 2, 8, True),
         ],
     )
     def test_beam_top_k(self, width, dtype, beams, k, normalize):
@@ -180,6 +180,7 @@ class KernelsTest(parameterized.TestCase):
             (50257, F32, False),
             (151936, BF16, False),
             (262144, F16, True),
+            (600_001, BF16, False),
         ],
     )
     def test_sample(self, width, dtype, min_p_first):
