@@ -35,7 +35,7 @@ def cutoff(logits: jax.Array, settings: Settings) -> sampler.Cutoff:
     def select_cut(row: Row, settings: Settings, _: jax.Array) -> sampler.Cutoff:
         return sampler.cutoff(row, settings)
 
-    dtypes: Any = jnp.float32, Cut(jnp.int32, jnp.int32), jnp.float32
+    dtypes: Any = jnp.float32, Cut._make([jnp.int32] * 2), jnp.float32
     return _map_rows(select_cut, sampler.Cutoff(*dtypes), logits, settings, weighted=True)
 
 
