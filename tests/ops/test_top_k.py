@@ -21,6 +21,14 @@ class TopKTest(parameterized.TestCase):
         self.assert_matches(awkward_logits(0, 3, width, dtype), min(width, 9), implementation)
 
     @each_implementation
+    def test_a_row_that_the_kernel_lists_in_parts(self, implementation):
+        # Winners lie all along the row, so some are where its two parts overlap.
+        x = np.zeros((1, 600_001), np.float32)
+        x[0, ::4096] = np.random.default_rng(0).permutation(147) + 1
+        x[0, -1] = 1000
+        self.assert_matches(x, 148, implementation)
+
+    @each_implementation
     def test_special_values(self, implementation):
         x = np.full((5, 1000), -np.inf, np.float32)
         x[0] = 2.5  # More ties than a shortlist holds.
