@@ -35,7 +35,7 @@ test: $(TEST_VENV)/.ready
 	$(if $(CUDA),,JAX_PLATFORMS=cpu) \
 	  $(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadscope --no-loadscope-reorder $(ARGS)
 
-# About two minutes: XLA alone, on the ops and the rules that most changes touch.
+# XLA alone, on the ops and the rules that most changes touch.
 QUICK = tests/test_api.py tests/test_released.py tests/core/test_errors.py tests/core/test_settings.py \
   tests/demo/test_config.py tests/loops/test_meshes.py tests/ops/test_min_p.py tests/ops/test_padding.py \
   tests/ops/test_penalties.py tests/ops/test_sample.py tests/ops/test_schedule.py tests/ops/test_top_k.py
