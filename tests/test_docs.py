@@ -8,6 +8,7 @@ from pathlib import Path
 from absl.testing import absltest, parameterized
 
 from tests import api_reference
+from tests.util import skip_without_flax
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,7 +21,10 @@ def blocks(page):
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters((page.stem, page) for page in PAGES if blocks(page))
     def test_page_runs(self, page):
-        exec(compile("\n".join(blocks(page)), page.name, "exec"), {"__name__": __name__})
+        code = "\n".join(blocks(page))
+        if "from flax import" in code:
+            skip_without_flax()
+        exec(compile(code, page.name, "exec"), {"__name__": __name__})
 
     @parameterized.named_parameters((name, value) for name, value in api_reference.public())
     def test_docstring_example(self, value):

@@ -17,7 +17,7 @@ from jaxdecode import Finish
 from tests.loops.cached_model import compilations
 from tests.oracles.constraints import unpadded
 from tests.oracles.decoding import log_softmax
-from tests.util import load_json
+from tests.util import load_json, skip_without_flax
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -56,7 +56,7 @@ class ExamplesTest(absltest.TestCase):
             np.testing.assert_allclose(beams.scores[row, -1], expected, atol=1e-4)
 
     def test_flax_nnx(self):
-        pytest.importorskip("flax")
+        skip_without_flax()
         self.check("flax_nnx.py", lambda model, tokens: model(tokens[None], decode=False)[0])
 
     def test_grpo_raises_the_reward(self):

@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from jaxdecode.core import implementation as dispatch
@@ -41,6 +42,12 @@ def batched_path():
             yield target
         finally:
             jax.clear_caches()
+
+
+def skip_without_flax():
+    """Flax uses JAX's private names, so a new JAX can break its import. CI may not skip."""
+    if not os.getenv("CI"):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def load_json(name):
