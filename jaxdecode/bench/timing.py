@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 import timeit
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,12 +97,15 @@ def interleaved(functions: Sequence[Callable[[], Any]], effort: Effort) -> Timin
     """
     for function in functions:
         function()  # The first call compiles.
+    turns: list[_Turn] = []
     busy: list[float] = []
     if jax.default_backend() == "gpu":
-        turns, profile = _profiled(lambda: _take_turns(functions, effort))
-        busy = device_seconds(profile)
-    else:
-        turns = _take_turns(functions, effort)
+        try:
+            turns, profile = _profiled(lambda: _take_turns(functions, effort))
+            busy = device_seconds(profile)
+        except Exception as error:  # If a function is at fault, it raises again below.
+            warnings.warn(f"Profiling failed, so times are the host's: {error}", stacklevel=1)
+    turns = turns or _take_turns(functions, effort)
     on_device = len(busy) == len(turns) and all(busy)
     per_call: list[list[float]] = [[] for _ in functions]
     for index, turn in enumerate(turns):

@@ -99,3 +99,12 @@ class TimingTest(absltest.TestCase):
             timings = timing.interleaved([list, dict], timing.Effort(rounds=2))
         self.assertEqual(timings.clock, "host")
         self.assertEqual(timing.device_seconds(*device_seconds.call_args.args), [0] * 4)
+
+    def test_a_profiler_that_raises_stops_nothing(self):
+        with (
+            mock.patch.object(jax, "default_backend", return_value="gpu"),
+            mock.patch.object(jax.profiler, "trace", side_effect=RuntimeError("already running")),
+            self.assertWarnsRegex(UserWarning, "times are the host's: already running"),
+        ):
+            timings = timing.interleaved([list, dict], timing.Effort(rounds=2))
+        self.assertEqual((timings.clock, len(timings.seconds)), ("host", 2))
