@@ -14,8 +14,17 @@ import numpy as np
 import jaxdecode
 from jaxdecode.bench.suites.step import every_edit
 
-_WIDTHS = (1, 129, 1000, 50257, 151936, 262144)
 _DTYPES = ("float32", "bfloat16", "float16")
+# The dtype of each width, short of `--full`. The benchmark's width gets the one that servers use.
+_USUAL_DTYPE = {
+    1: "float32",
+    129: "float16",
+    1000: "bfloat16",
+    50257: "float32",
+    151936: "bfloat16",
+    262144: "float16",
+}
+_WIDTHS = tuple(_USUAL_DTYPE)
 # Compiling is most of the time, so by default the slow kernels get one width of each kind:
 # short, ragged and aligned. The interpreter is slower still.
 _SAMPLER_WIDTHS = (129, 50257, 151936)
@@ -194,8 +203,8 @@ def run(args: argparse.Namespace) -> int:
     for name in args.op or _CHECKS:
         check = _CHECKS[name]
         usual = _INTERPRETED_WIDTHS if interpreted else check.widths
-        for i, width in enumerate(args.width or (_WIDTHS if args.full else usual)):
-            for dtype in _DTYPES if args.full else [_DTYPES[i % len(_DTYPES)]]:
+        for width in args.width or (_WIDTHS if args.full else usual):
+            for dtype in _DTYPES if args.full else [_USUAL_DTYPE[width]]:
                 x, start = _logits(rows, width, dtype), time.perf_counter()
                 verdict = check.verdict(x, ours, reference)
                 results.append(verdict == "ok")

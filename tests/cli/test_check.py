@@ -48,6 +48,19 @@ class CheckTest(parameterized.TestCase):
         self.assertEqual(status, 1)
         self.assertRegex(output, r"FAILED: RuntimeError: no luck\nshard_summary .* ok\n\n1 of 2")
 
+    def test_a_gpu_checks_every_op_at_the_benchmarks_width_in_bfloat16(self):
+        sides = "", check._Side("pallas", None), None
+        with (
+            mock.patch.object(check, "_sides", return_value=sides),
+            mock.patch.object(check, "_ROWS", 1),
+            mock.patch.object(check._Check, "verdict", return_value="ok"),
+        ):
+            _, output = run()
+        for name in check._CHECKS:
+            self.assertRegex(output, rf"(?m)^{name} +\(1, 151936\) +bfloat16")
+        for dtype in ("float32", "float16"):
+            self.assertRegex(output, rf"(?m)^sample .* {dtype}")
+
     def test_too_old_a_jax(self):
         with mock.patch.object(jax, "__version_info__", (0, 10, 2)):
             status, output = run()
