@@ -51,6 +51,15 @@ class Cases:
     def test_min_p_then_top_p_then_top_k(self):
         self.check_survivors(49152, F32, min_p_first=True, top_p_first=True)
 
+    def test_the_most_top_logprobs(self):
+        logits, settings = logits_for(49152, BF16)[:2], {"temperature": 4.0, "top_k": 1000}
+        got = jaxdecode.top_logprobs(logits, 1024, **settings, implementation=self.implementation)
+        best = selection.top_k(logits, 1024)[1]
+        probs = np.stack([sampling.probabilities(row, **settings) for row in logits])
+        expected = np.take_along_axis(probs, best, axis=1)
+        np.testing.assert_array_equal(got.tokens, np.where(expected > 0, best, -1))
+        np.testing.assert_allclose(np.exp(got.logprobs), expected, rtol=1e-5)
+
     def check_survivors(self, width, dtype, **order):
         logits, how = logits_for(width, dtype), {"implementation": self.implementation, **order}
         for seed in range(self.seeds):
