@@ -92,14 +92,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="the kernels need JAX 0.11.2"))
 
 
+def refuse_a_skip_in_ci(report):
+    if report.skipped and os.getenv("CI"):
+        report.outcome, report.longrepr = "failed", f"CI may not skip it: {report.longrepr}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """A module that skips itself, for want of an import, would hide all of its tests."""
+    report = yield
+    refuse_a_skip_in_ci(report)
+    return report
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
     needed = (
         KERNELS_SUPPORTED if item.get_closest_marker("kernel") else item.get_closest_marker("model")
     )
-    if report.skipped and needed and os.getenv("CI"):
-        report.outcome, report.longrepr = "failed", f"CI may not skip it: {report.longrepr}"
+    if needed:
+        refuse_a_skip_in_ci(report)
     # Before JAX 0.12 the interpreter only prints a race.
     if report.passed and report.when == "call" and "RACE DETECTED" in report.capstdout:
         report.outcome, report.longrepr = "failed", "The interpreter found a data race."
