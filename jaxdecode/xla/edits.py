@@ -1,4 +1,4 @@
-"""Biases, penalties and bans in XLA: one pass over a row, then writes at the ids they touch."""
+"""Biases, penalties and bans in XLA: a pass over a row, and writes at the ids they touch."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,9 @@ from pallas_kernels.portable.edits import Edits, Penalties
 from pallas_kernels.portable.fields import in_range
 
 _WORD = 32  # Bits.
+# A history is long if it has an id for every so many logits. From there on, a CPU takes less time
+# for another pass over the row than for the scatters that it saves.
+_LOGITS_PER_ID = 32
 
 
 def edit(
@@ -26,7 +29,8 @@ def edit(
         if bias_ids is not None and edits.bias is not None:
             x = _add_bias(x.astype(jnp.float32), _local(bias_ids, offset), edits.bias)
         if edits.histories:
-            x = _penalise(x, edits, penalties, offset)
+            long = sum(map(len, edits.histories)) * _LOGITS_PER_ID >= len(x)
+            x = (_penalise_row if long else _penalise_ids)(x, edits, penalties, offset)
         if edits.banned_ids is not None:
             x = _add_at(x, _local(edits.banned_ids, offset), -jnp.inf)
         return x
@@ -86,9 +90,23 @@ def _add_bias(x: jax.Array, ids: jax.Array, bias: jax.Array) -> jax.Array:
     return _add_at(x, jnp.where(ends_run, ids, -1), totals)
 
 
-def _penalise(
+def _penalise_row(
     x: jax.Array, edits: Edits, penalties: Penalties, offset: jax.Array | int
 ) -> jax.Array:
+    """For a long history: counts it in a table as wide as the row."""
+    # A half marks the prompt's ids. The table is float32 so that the result can take its place.
+    table = jnp.zeros_like(x)
+    if edits.prompt_tokens is not None:
+        table = _set_at(table, _local(edits.prompt_tokens, offset), 0.5)
+    if edits.output_tokens is not None:
+        table = _add_at(table, _local(edits.output_tokens, offset), 1.0)
+    return jnp.where(table > 0, penalties.apply(x, jnp.floor(table)), x)
+
+
+def _penalise_ids(
+    x: jax.Array, edits: Edits, penalties: Penalties, offset: jax.Array | int
+) -> jax.Array:
+    """For a short history: rewrites its ids, and reads no others."""
     ids = _local(jnp.concatenate(edits.histories), offset)
     before, counts = _get(x, ids), jnp.zeros_like(ids, x.dtype)
     counted = penalties.frequency is not None or penalties.presence is not None

@@ -35,7 +35,7 @@ class SettingsTest(parameterized.TestCase):
     def test_a_penalty_that_is_off_adds_no_work(self):
         def scatters(**penalties):
             program = jax.jit(lambda *args: jaxdecode.apply_penalties(*args, **penalties))
-            return program.lower(np.zeros(9), [1], [2]).as_text().count('"stablehlo.scatter"')
+            return program.lower(np.zeros(99), [1], [2]).as_text().count('"stablehlo.scatter"')
 
         counts = scatters(repetition=1, presence=0.0), scatters(presence=1), scatters(repetition=2)
         self.assertEqual(counts, (0, 3, 1))  # Only the counts take more than one.

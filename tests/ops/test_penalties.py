@@ -10,13 +10,19 @@ import jaxdecode
 from tests.oracles import penalties as oracle
 from tests.util import make_mesh
 
-ROWS, VOCAB = 4, 70
+ROWS, VOCAB, WIDE = 4, 70, 16384
 
 
 def penalize(logits, prompt, output, repetition, frequency, presence):
     return jaxdecode.apply_penalties(
         logits, prompt, output, repetition=repetition, frequency=frequency, presence=presence
     )
+
+
+def penalize_in_wide_rows(logits, *args):
+    """Beside so many logits the same history is short, which XLA treats in another way."""
+    padding = [(0, 0)] * (logits.ndim - 1) + [(0, WIDE - VOCAB)]
+    return penalize(jnp.pad(logits, padding), *args)[..., :VOCAB]
 
 
 def penalty_args(rng):
@@ -48,6 +54,7 @@ def by_row(reference, args):
 
 @parameterized.named_parameters(
     ("penalties", penalize, oracle.apply_penalties, penalty_args),
+    ("short_history", penalize_in_wide_rows, oracle.apply_penalties, penalty_args),
     ("bias", jaxdecode.apply_logit_bias, oracle.apply_logit_bias, bias_args),
     ("mask", jaxdecode.apply_token_mask, oracle.apply_token_mask, mask_args),
 )
@@ -108,6 +115,33 @@ class PenaltiesTest(parameterized.TestCase):
         result = penalize(jnp.ones((5, 2)), [], [0], repetition, frequency, 0)
         np.testing.assert_array_equal(result, [[0.5, 1]] + [[np.nan] * 2] * 4)
 
+    @parameterized.parameters(0, 1, 2, None)
+    def test_padding_a_history_changes_nothing(self, alone):
+        logits, prompt, output, *amounts = arguments(penalty_args)
+        amounts = [x if alone in (i, None) else None for i, x in enumerate(amounts)]
+        logits = np.pad(logits, ((0, 0), (0, WIDE - VOCAB)), constant_values=1)
+        padded = (np.pad(x, ((0, 0), (0, WIDE)), constant_values=-1) for x in (prompt, output))
+        np.testing.assert_array_equal(
+            penalize(logits, *padded, *amounts), penalize(logits, prompt, output, *amounts)
+        )
+
+    @parameterized.parameters(VOCAB, WIDE)
+    def test_a_history_on_both_sides_of_a_split(self, width):
+        logits, prompt, output, *amounts = args = arguments(penalty_args)
+        margin = (width - VOCAB) // 2
+        logits = np.pad(logits, ((0, 0), (margin, margin)), constant_values=-np.inf)
+        options = dict(zip(("repetition", "frequency", "presence"), amounts, strict=True))
+        options |= {"prompt_tokens": prompt + margin, "output_tokens": output + margin}
+        mesh = make_mesh((2,), ("v",), (AxisType.Auto,))
+
+        @jax.shard_map(mesh=mesh, in_specs=jax.P(None, "v"), out_specs=jax.P())
+        def best(x):
+            step = jaxdecode.next_token(jax.random.key(0), x, **options, top_n=9, axis_name="v")
+            return step.top_tokens
+
+        expected = np.argsort(-by_row(oracle.apply_penalties, args))[:, :9]
+        np.testing.assert_array_equal(jax.jit(best)(logits) - margin, expected)
+
     def test_a_scalar_bias_and_no_ids(self):
         self.assertEqual(jaxdecode.apply_logit_bias([0, 0, 0], [2, 0, 2], 2).tolist(), [2, 0, 4])
         self.assertEqual(jaxdecode.apply_logit_bias([1, 2], [], []).tolist(), [1, 2])
@@ -138,6 +172,13 @@ class PenaltiesTest(parameterized.TestCase):
                 jax.jit(op).lower(logits, *args).compile().memory_analysis().temp_size_in_bytes
             )
             self.assertLess(scratch, 4 * rows * (2 * vocab + 10 * history))
+
+    @parameterized.parameters(500, 10_000)
+    def test_penalties_keep_no_second_row(self, history):
+        logits = jax.ShapeDtypeStruct((ROWS, 151936), jnp.float32)
+        ids = jax.ShapeDtypeStruct((ROWS, history), jnp.int32)
+        program = jax.jit(penalize).lower(logits, ids, ids, 1.2, 0.1, 0.1).compile()
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 4 * logits.size)
 
     def test_bad_arguments(self):
         with self.assertRaisesRegex(ValueError, "apply_penalties: repetition must be at least"):
