@@ -64,7 +64,8 @@ class XlaRow(Row):
             maxima, masses = self._own((self.shared.own_maxima, self.shared.own_masses))
             if masses is None:
                 masses = summary.masses(self._grouped(), maxima, self.scale)
-            masses = self.vocabulary.sum(self._placed(masses * self.weight(logit_ordinal(maxima))))
+            masses = self._placed(masses * self.weight(logit_ordinal(maxima)))
+            masses = as_tiles(self.vocabulary.sum(masses), 0)
             return Groups(masses, masses.sum())
 
         return self.when(
@@ -73,7 +74,8 @@ class XlaRow(Row):
 
     def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
         tokens, masses = map(self._placed, self._within_reach(cut))
-        return self.vocabulary.sum((summary.total(tokens, masses), masses))
+        tally, masses = self.vocabulary.sum((_total(tokens, masses), masses))
+        return tally, as_tiles(masses, 0)
 
     def nothing_found(self) -> Found:
         return Found(Cut.at(ABSENT), Tally.empty())
@@ -166,7 +168,7 @@ class XlaRow(Row):
         return bisection.narrow(measure, goal, while_loop=self.while_loop, **row, **how)
 
     def _measure(self, cut: Cut) -> Tally:
-        return self.vocabulary.sum(summary.total(*map(self._placed, self._within(cut))))
+        return self.vocabulary.sum(_total(*map(self._placed, self._within(cut))))
 
     def _own(self, arrays: Any) -> Any:
         index = self.index
@@ -192,7 +194,11 @@ class XlaRow(Row):
 
     def _placed(self, masses: jax.Array) -> jax.Array:
         """Ready to be summed over the shards, since a group may straddle two."""
-        return as_tiles(among_all_groups(masses, 0, self.vocabulary, self.width), 0)
+        return among_all_groups(masses, 0, self.vocabulary, self.width)
+
+
+def _total(tokens: jax.Array, masses: jax.Array) -> Tally:
+    return summary.total(as_tiles(tokens, 0), as_tiles(masses, 0))
 
 
 def at(x: jax.Array, index: jax.Array) -> jax.Array:

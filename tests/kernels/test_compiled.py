@@ -370,6 +370,14 @@ class FourGpusTest(CompiledTestCase):
         self.assertNotEmpty(program.kernels)
         self.assertLess(max(program.collectives), 0.05 * ROWS * ALIGNED * 4)
 
+    def test_shards_send_no_padding_with_their_masses(self):
+        mesh = compiled.gpu_mesh(explicit=True, v=4)
+        logits = placed(jax.ShapeDtypeStruct((ROWS, ALIGNED), F32), mesh, None, "v")
+        sample = functools.partial(jaxdecode.sample, min_p=0.05)
+        program = compiled.describe(sample, jax.random.key(0), logits, mesh=mesh)
+        # A word for each group, and one for a count of tokens or their mass.
+        self.assertLessEqual(max(program.collectives), ROWS * (ALIGNED // 128 + 2) * 4)
+
 
 class ExportTest(CompiledTestCase):
     def reload(self, fn, args, mesh):
