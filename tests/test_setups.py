@@ -70,13 +70,22 @@ class GradientsBesideMasksTest(parameterized.TestCase):
         probs = oracle.probabilities([2, 1, 0], temperature=0.7)
         self.assert_slope(logprob, 0.7, (probs @ [2, 1, 0] - 2) / 0.7**2)
 
-    def test_repetition(self):
+    @parameterized.product(history=([0], [0, 3]), padding=(0, 999))
+    def test_repetition(self, history, padding):
         def logprob(repetition, logits):
-            penalised = jaxdecode.apply_penalties(logits, [0, 3], [], repetition=repetition)
+            logits = jnp.pad(logits, (0, padding), constant_values=-np.inf)
+            penalised = jaxdecode.apply_penalties(logits, history, [], repetition=repetition)
             return jaxdecode.logprobs(penalised, 0)
 
-        probs = oracle.probabilities([2 / 1.3, 1, 0])
-        self.assert_slope(logprob, 1.3, (1 - probs[0]) * -2 / 1.3**2)
+        for at in (0.9, 1.3):
+            probs = oracle.probabilities([2 / at, 1, 0])
+            self.assert_slope(logprob, at, (1 - probs[0]) * -2 / at**2)
+
+    def test_repetition_beside_a_huge_logit_that_it_leaves_alone(self):
+        def first(repetition, logits):
+            return jaxdecode.apply_penalties(jnp.abs(logits), [0], [], repetition=repetition)[0]
+
+        self.assert_slope(first, 0.9, -2 / 0.9**2)
 
     def test_beam_scores(self):
         def score(shift, logits):

@@ -94,13 +94,14 @@ def _penalise_row(
     x: jax.Array, edits: Edits, penalties: Penalties, offset: jax.Array | int
 ) -> jax.Array:
     """For a long history: counts it in a table as wide as the row."""
-    # A half marks the prompt's ids. The table is float32 so that the result can take its place.
+    # A half marks the prompt's ids. In float32, a CPU can keep the table in the result's buffer.
     table = jnp.zeros_like(x)
     if edits.prompt_tokens is not None:
         table = _set_at(table, _local(edits.prompt_tokens, offset), 0.5)
     if edits.output_tokens is not None:
         table = _add_at(table, _local(edits.output_tokens, offset), 1.0)
-    return jnp.where(table > 0, penalties.apply(x, jnp.floor(table)), x)
+    seen = table > 0  # Any other logit stays out, or its overflow would spoil a gradient.
+    return jnp.where(seen, penalties.apply(jnp.where(seen, x, 0.0), jnp.floor(table)), x)
 
 
 def _penalise_ids(

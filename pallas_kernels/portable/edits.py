@@ -21,10 +21,12 @@ class Penalties:
     def apply(self, x: jax.Array, counts: jax.Array) -> jax.Array:
         """Penalises the logits of tokens in the history, which the output holds `counts` times."""
         if self.repetition is not None:
-            # An infinite logit stays out of the product, where its gradient would be NaN.
+            # An infinite logit stays out of the product, and a huge negative one out of the
+            # quotient, where their gradients would be NaN.
             finite = jnp.abs(x) < jnp.inf
             y = jnp.where(finite, x, 0.0)
-            x = jnp.where(finite, jnp.where(y > 0, y / self.repetition, y * self.repetition), x)
+            quotient = jnp.where(y > 0, y, 0.0) / self.repetition
+            x = jnp.where(finite, jnp.where(y > 0, quotient, y * self.repetition), x)
         if self.frequency is not None:
             x = jnp.where(counts > 0, x - counts.astype(jnp.float32) * self.frequency, x)
         if self.presence is not None:
