@@ -33,12 +33,14 @@ class SettingsTest(parameterized.TestCase):
         self.assertCountEqual(Sampling.__annotations__, [*SAMPLING, *ORDER_FLAGS])
 
     def test_a_penalty_that_is_off_adds_no_work(self):
-        def scatters(**penalties):
+        def scatters(width, **penalties):
             program = jax.jit(lambda *args: jaxdecode.apply_penalties(*args, **penalties))
-            return program.lower(np.zeros(99), [1], [2]).as_text().count('"stablehlo.scatter"')
+            return program.lower(np.zeros(width), [1], [2]).as_text().count('"stablehlo.scatter"')
 
-        counts = scatters(repetition=1, presence=0.0), scatters(presence=1), scatters(repetition=2)
-        self.assertEqual(counts, (0, 3, 1))  # Only the counts take more than one.
+        penalties = {"repetition": 1, "presence": 0.0}, {"presence": 1}, {"repetition": 2}
+        # Two ids are a short history in the wider row, and a long one in the other.
+        self.assertEqual([scatters(99, **p) for p in penalties], [0, 3, 1])
+        self.assertEqual([scatters(9, **p) for p in penalties], [0, 1, 2])
 
 
 if __name__ == "__main__":

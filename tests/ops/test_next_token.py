@@ -166,9 +166,9 @@ class NextTokenTest(parameterized.TestCase):
         self.assertEqual(got.token.tolist(), [[1], [2]])
         self.assertEqual(jaxdecode.next_token(KEY, [1.0], bitmask=[], temperature=0).token, -1)
 
-    @parameterized.parameters("filtered", "raw")
-    def test_gradients_are_those_of_the_separate_ops(self, report):
-        keys, logits, edits, settings = random_case(0, ROWS, 70)
+    @parameterized.parameters(("filtered", 70), ("raw", 70), ("filtered", 8000))
+    def test_gradients_are_those_of_the_separate_ops(self, report, width):
+        keys, logits, edits, settings = random_case(0, ROWS, width)
 
         def total(logprob, top):
             return logprob.sum() + jnp.where(top > -jnp.inf, top, 0).sum()

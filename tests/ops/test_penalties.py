@@ -110,9 +110,10 @@ class PenaltiesTest(parameterized.TestCase):
     def test_the_prompt_counts_for_repetition_only_and_once(self):
         self.assertEqual(penalize([4, 4, 4], [0, 0, 1], [1], 2, 1, 0.5).tolist(), [2, 0.5, 4])
 
-    def test_bad_traced_parameters_spoil_their_row_only(self):
+    @parameterized.parameters(penalize, penalize_in_wide_rows)
+    def test_bad_traced_parameters_spoil_their_row_only(self, op):
         repetition, frequency = jnp.array([2, 0, -1, np.nan, 2]), jnp.array([0, 0, 0, 0, np.inf])
-        result = penalize(jnp.ones((5, 2)), [], [0], repetition, frequency, 0)
+        result = op(jnp.ones((5, VOCAB)), [], [0, 0, 0], repetition, frequency, 0)[:, :2]
         np.testing.assert_array_equal(result, [[0.5, 1]] + [[np.nan] * 2] * 4)
 
     @parameterized.parameters(0, 1, 2, None)
@@ -174,10 +175,11 @@ class PenaltiesTest(parameterized.TestCase):
             self.assertLess(scratch, 4 * rows * (2 * vocab + 10 * history))
 
     @parameterized.parameters(500, 10_000)
-    def test_penalties_keep_no_second_row(self, history):
+    def test_a_cpu_keeps_no_second_row(self, history):
         logits = jax.ShapeDtypeStruct((ROWS, 151936), jnp.float32)
         ids = jax.ShapeDtypeStruct((ROWS, history), jnp.int32)
-        program = jax.jit(penalize).lower(logits, ids, ids, 1.2, 0.1, 0.1).compile()
+        with jax.default_device(jax.devices("cpu")[0]):
+            program = jax.jit(penalize).lower(logits, ids, ids, 1.2, 0.1, 0.1).compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 4 * logits.size)
 
     def test_bad_arguments(self):
