@@ -20,16 +20,13 @@ from jaxdecode.demo import config, ops
 from tests.demo.util import EOS, SIZES, DemoTestCase, main, weights_that_say
 
 WITHOUT_DEMO_EXTRA = """
-import signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
+import sys
 for name in "huggingface_hub jinja2 PIL rich safetensors tokenizers transformers".split():
     sys.modules[name] = None
-from jaxdecode.cli import main
-sys.exit(main())
 """
 LAUNCH = """
 import signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 import jaxdecode_launcher
 sys.exit(jaxdecode_launcher.main())
 """
@@ -110,7 +107,7 @@ class CommandLineTest(DemoTestCase):
         self.assertRegex(outcome.stderr, r"\Ajaxdecode: out of memory.*9 TB.*\n\Z")
 
     def test_missing_demo_extra(self):
-        process = self.start("-c", WITHOUT_DEMO_EXTRA, "run", "demo")
+        process = self.start("-c", WITHOUT_DEMO_EXTRA + LAUNCH, "run", "demo")
         self.assertRegex(stderr_of(process), r"\Ajaxdecode: .*'jaxdecode\[demo\]'.\n\Z")
         self.assertEqual(process.wait(), 2)
 
@@ -129,10 +126,11 @@ class CommandLineTest(DemoTestCase):
 
     def test_ctrl_c_without_the_demo_extra(self):
         path = self.config([{"prompt_length": 8, "max_new_tokens": 100}] * 200, model=SIZES)
-        process = self.start("-c", WITHOUT_DEMO_EXTRA, "run", path)
+        process = self.start("-c", WITHOUT_DEMO_EXTRA + LAUNCH, "run", path)
         self.assertTrue(any(line.startswith("Generating") for line in process.stderr))
         process.send_signal(signal.SIGINT)
-        self.assertEqual((stderr_of(process), process.wait()), ("jaxdecode: interrupted.\n", 130))
+        self.assertEqual(process.wait(timeout=60), 130)
+        self.assertEqual(stderr_of(process), "jaxdecode: interrupted.\n")
 
     def assert_interrupted(self, process):
         process.send_signal(signal.SIGINT)
@@ -170,7 +168,7 @@ class CommandLineTest(DemoTestCase):
 
     @parameterized.parameters("run --help", "run --prompt x --top-p 2")
     def test_flags_are_answered_without_transformers(self, argv):
-        process = self.start("-c", WITHOUT_DEMO_EXTRA, *argv.split())
+        process = self.start("-c", WITHOUT_DEMO_EXTRA + LAUNCH, *argv.split())
         self.assertIn("--top-p", process.stdout.read() + process.stderr.read())
 
     def test_a_second_prompt_compiles_nothing_and_a_spoilt_cache_does_no_harm(self):
