@@ -106,6 +106,11 @@ class CommandLineTest(DemoTestCase):
         self.assertEqual(outcome.status, 1)
         self.assertRegex(outcome.stderr, r"\Ajaxdecode: out of memory.*9 TB.*\n\Z")
 
+    def test_ctrl_c_without_the_launcher(self):
+        with mock.patch("jaxdecode.cli.run.run", side_effect=KeyboardInterrupt):
+            outcome = main("run", "demo")
+        self.assertEqual((outcome.status, outcome.stderr), (130, "jaxdecode: interrupted.\n"))
+
     def test_missing_demo_extra(self):
         process = self.start("-c", WITHOUT_DEMO_EXTRA + LAUNCH, "run", "demo")
         self.assertRegex(stderr_of(process), r"\Ajaxdecode: .*'jaxdecode\[demo\]'.\n\Z")
