@@ -8,7 +8,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests import KERNELS_SUPPORTED
+from jaxdecode.native import library
+from tests import KERNELS_SUPPORTED, tiers
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Code that passes these passes without them. The variables reach subprocesses too.
@@ -45,10 +46,6 @@ OPTIMISED = (
 LONGEST = ("demo/test_real_models.py", "ops/test_selection.py", "ops/test_next_token.py", "loops/*")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--batched", action="store_true", help="run the XLA path of TPUs and GPUs")
-
-
 def pytest_configure(config):
     """Tests that compile the same program share it, across workers and from run to run."""
     if cache := getattr(config, "cache", None):
@@ -58,11 +55,10 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def xla_path(request):
-    from tests.util import batched_path
-
-    with batched_path() if request.config.getoption("--batched") else contextlib.nullcontext():
+@pytest.fixture(autouse=True)
+def on_the_cpu_if_native(request):
+    native = request.node.get_closest_marker("native")
+    with jax.default_device(jax.devices("cpu")[0]) if native else contextlib.nullcontext():
         yield
 
 
@@ -82,12 +78,25 @@ def room_to_compile():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if (
+        config.args == config.getini("testpaths")
+        and os.getenv("CI")
+        and (stale := tiers.unused(items))
+    ):
+        raise pytest.UsageError(f"These patterns of tests/tiers.py match no test: {stale}")
+    if "JAXDECODE_TEST_TIER" in os.environ:  # A bare pytest runs whatever it is pointed at.
+        config.hook.pytest_deselected(items=[x for x in items if not tiers.runs(x.nodeid)])
+        items[:] = [item for item in items if tiers.runs(item.nodeid)]
     items.sort(key=lambda item: not any(map(item.path.match, LONGEST)))
     for item in items:
         # A parameterized case runs a kernel when its name ends in the implementation.
         if item.name.endswith(("_interpret", "_pallas")):
             item.add_marker(pytest.mark.kernel)
+        if item.name.endswith("_native"):
+            item.add_marker(pytest.mark.native)
+        if item.get_closest_marker("native") and library.MISSING:
+            item.add_marker(pytest.mark.skip(reason=library.MISSING))
         if item.get_closest_marker("kernel") and not KERNELS_SUPPORTED:
             item.add_marker(pytest.mark.skip(reason="the kernels need JAX 0.11.2"))
 
@@ -108,10 +117,8 @@ def pytest_make_collect_report():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    needed = (
-        KERNELS_SUPPORTED if item.get_closest_marker("kernel") else item.get_closest_marker("model")
-    )
-    if needed:
+    marks = {mark.name for mark in item.iter_markers()}
+    if KERNELS_SUPPORTED if "kernel" in marks else marks & {"model", "native"}:
         refuse_a_skip_in_ci(report)
     # Before JAX 0.12 the interpreter only prints a race.
     if report.passed and report.when == "call" and "RACE DETECTED" in report.capstdout:

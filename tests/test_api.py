@@ -21,6 +21,7 @@ LAYERS = [
     ["jaxdecode.ops"],
     ["jaxdecode.xla"],
     ["jaxdecode.core"],
+    ["jaxdecode.native"],
     ["pallas_kernels.portable"],  # The kernels themselves are loaded by name, when they run.
 ]
 ALLOWED = {

@@ -34,7 +34,7 @@ class DocsTest(parameterized.TestCase):
         self.assertTrue(attempted or inspect.isclass(value), "every function needs an example")
 
     def test_reference_is_current(self):
-        self.assertEqual(api_reference.PAGE.read_text(), api_reference.page(), "run `make docs`")
+        self.assertTrue(api_reference.PAGE.read_text() == api_reference.page(), "run `make docs`")
 
     def test_links_lead_somewhere(self):
         for page in PAGES:

@@ -1,11 +1,9 @@
 """What every test file shares."""
 
-import contextlib
 import json
 import os
 import unittest
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +11,16 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
-from jaxdecode.core import implementation as dispatch
+from tests import tiers
 
 DATA = Path(__file__).parent / "data"
-FULL = os.getenv("JAXDECODE_TEST_FULL") == "1"
+FULL = tiers.TIER == "full"
 WIDTHS = (1, 129, 1000, 50257, 151936, 262144)
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
-IMPLEMENTATIONS = ("xla", "pallas" if jax.default_backend() == "gpu" else "interpret")
+KERNEL = "pallas" if jax.default_backend() == "gpu" else "interpret"
+IMPLEMENTATIONS = ("xla", "native", KERNEL)
 
-# Runs `test(self, implementation)` once on XLA and once on the kernels.
+# Runs `test(self, implementation)` on XLA, on the native call and on the kernels.
 each_implementation = parameterized.named_parameters([(name, name) for name in IMPLEMENTATIONS])
 
 
@@ -31,17 +30,6 @@ def make_mesh(shape, names, types=None, *, implementation="xla"):
     if len(devices) < np.prod(shape):
         raise unittest.SkipTest(f"needs {np.prod(shape)} GPUs")
     return jax.make_mesh(shape, names, types, devices=devices[: np.prod(shape)])
-
-
-@contextlib.contextmanager
-def batched_path():
-    """Traces as for a TPU, so that the XLA path of accelerators runs on this machine."""
-    with mock.patch.object(dispatch, "target", return_value="TPU v5 lite") as target:
-        jax.clear_caches()  # A trace is cached with no regard to the patch.
-        try:
-            yield target
-        finally:
-            jax.clear_caches()
 
 
 def skip_without_flax():

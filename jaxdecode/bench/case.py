@@ -72,6 +72,8 @@ class Case:
         bytes_moved: The least that the op must read and write, if memory bounds it.
         bandwidth: A target: it moves them at this share of the copy bandwidth.
         memory: A target: it needs at most this many times the memory of its first rival.
+        warm: Whether its time is the fastest of many single calls on the same inputs.
+        first_call: A target: tracing, compiling and one call take at most this many seconds.
     """
 
     op: str
@@ -84,6 +86,8 @@ class Case:
     bytes_moved: int | None = None
     bandwidth: float | None = None
     memory: float | None = None
+    warm: bool = False
+    first_call: float | None = None
 
     @property
     def name(self) -> str:

@@ -16,7 +16,7 @@ from jaxdecode.bench.output import one_line
 class Target:
     """A bound on a measured ratio. `measured` comes from the worst of the case's inputs."""
 
-    quantity: str  # "speedup", "cost", "bandwidth" or "memory"
+    quantity: str  # "speedup", "cost", "bandwidth", "memory" or "first call"
     bound: float
     measured: float
     met: bool
@@ -52,7 +52,7 @@ class Result:
     seconds: dict[str, float]
     bandwidth_share: float | None
     comparisons: list[Comparison]
-    targets: list[Target]  # those on bandwidth and memory
+    targets: list[Target]  # those that need no rival's time
     not_run: dict[str, str]  # peers, each with the reason
     # On an accelerator, the wall time per call in a long compiled chain.
     chained_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -65,6 +65,8 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
     theirs: dict[str, dict[str, float]] = {}
     not_run, chained = {}, {}
     clocks = set()
+    if case.warm:
+        effort = effort.warm()
     for kind, make in case.inputs.items():
         copies = timing.copies_of(make(), effort)
         # One rotation for all, so that no call reads what the one before left in the cache.
@@ -129,6 +131,9 @@ def _other_targets(case: Case, share: float | None) -> list[Target]:
         make, rival = next(iter(case.inputs.values())), case.rivals[0]
         ratio = _memory(case.fn, make) / _memory(rival.fn, rival.inputs or make)
         targets.append(Target.at_most("memory", case.memory, ratio))
+    if case.first_call is not None:
+        seconds = timing.first_call_seconds(case.fn, next(iter(case.inputs.values()))())
+        targets.append(Target.at_most("first call", case.first_call, seconds))
     return targets
 
 

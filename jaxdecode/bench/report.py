@@ -32,7 +32,8 @@ def heading(about: Mapping[str, Any]) -> str:
     gigabytes = about["copy_bytes_per_second"] / 1e9
     return (
         f"jaxdecode {about['jaxdecode']}, JAX {about['jax']}, {about['device']}, "
-        f"V = {about['vocab']}, implementation {about['implementation']}.\n"
+        f"V = {about['vocab']}, implementation {about['implementation']}, "
+        f"which runs {about['path']}.\n"
         f"Copy bandwidth: {_figure(gigabytes)} GB/s, read plus written.\n{_LEGEND}"
     ) + (_CHAINED if about["platform"] != "cpu" else "")
 
@@ -103,6 +104,7 @@ def _verdict(target: Target) -> str:
     detail = {
         "speedup": f"{measured}x, needs {bound}x",
         "cost": f"{measured}x its time, limit {bound}x",
+        "first call": f"first call {measured} s, limit {bound} s",
         "memory": f"{measured}x its memory, limit {bound}x",
         "bandwidth": f"{target.measured:.0%} of copy, needs {target.bound:.0%}",
     }[target.quantity]

@@ -36,10 +36,15 @@ class Effort:
     rounds: int = 5
     turn_seconds: float = 0.05
     cache_bytes: int = 256 << 20
+    pick: Callable[[list[float]], float] = statistics.median  # Of a function's turns.
+
+    def warm(self) -> "Effort":
+        """Six times the turns, of one call each on the same inputs, of which the fastest counts."""
+        return Effort(6 * self.rounds, 0, 1, min)
 
 
 class Timings(NamedTuple):
-    seconds: list[float]  # per call, the median of each function's turns
+    seconds: list[float]  # per call
     clock: str  # "device" or "host"
 
 
@@ -61,6 +66,13 @@ def jax_call(fn: Callable[..., Any], rotation: Iterator[tuple[Any, ...]]) -> Cal
     """A function that runs `fn`, compiled, on the next inputs and waits for it."""
     jitted = jax.jit(fn)
     return lambda: jax.block_until_ready(jitted(*next(rotation)))
+
+
+def first_call_seconds(fn: Callable[..., Any], args: tuple[Any, ...]) -> float:
+    """From the call to its result, with nothing traced or compiled yet."""
+    call = jax_call(fn, iter([jax.block_until_ready(jax.device_put(args))]))
+    jax.clear_caches()
+    return timeit.timeit(call, number=1)
 
 
 def chained_seconds(fn: Callable[..., Any], args: tuple[Any, ...], effort: Effort) -> float:
@@ -110,7 +122,7 @@ def interleaved(functions: Sequence[Callable[[], Any]], effort: Effort) -> Timin
     per_call: list[list[float]] = [[] for _ in functions]
     for index, turn in enumerate(turns):
         per_call[turn.function].append((busy[index] if on_device else turn.seconds) / turn.calls)
-    return Timings([statistics.median(s) for s in per_call], "device" if on_device else "host")
+    return Timings([effort.pick(s) for s in per_call], "device" if on_device else "host")
 
 
 def device_seconds(profile: Any) -> list[float]:
@@ -156,7 +168,7 @@ def _repeat(function: Callable[[], Any], seconds: float) -> tuple[int, float]:
     """Calls `function` for about that long. Returns the number of calls, and their wall time."""
     start = time.perf_counter()
     calls, elapsed = 0, 0.0
-    while elapsed < seconds and calls < _MAX_CALLS:
+    while not calls or (elapsed < seconds and calls < _MAX_CALLS):
         function()
         calls, elapsed = calls + 1, time.perf_counter() - start
     return calls, elapsed
@@ -164,14 +176,15 @@ def _repeat(function: Callable[[], Any], seconds: float) -> tuple[int, float]:
 
 def _take_turns(functions: Sequence[Callable[[], Any]], effort: Effort) -> list[_Turn]:
     turns: list[_Turn] = []
+    guard = _GUARD_SECONDS if jax.default_backend() == "gpu" else 0
     for round_, index in itertools.product(range(effort.rounds), range(len(functions))):
         spent = sum(turn.seconds for turn in turns if turn.function == index)
-        if round_ >= _MIN_ROUNDS and spent > _SLOW * effort.turn_seconds:
+        if round_ >= _MIN_ROUNDS and spent > _SLOW * effort.turn_seconds > 0:
             continue
         with jax.profiler.TraceAnnotation(_TURN):
-            time.sleep(_GUARD_SECONDS)
+            time.sleep(guard)
             turns.append(_Turn(index, *_repeat(functions[index], effort.turn_seconds)))
-            time.sleep(_GUARD_SECONDS)
+            time.sleep(guard)
     return turns
 
 

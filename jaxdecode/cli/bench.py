@@ -18,6 +18,7 @@ from jaxdecode.bench.case import TARGET_VOCAB, Case, Setup
 from jaxdecode.bench.measure import Result, measure
 from jaxdecode.bench.suites import SUITES
 from jaxdecode.cli import serving
+from jaxdecode.core.implementation import path_taken
 from jaxdecode.demo.errors import InputError
 
 # The batch sizes that the targets are set for.
@@ -57,7 +58,7 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=_positive, nargs="+", help="default: 1 32, and 64 128 256 too on a GPU")
     add("--vocab", type=_positive, default=TARGET_VOCAB, help="targets apply at the default only")
     add("--dtype", choices=_DTYPES, nargs="+", default=_DTYPES[:2], help="default: the first two")
-    add("--implementation", choices=("auto", "xla", "pallas"), default="auto")
+    add("--implementation", choices=("auto", "xla", "native", "pallas"), default="auto")
     add("--peers", action="store_true", help="also time torch.topk, and FlashInfer on a GPU")
     add("--quick", action="store_true", help="one short round on cached inputs, with no targets")
     add("--json", action="store_true", help="print one JSON object in place of the tables")
@@ -115,7 +116,10 @@ def _compile(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
 def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
     effort = _QUICK if args.quick else timing.Effort()
     bandwidth = timing.copy_bandwidth(effort)
-    about = _about(setup) | {"copy_bytes_per_second": bandwidth}
+    about = _about(setup) | {
+        "path": path_taken(setup.implementation),
+        "copy_bytes_per_second": bandwidth,
+    }
     results: list[Result] = []
     with _Run(output.Json(about, "results") if args.json else output.Text()) as run:
         run.out.text(report.heading(about))
@@ -175,11 +179,10 @@ def _problem(args: argparse.Namespace) -> str | None:
             return f"there is no suite {name!r}. Choose from: {', '.join(SUITES)}"
     if args.compile_only:
         return None
-    if args.implementation == "pallas":
-        try:
-            jaxdecode.min_p_filter([1.0], 0.5, implementation="pallas")
-        except ValueError as error:
-            return str(error)
+    try:
+        path_taken(args.implementation)
+    except ValueError as error:
+        return str(error)
     if args.plot:
         try:
             from jaxdecode.bench import plot

@@ -1,10 +1,10 @@
-"""`jaxdecode check`: each kernel against its XLA twin, or a TPU's XLA against the CPU's."""
+"""`jaxdecode check`: the native call and the kernels against XLA, or a TPU against the CPU."""
 
 import argparse
 import dataclasses
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,8 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench.suites.step import every_edit
+from jaxdecode.core.implementation import choose
+from jaxdecode.native import library
 
 _DTYPES = ("float32", "bfloat16", "float16")
 # The dtype of each width, short of `--full`. The benchmark's width gets the one that servers use.
@@ -134,6 +136,7 @@ class _Check:
     call: Callable[..., Any]  # Of logits, and `implementation`.
     agree: Callable[[Any, Any], bool] = _identical
     widths: tuple[int, ...] = _WIDTHS
+    has_native: bool = True
 
     def verdict(self, x: np.ndarray, ours: _Side, reference: _Side) -> str:
         try:
@@ -145,9 +148,10 @@ class _Check:
 
 _CHECKS = {
     "rebuild_padding": _Check(
-        lambda x, **how: jaxdecode.rebuild_padding(x, np.arange(len(x) - 1) % 3, **how)
+        lambda x, **how: jaxdecode.rebuild_padding(x, np.arange(len(x) - 1) % 3, **how),
+        has_native=False,
     ),
-    "remove_padding": _Check(_round_trip),
+    "remove_padding": _Check(_round_trip, has_native=False),
     "min_p_filter": _Check(lambda x, **how: jaxdecode.min_p_filter(jax.nn.relu(x), 0.6, **how)),
     "top_k": _Check(lambda x, **how: jaxdecode.top_k(x, min(50, x.shape[1]), **how)),
     "long_top_k": _Check(_long_top_k, widths=_SAMPLER_WIDTHS),
@@ -168,7 +172,7 @@ _CHECKS = {
     "next_token": _Check(_whole_step, _same_step, _STEP_WIDTHS),
     "raw_report": _Check(_raw_step, _close, _STEP_WIDTHS),
     "replay": _Check(_replay, _close, _STEP_WIDTHS),
-    "shard_summary": _Check(_shard, widths=_SAMPLER_WIDTHS),
+    "shard_summary": _Check(_shard, widths=_SAMPLER_WIDTHS, has_native=False),
 }
 
 
@@ -182,6 +186,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--full", action="store_true", help="check every op at every width in every dtype"
     )
     parser.add_argument(
+        "--native", action="store_true", help="check only the CPU's native call, which is quick"
+    )
+    parser.add_argument(
         "--xla", action="store_true", help="check XLA on a GPU against the CPU, as on a TPU"
     )
 
@@ -190,46 +197,77 @@ def run(args: argparse.Namespace) -> int:
     """Prints a line for each check. Returns 1 if any fails, and 2 if none can run."""
     print(f"jaxdecode {jaxdecode.__version__}, JAX {jax.__version__}, ", end="")
     print(f"NumPy {np.__version__}, Python {platform.python_version()}")
-    try:
-        title, ours, reference = _sides(args.xla)
-    except ValueError as error:
-        print(f"Nothing was checked. {error}")
-        return 2
+    sections = [_kernels, _native]
+    if args.native:
+        sections = [_native]
+    elif args.xla:
+        sections = [_xla]
+    elif jax.default_backend() == "tpu":
+        sections = [_xla, _native]
+    elif jax.default_backend() == "cpu":
+        sections.reverse()  # What this machine runs comes first.
 
-    print(f"{title}.\n\n{'op':<17}{'shape':<15}{'dtype':<10}seconds  result")
-    interpreted = ours.implementation == "interpret"
-    rows = _INTERPRETED_ROWS if interpreted else _ROWS
-    results = []
-    for name in args.op or _CHECKS:
+    results: list[bool] = []
+    for section in sections:
+        try:
+            title, ours, reference = section()
+        except ValueError as error:
+            print(f"\nNot checked: {error}")
+        else:
+            results += _compare(args, title, ours, reference)
+    print(f"\n{sum(results)} of {len(results)} agree." if results else "Nothing was checked.")
+    return 2 if not results else 0 if all(results) else 1
+
+
+def _compare(args: argparse.Namespace, title: str, ours: _Side, reference: _Side) -> Iterator[bool]:
+    native, interpreted = ours.implementation == "native", ours.implementation == "interpret"
+    names = [name for name in args.op or _CHECKS if _CHECKS[name].has_native or not native]
+    if names:
+        print(f"\n{title}.\n\n{'op':<17}{'shape':<15}{'dtype':<10}seconds  result")
+    for name in names:
         check = _CHECKS[name]
         usual = _INTERPRETED_WIDTHS if interpreted else check.widths
         for width in args.width or (_WIDTHS if args.full else usual):
             for dtype in _DTYPES if args.full else [_USUAL_DTYPE[width]]:
-                x, start = _logits(rows, width, dtype), time.perf_counter()
+                x = _logits(_INTERPRETED_ROWS if interpreted else _ROWS, width, dtype)
+                start = time.perf_counter()
                 verdict = check.verdict(x, ours, reference)
-                results.append(verdict == "ok")
                 seconds = time.perf_counter() - start
                 print(f"{name:<17}{x.shape!s:<15}{dtype:<10}{seconds:7.1f}  {verdict}", flush=True)
-    print(f"\n{sum(results)} of {len(results)} agree.")
-    return 0 if all(results) else 1
+                yield verdict == "ok"
 
 
-def _sides(xla: bool) -> tuple[str, _Side, _Side]:
-    """What is compared, in words, and the two sides. A ValueError says why nothing can be."""
-    backend, device = jax.default_backend(), jax.local_devices()[0]
-    if xla and backend == "cpu":
-        raise ValueError("--xla compares a GPU or a TPU with the CPU, and JAX found neither.")
-    if xla or backend == "tpu":
-        try:
-            cpu = jax.local_devices(backend="cpu")[-1]
-        except RuntimeError:
-            raise ValueError("JAX has no CPU to compare with. Add cpu to JAX_PLATFORMS.") from None
-        title = f"XLA on {device.device_kind}, against XLA on the CPU"
-        return title, _Side("xla", device), _Side("xla", cpu)
-    kernel: Any = "pallas" if backend == "gpu" else "interpret"
-    jax.eval_shape(lambda: jaxdecode.min_p_filter([1.0], 0.5, implementation=kernel))
-    where = f"on {device.device_kind}" if backend == "gpu" else "in the interpreter (no GPU)"
+# Each of these gives what is compared, in words, and the two sides. A ValueError says why not.
+
+
+def _native() -> tuple[str, _Side, _Side]:
+    cpu = _cpu()
+    with jax.default_device(cpu):
+        choose("the native call", "native", jnp.zeros(()), None)
+    title = f"The native call on the CPU, with {library.vector_bits()}-bit vectors, against XLA"
+    return title, _Side("native", cpu), _Side("xla", cpu)
+
+
+def _kernels() -> tuple[str, _Side, _Side]:
+    device, has_gpu = jax.local_devices()[0], jax.default_backend() == "gpu"
+    kernel = choose("the kernels", "pallas" if has_gpu else "interpret", jnp.zeros(()), None)
+    where = f"on {device.device_kind}" if has_gpu else "in the interpreter (no GPU)"
     return f"Kernels {where}, against XLA", _Side(kernel, device), _Side("xla", device)
+
+
+def _xla() -> tuple[str, _Side, _Side]:
+    if jax.default_backend() == "cpu":
+        raise ValueError("--xla compares a GPU or a TPU with the CPU, and JAX found neither.")
+    device = jax.local_devices()[0]
+    title = f"XLA on {device.device_kind}, against XLA on the CPU"
+    return title, _Side("xla", device), _Side("xla", _cpu())
+
+
+def _cpu() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[-1]
+    except RuntimeError:
+        raise ValueError("JAX has no CPU to compare with. Add cpu to JAX_PLATFORMS.") from None
 
 
 def _logits(rows: int, width: int, dtype: str) -> np.ndarray:

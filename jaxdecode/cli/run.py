@@ -15,7 +15,7 @@ from jaxdecode.cli.cache import keep_compiled_programs
 from jaxdecode.cli.stream import stream
 from jaxdecode.cli.terminal import Stopwatch, note, progress
 from jaxdecode.cli.trace import draw_trace
-from jaxdecode.core.implementation import IMPLEMENTATIONS
+from jaxdecode.core.implementation import IMPLEMENTATIONS, path_taken
 from jaxdecode.demo import runner
 from jaxdecode.demo.config import (
     DTYPES,
@@ -62,7 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--implementation",
         choices=IMPLEMENTATIONS,
         default="auto",
-        help="auto (the default) uses the kernels on an NVIDIA GPU; interpret runs them on the CPU",
+        help="auto (the default) is native on a CPU, and the kernels on an NVIDIA GPU; interpret "
+        "runs those on the CPU",
     )
     flags.add_request_flags(parser)
 
@@ -157,14 +158,15 @@ def _serve(
     for job in jobs:
         _note_error(job.index, results[job.index])
     if jobs:
-        note(_describe_speed(sum(len(result.tokens) for result in results.values()), watch))
+        tokens = sum(len(result.tokens) for result in results.values())
+        note(_describe_speed(tokens, watch, args.implementation))
 
     finishes = {result.finish for result in results.values()}
     return 2 if "refused" in finishes else 1 if "error" in finishes else 0
 
 
 def _check_implementation(implementation: Any) -> None:
-    """Fails now, and not after a download, if the kernels cannot run here."""
+    """Fails now, and not after a download, if it cannot run here."""
     try:
         jax.jit(lambda x: jaxdecode.min_p_filter(x, 0.0, implementation=implementation)).lower(
             jax.ShapeDtypeStruct((1, 128), "float32")
@@ -179,9 +181,10 @@ def _note_error(index: int, result: Result) -> None:
         note(f"jaxdecode: request {index + 1} {verb}: {result.error}")
 
 
-def _describe_speed(tokens: int, watch: Stopwatch) -> str:
+def _describe_speed(tokens: int, watch: Stopwatch, implementation: str) -> str:
     running = max(watch.seconds - watch.compile_seconds, 1e-3)
     return (
-        f"{tokens} tokens in {running:.1f} s on {jax.devices()[0].device_kind}: "
+        f"{tokens} tokens in {running:.1f} s on {jax.devices()[0].device_kind} "
+        f"({path_taken(implementation)}): "
         f"{tokens / running:.1f} tokens per second, plus {watch.compile_seconds:.1f} s to compile"
     )

@@ -1,14 +1,15 @@
-"""Decides whether a call runs its kernel, from `implementation` and the target device."""
+"""Decides which backend a call runs on, from `implementation` and the target device."""
 
 import os
 import re
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, cast, get_args
 
 import jax
 
 from jaxdecode.core.checks import Checks
+from jaxdecode.native import library
 
-Implementation: TypeAlias = Literal["auto", "xla", "pallas", "interpret"]
+Implementation: TypeAlias = Literal["auto", "xla", "native", "pallas", "interpret"]
 IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation)
 
 _OVERRIDE = "JAXDECODE_IMPLEMENTATION"
@@ -38,17 +39,27 @@ def choose(op: str, implementation: str, operand: jax.Array, limit: str | None) 
     if implementation == "xla":
         return "xla"
 
-    obstacle = _jax_obstacle(_OLDEST_JAX, "the kernels need") or limit
-    if implementation != "interpret":
-        obstacle = obstacle or _device_obstacle(target(operand))
-    if implementation == "auto":
-        return "xla" if obstacle else "auto"
-    if obstacle:
+    kind = target(operand)
+    if implementation == "native" or (implementation == "auto" and kind == "cpu"):
+        chosen: Implementation = "native"
+        obstacle = library.MISSING if kind == "cpu" else f"the target device is {kind!r}, not a CPU"
+    else:
+        chosen = cast(Implementation, implementation)
+        obstacle = _jax_obstacle(_OLDEST_JAX, "the kernels need") or limit
+        if implementation != "interpret":
+            obstacle = obstacle or _device_obstacle(kind)
+    if obstacle and implementation != "auto":
         raise ValueError(
             f"{op}: implementation={implementation!r} cannot run, because {obstacle}. "
             "Use implementation='auto' or 'xla'."
         )
-    return "pallas" if implementation == "pallas" else "interpret"
+    return "xla" if obstacle else chosen
+
+
+def path_taken(implementation: str) -> str:
+    """What `implementation` runs on the default device, for a call within the kernels' limits."""
+    chosen = choose("jaxdecode", implementation, jax.numpy.zeros(()), None)
+    return "pallas" if chosen == "auto" else chosen
 
 
 def target(operand: jax.Array) -> str:
@@ -60,11 +71,6 @@ def target(operand: jax.Array) -> str:
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return device.device_kind
-
-
-def targets_cpu(operand: jax.Array) -> bool:
-    """Whether XLA should work in the way that suits a CPU. Either way is right on any device."""
-    return target(operand) == "cpu"
 
 
 def _device_obstacle(kind: str) -> str | None:

@@ -51,7 +51,7 @@ def can_partition() -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A kernel with its static arguments."""
+    """A kernel, or a native call, with its static arguments."""
 
     op: str
     path: str
@@ -71,7 +71,7 @@ class Kernel:
             )
         manual = jax.sharding.get_abstract_mesh().manual_axes
         result = _jitted(self)(*operands) if manual else self._partitioned(*operands)
-        return _vary_like(result, operands)
+        return vary_like(result, operands)
 
     def interpreted(self, *operands: jax.Array) -> Any:
         # A callback, because the interpreter's ordered effects break vmap of loops and conds.
@@ -79,7 +79,7 @@ class Kernel:
         mesh = jax.typeof(operands[0]).sharding.mesh
         if mesh.explicit_axes:  # The result has no mesh, so vmap could not split it over an axis.
             result = jax.reshard(result, NamedSharding(mesh, PartitionSpec()))
-        return _vary_like(result, operands)
+        return vary_like(result, operands)
 
     def _interpret(self, *operands: jax.Array) -> Any:
         with _INTERPRETER_LOCK, pkgutil.resolve_name("pallas_kernels.inline:interpreted")():
@@ -136,6 +136,6 @@ def _unoptimised(kernel: Kernel) -> Callable[..., Any]:
     return jax.jit(kernel.__call__, compiler_options=options)
 
 
-def _vary_like(result: Any, operands: tuple[jax.Array, ...]) -> Any:
+def vary_like(result: Any, operands: tuple[jax.Array, ...]) -> Any:
     """Kernels and callbacks forget which mesh axes their results vary over."""
     return vary(result, WHOLE.row_axes(*operands))

@@ -7,7 +7,7 @@ From the outside in, a call passes through:
     broadcast and pcast      so that all operands share their batch and varying axes
     custom_jvp               tangents come from plain JAX, so there are no backward kernels
     custom_vmap              a mapped axis becomes one more batch axis, and the call starts over
-    fold, then the kernel or the XLA function
+    fold, then the kernel, the native call or the XLA function
 
 An op with no kernel is plain JAX, and skips the two custom rules.
 """
@@ -25,8 +25,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdecode.core import launch
 from jaxdecode.core.implementation import choose
+from jaxdecode.core.native_call import native_or_xla
 from jaxdecode.core.rules import differentiated_as
 from jaxdecode.core.vocabulary import AxisName, Vocabulary, check_axis, vary
+from jaxdecode.native import library
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +45,8 @@ class Op:
       xla: The plain JAX implementation. Without a kernel it may call other ops, and it gets
         `implementation` if the caller passes one.
       kernel: `"module:function"`, imported on first use because Pallas is slow to load.
-      cpu: Stands in for `xla` beside the kernel, for arrays on the CPU of a machine with a GPU.
+      native: `"module:function"` of the CPU's custom call, for an op that has a kernel too.
+        Without one, `"native"` runs `xla`.
       limit: Given the operands and `static`, why the kernel does not cover them, or None.
       differentiable: Given the result and the operands, the result again as a cheap function
         that JAX can differentiate. The default is to differentiate `xla`.
@@ -64,7 +67,7 @@ class Op:
     sharded: Callable[..., Any] | None = None
     keeps_vocabulary: bool = False
     shares: bool = False
-    cpu: Callable[..., Any] | None = None
+    native: str | None = None
 
     def __call__(self, *operands: Any, axis_name: AxisName = None, **static: Any) -> Any:
         arrays, tree = jax.tree.flatten(operands)
@@ -192,19 +195,29 @@ class _Call:
             sharded = functools.partial(op.sharded, vocabulary=Vocabulary(self.axis_name), **static)
             return self.layout.on_rows(sharded)(*operands)
 
-        xla = self.layout.on_rows(functools.partial(op.xla, **static))
         empty = any(math.prod(x.shape) == 0 for x in operands)
         if not op.kernel or self.implementation == "xla" or empty:
-            return xla(*operands)
+            return self.xla(*operands)
+        if self.implementation == "native":
+            return self.native(*operands)
         kernel = launch.Kernel(op.name, op.kernel, self.layout, self.static)
         if self.implementation == "interpret":
             return kernel.interpreted(*operands)
         if self.implementation == "pallas":
             return kernel.compiled(*operands)
         if not launch.can_partition():
-            return xla(*operands)
-        cpu = self.layout.on_rows(functools.partial(op.cpu or op.xla, **static))
-        return lax.platform_dependent(*operands, cuda=kernel.compiled, default=cpu)
+            return self.xla(*operands)
+        # A machine with a GPU can still have arrays on its CPU.
+        return lax.platform_dependent(*operands, cuda=kernel.compiled, default=self.native)
+
+    def native(self, *operands: jax.Array) -> Any:
+        if not self.op.native or library.MISSING:
+            return self.xla(*operands)
+        kernel = launch.Kernel(self.op.name, self.op.native, self.layout, self.static)
+        return native_or_xla(kernel, self.xla, *operands)
+
+    def xla(self, *operands: jax.Array) -> Any:
+        return self.layout.on_rows(functools.partial(self.op.xla, **dict(self.static)))(*operands)
 
 
 def _trailing(x: jax.Array, rank: int, batch: list[Any]) -> list[tuple[int, Any]]:

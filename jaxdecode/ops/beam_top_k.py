@@ -1,6 +1,5 @@
 """The best continuations of a set of beams."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation, targets_cpu
+from jaxdecode.core.implementation import Implementation
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import AxisName, Vocabulary
-from jaxdecode.xla import accelerator, selector, summary
+from jaxdecode.xla import selector, summary
 from pallas_kernels.portable.beams import beam_offset, continuation
 from pallas_kernels.portable.ranking import ABSENT, INF_ORDINAL, from_ordinal, to_ordinal
 
@@ -47,8 +46,8 @@ def beam_top_k(
       k: How many candidates to return. Static.
       normalize: False adds the logits as they are, for log-probabilities. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`. The kernel covers k up to
-        1,024.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`. The kernel
+        covers k up to 1,024.
 
     Returns:
       float32 `scores`, and int32 `parents` and `tokens`, each `[..., k]`. Past the last finite
@@ -84,14 +83,10 @@ def _beam_top_k_xla(
     *,
     k: int,
     normalize: bool,
-    cpu: bool = False,
 ) -> tuple[jax.Array, ...]:
-    if cpu := cpu or targets_cpu(logits):
-        source, groups = logits, summary.grouped(logits)
-    else:
-        source = summary.in_groups(logits)
-        groups = source.astype(jnp.float32)
-    maxima = (summary.maxima if cpu else accelerator.maxima)(groups)
+    source = summary.in_groups(logits)
+    groups = source.astype(jnp.float32)
+    maxima = summary.maxima(groups)
     top, log_mass = maxima.max(-1), jnp.zeros_like(beam_scores)
     if normalize:
         shifts, log_mass = top, jnp.log(_merge_masses(maxima, summary.masses(groups, maxima, 1.0)))
@@ -104,8 +99,7 @@ def _beam_top_k_xla(
             return to_ordinal(continuation(values, shifts[beams], offsets[beams]))
 
         group_maxima = to_ordinal(continuation(maxima, shifts[:, None], offsets[:, None]))
-        best_tokens = selector.best_tokens if cpu else accelerator.best_tokens
-        return best_tokens(x, group_maxima, k, to_ordinals)
+        return selector.best_tokens(x, group_maxima, k, to_ordinals)
 
     ordinals, parents, tokens = jax.vmap(one)(source, maxima, shifts, offsets)
     return _finish(ordinals, parents, tokens, bad.any(-1), k)
@@ -189,7 +183,7 @@ def _limit(logits: jax.Array, *_: jax.Array, k: int, normalize: bool) -> str | N
     return too_wide(logits, k=k)
 
 
-_on_cpu = functools.partial(_beam_top_k_xla, cpu=True)
+_NATIVE = "jaxdecode.native.ops:beam_top_k"
 _KERNEL = "pallas_kernels.beam_top_k:beam_top_k"
 _beam_top_k = Op(
     "beam_top_k",
@@ -199,7 +193,7 @@ _beam_top_k = Op(
     limit=_limit,
     differentiable=_differentiable,
     sharded=_beam_top_k_sharded,
-    cpu=_on_cpu,
+    native=_NATIVE,
 )
 # For a shard, whose logits are shifted by the maximum over all shards.
-_shifted_beam_top_k = Op("beam_top_k", (2, 1, 1), _beam_top_k_xla, _KERNEL, _limit, cpu=_on_cpu)
+_shifted_beam_top_k = Op("beam_top_k", (2, 1, 1), _beam_top_k_xla, _KERNEL, _limit, native=_NATIVE)

@@ -1,6 +1,5 @@
 """The cut that `sample` draws from, for the ops that report on its distribution."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import Vocabulary
-from jaxdecode.xla.rows import map_rows
+from jaxdecode.xla.row import map_rows
 from pallas_kernels.portable import sampler
 from pallas_kernels.portable.ranking import Cut, logit_ordinal
 from pallas_kernels.portable.sampler import Cutoff
@@ -77,5 +76,5 @@ find_cutoff = Op(
     differentiable=differentiable_cutoff,
     sharded=_cutoff_xla,
     shares=True,
-    cpu=functools.partial(_cutoff_xla, cpu=True),
+    native="jaxdecode.native.ops:cutoff",
 )

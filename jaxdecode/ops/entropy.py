@@ -36,7 +36,7 @@ def entropy(
       where: bool `[...]`. A row where it is False gets 0. With `kept`, pass `tokens >= 0`, or the
         padding of a rollout stands for the whole vocabulary and costs a pass over the logits.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`. With `kept`, only `temperature`.
 
     Returns:

@@ -38,7 +38,7 @@ def filter_logits(
       logits: `[..., V]`.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. The result is
         split in the same way.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`.
 
     Returns:
@@ -76,7 +76,7 @@ def logprobs(
         Only these ids and the scored one are read, and each counts once. Ids outside `[0, V)`, like
         the padding -1, are ignored, and a row with no other stands for the whole vocabulary.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`. With `kept`, only `temperature`.
 
     Returns:
@@ -113,7 +113,7 @@ def top_logprobs(
       logits: `[..., V]`.
       n: How many, from 0 to V. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`.
 
     Returns:

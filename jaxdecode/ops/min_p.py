@@ -31,7 +31,7 @@ def min_p_filter(
       min_p: From 0 to 1: a scalar, or one per row.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. The result is
         split in the same way.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
 
     Returns:
       An array like `probs`. A row becomes NaN if it holds NaN or +inf, has no finite entry, or
@@ -49,7 +49,7 @@ def min_p_filter(
 
 
 def _min_p_xla(probs: jax.Array, min_p: jax.Array) -> jax.Array:
-    top = summary.maxima(probs.astype(jnp.float32))
+    top = summary.maxima(probs)
     return rule.apply(probs, rule.threshold(top, min_p)[:, None])
 
 
@@ -72,6 +72,7 @@ _min_p_filter = Op(
     ranks=(1, 0),
     xla=_min_p_xla,
     kernel="pallas_kernels.min_p:min_p_filter",
+    native="jaxdecode.native.ops:min_p_filter",
     limit=too_wide,
     differentiable=_differentiable,
     sharded=_min_p_sharded,

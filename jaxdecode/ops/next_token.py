@@ -1,7 +1,6 @@
 """The whole step in one call: the edits, the draw, its logprob, the top n and the survivors."""
 
 import dataclasses
-import functools
 from typing import Any, Literal, TypeAlias, Unpack
 
 import jax
@@ -94,7 +93,7 @@ def next_token(
         no larger ensures that they fit. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. Ids and the
         bitmask cover the whole vocabulary, on every shard.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`.
 
     Returns:
@@ -158,10 +157,8 @@ def draw(
     **how: Any,
 ) -> NextToken:
     """`next_token` of checked arguments."""
-    if (
-        too_many_edits(logits, edits)
-        and choose(_step.name, how["implementation"], logits, None) != "xla"
-    ):
+    chosen = choose(_step.name, how["implementation"], logits, None)
+    if chosen not in ("xla", "native") and too_many_edits(logits, edits):
         edited = edit_rows(logits, edits, penalties, axis_name=how.get("axis_name"))
         return draw_edited(keys, logits, edited, settings, report, **how)
     return NextToken(*_step(logits, keys, settings, edits, penalties, report=report, **how)[:-1])
@@ -223,5 +220,5 @@ _step = Op(
     differentiable=_differentiable,
     sharded=xla.next_token,
     shares=True,
-    cpu=functools.partial(xla.next_token, cpu=True),
+    native="jaxdecode.native.ops:next_token",
 )

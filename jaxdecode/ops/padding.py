@@ -44,7 +44,7 @@ def rebuild_padding(
     Args:
       packed: `[T, D]`, the sequences end to end.
       seq_lens: `[B]`, their lengths.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
 
     Returns:
       `[B, D]`, with zeros for an empty sequence. One whose traced length is negative, or that
@@ -74,7 +74,7 @@ def remove_padding(
       padded: `[B, L, ...]`, padded on the right.
       seq_lens: `[B]`.
       capacity: The size `T` of the packed buffer, `B * L` by default. Static.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
 
     Returns:
       A `Packed`.
@@ -105,7 +105,7 @@ def restore_padding(
       packed: `[T, ...]`, the sequences end to end.
       seq_lens: `[B]`, their lengths.
       max_len: The padded length. Static.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
 
     Returns:
       `[B, max_len, ...]`. A sequence whose traced length is outside `[0, max_len]`, or that runs

@@ -14,7 +14,7 @@ from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import AxisName, shard_count
-from jaxdecode.xla.rows import map_rows
+from jaxdecode.xla.row import map_rows
 from pallas_kernels.portable import noise, sampler
 from pallas_kernels.portable.settings import Settings
 
@@ -53,7 +53,7 @@ def sample(
       top_p_first: Measures top-p before top-k cuts, so that the survivors are the tokens that pass
         both, as in FlashInfer's "joint" order. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
 
     Returns:
       int32 `[...]`. A row gets -1 if it holds NaN or +inf, has no finite logit, or has a traced
@@ -103,5 +103,5 @@ sample_rows = Op(
     differentiable=lambda tokens, *_, **__: tokens,
     sharded=_sample_xla,
     shares=True,
-    cpu=functools.partial(_sample_xla, cpu=True),
+    native="jaxdecode.native.ops:sample",
 )

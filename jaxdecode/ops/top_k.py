@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation, targets_cpu
+from jaxdecode.core.implementation import Implementation
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
-from jaxdecode.xla import accelerator, selector, summary
-from pallas_kernels.portable.ranking import flushed, from_ordinal, to_ordinal
+from jaxdecode.xla import selector, summary
+from pallas_kernels.portable.ranking import flushed, to_ordinal
 
 
 class TopK(NamedTuple):
@@ -33,8 +33,8 @@ def top_k(
       k: How many, from 0 to V. Static.
       axis_name: The `jax.shard_map` axis that splits the last axis, if one does. Indices are
         global.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`. The kernel covers k up to
-        1,024.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`. The kernel
+        covers k up to 1,024.
 
     Returns:
       `values[..., k]` in the dtype of `x`, and int32 `indices[..., k]`.
@@ -58,24 +58,11 @@ def largest(x: jax.Array, k: int, *, flush: bool = False, **how: Any) -> TopK:
 
 
 def _top_k_xla(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
-    return (_top_k_cpu if targets_cpu(x) else _top_k_accelerator)(x, k=k, flush=flush)
-
-
-def _top_k_cpu(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
-    def one(row: jax.Array, maxima: jax.Array) -> tuple[jax.Array, jax.Array]:
-        *_, ids = selector.best_tokens(row[None], maxima[None], k, lambda v, _: _ranked(v, flush))
-        return row[ids], ids
-
-    group_maxima = summary.group_maxima(summary.grouped(x))
-    return jax.vmap(one)(x, _ranked(from_ordinal(group_maxima), flush) if flush else group_maxima)
-
-
-def _top_k_accelerator(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
     def one(row: jax.Array) -> tuple[jax.Array, jax.Array]:
         groups = summary.in_groups(row)[None]
         maxima = _ranked(groups, flush).max(-1)
-        *_, ids = accelerator.best_tokens(
-            groups, maxima, k, lambda v, _: _ranked(v, flush), rank=accelerator.best_exactly
+        *_, ids = selector.best_tokens(
+            groups, maxima, k, lambda v, _: _ranked(v, flush), rank=selector.best_exactly
         )
         return row[ids], ids
 
@@ -92,7 +79,7 @@ def _top_k_sharded(
     width = x.shape[-1]
     values, ids = _top_k(x, k=min(k, width), flush=flush, implementation=implementation)
     values, ids = vocabulary.concatenate(values.astype(jnp.float32), ids + vocabulary.offset(width))
-    _, found = jax.vmap(lambda row: accelerator.best_exactly(_ranked(row, flush), k))(values)
+    _, found = jax.vmap(lambda row: selector.best_exactly(_ranked(row, flush), k))(values)
     values, ids = (jnp.take_along_axis(part, found, axis=-1) for part in (values, ids))
     return values.astype(x.dtype), ids
 
@@ -111,5 +98,5 @@ _top_k = Op(
     limit=too_wide,
     differentiable=_differentiable,
     sharded=_top_k_sharded,
-    cpu=_top_k_cpu,
+    native="jaxdecode.native.ops:top_k",
 )

@@ -47,7 +47,7 @@ def verify_draft(
       draft_tokens: `[..., n]`. A draft ends at its first id outside the vocabulary, such as -1.
       draft_probs: `[..., n, V]`, the distributions that the draft was drawn from, after its own
         filters. None, which is cheaper, for a deterministic draft.
-      implementation: `"auto"`, `"xla"`, `"pallas"` or `"interpret"`.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`, with one value for all the positions of a row.
 
     Returns:

@@ -1,15 +1,14 @@
 """What XLA works out for all the rows of a batch together: summaries, and short lists."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.vocabulary import WHOLE, Vocabulary
-from jaxdecode.xla import accelerator, selector, summary
+from jaxdecode.xla import selector, summary
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
@@ -26,7 +25,7 @@ SHORT_LIST = 64
 class BatchSummary(NamedTuple):
     """What the sampler knows of each row before it starts on any."""
 
-    groups: jax.Array | None  # This device's logits as `[rows, G, 128]`, unless read in place.
+    groups: jax.Array | None  # This device's logits as `[rows, G, 128]`, unless ragged.
     own_maxima: jax.Array  # Of this device's groups.
     own_masses: jax.Array | None  # Likewise, from a kernel. XLA weighs groups only if it must.
     group_maxima: jax.Array  # The best ordinal in each group of the whole vocabulary, as tiles.
@@ -41,16 +40,13 @@ def summarise_batch(
     implementation: str,
     *,
     least: int,
-    cpu: bool,
 ) -> BatchSummary:
-    """It lists at least the `least` best tokens of every row. `cpu` takes whole rows only."""
+    """It lists at least the `least` best tokens of every row."""
     width = logits.shape[1]
     phase = _shard_phase(vocabulary, width)
-    groups, masses = None if cpu else summary.in_groups(logits, phase), None
-    if groups is None:
-        maxima = summary.row_maxima(logits)
-    elif implementation == "xla":
-        maxima = accelerator.maxima(groups)
+    groups, masses = summary.in_groups(logits, phase), None
+    if implementation == "xla":
+        maxima = summary.maxima(groups)
     else:
         scale = jnp.asarray(settings.scale(), jnp.float32)
         maxima, masses = summary.of_shard(logits, implementation, scale, phase)
@@ -65,7 +61,7 @@ def summarise_batch(
     def shortlists(k: int) -> tuple[jax.Array, jax.Array]:
         room = max(least, MAX_RACE)
         one = functools.partial(shortlist, k=k, room=room, vocabulary=vocabulary, width=width)
-        return jax.vmap(one)(logits if groups is None else groups, group_maxima)
+        return jax.vmap(one)(groups, group_maxima)
 
     if settings.greedy or settings.top_k is None:
         return unlisted._replace(listed=shortlists(least) if least else None)
@@ -79,24 +75,26 @@ def summarise_batch(
 
 
 def shortlist(
-    x: jax.Array, group_maxima: jax.Array, k: int, room: int, vocabulary: Vocabulary, width: int
+    groups: jax.Array,
+    group_maxima: jax.Array,
+    k: int,
+    room: int,
+    vocabulary: Vocabulary,
+    width: int,
 ) -> tuple[jax.Array, jax.Array]:
     """The ordinals and ids of a row's `k` best tokens, in order, filled out to `room`.
 
-    `x` is the row on a CPU, and this device's groups of it elsewhere.
+    `groups` are this device's part of the row.
     """
-    best_tokens: Callable[..., Any] = selector.best_tokens
-    if x.ndim > 1:
-        first = vocabulary.offset(width) // GROUP
-        best_tokens = functools.partial(accelerator.best_tokens, first=first)
     ordinals = ids = jnp.zeros_like(group_maxima[:0])
     if k:
-        ordinals, _, ids = best_tokens(
-            x[None], group_maxima[None], k, lambda x, _: logit_ordinal(x)
+        first = vocabulary.offset(width) // GROUP
+        ordinals, _, ids = selector.best_tokens(
+            groups[None], group_maxima[None], k, lambda x, _: logit_ordinal(x), first=first
         )
     if k and vocabulary != WHOLE:
         ordinals, ids = vocabulary.concatenate(ordinals, ids)
-        ordinals, found = accelerator.best(ordinals, k)
+        ordinals, found = selector.best(ordinals, k)
         ids = ids[found]
     padding = 0, room - len(ids)
     return jnp.pad(ordinals, padding, constant_values=ABSENT), jnp.pad(ids, padding)

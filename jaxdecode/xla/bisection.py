@@ -22,18 +22,6 @@ _PROBES_BY_VALUE = 20
 _BFLOAT16_SHIFT = 16
 
 
-class Bracket(NamedTuple):
-    """Two cuts. The prefix that meets the goal is longer than `short`, and within `enough`.
-
-    If the goal's floor ends the prefix, both are that cut.
-    """
-
-    short: Cut
-    short_tally: Tally
-    enough: Cut
-    tally: Tally
-
-
 class _State(NamedTuple):
     """`Cut(low, last)` is enough. `Cut.at(high)` and `Cut(low, too_early)` are not."""
 
@@ -48,18 +36,16 @@ class _State(NamedTuple):
     unfinished: jax.Array
 
 
-def narrow(
+def shortest_prefix(
     measure: Callable[[Cut], Tally],
     goal: Goal,
     *,
     top: jax.Array,
     size: int,
     dtype: Any,
-    room: int = 1,
-    guess: jax.Array | None = None,
     skip: jax.Array | bool = False,
     while_loop: Callable[..., Any] = lax.while_loop,
-) -> Bracket:
+) -> tuple[Cut, Tally]:
     """Bisects first on ordinals, then on ids among the ties.
 
     Whatever the data, it takes under `_PROBES_BY_VALUE + 40 + log2(size)` probes.
@@ -70,8 +56,6 @@ def narrow(
       top: The highest ordinal.
       size: A bound on the ids.
       dtype: What the values were rounded to. Ordinals between two of its values are not probed.
-      room: It stops when this few tokens are in doubt. With 1, `enough` is the shortest prefix.
-      guess: An ordinal to probe first.
       skip: True for a row that is already done, but runs on under `vmap`.
       while_loop: Stands in for `lax.while_loop`.
     """
@@ -99,12 +83,10 @@ def narrow(
         first = ~s.measured
         on_ties = s.measured & (s.low + 1 >= s.high)
         ordinal = jnp.where(first | on_ties, s.low, next_ordinal(s))
-        if guess is not None:
-            ordinal = jnp.where(s.probes == 0, jnp.maximum(guess >> shift, s.low), ordinal)
         last = jnp.where(on_ties, s.too_early + ((s.last - s.too_early) >> 1), s.last)
         tally = measure(Cut(ordinal << shift, last))
         suffices = goal.is_met(tally)
-        ends_at_floor = first & (ordinal == s.low) & ~suffices
+        ends_at_floor = first & ~suffices
         s = select(
             suffices | ends_at_floor,
             s._replace(low=ordinal, last=last, tally=tally, measured=jnp.bool_(True)),
@@ -114,7 +96,7 @@ def narrow(
                 short_tally=tally,
             ),
         )
-        tight = s.tally.tokens <= s.short_tally.tokens + room
+        tight = s.tally.tokens <= s.short_tally.tokens + 1
         closed = (s.low + 1 >= s.high) & (s.too_early + 1 >= s.last)
         done = s.measured & (tight | closed | ends_at_floor)
         return s._replace(probes=s.probes + 1, unfinished=~done)
@@ -131,8 +113,4 @@ def narrow(
         unfinished=~jnp.asarray(skip),
     )
     end = while_loop(lambda s: s.unfinished, probe, start)
-    enough = Cut(end.low << shift, end.last), end.tally
-    on_ties = end.too_early >= 0
-    short = select(on_ties, Cut(end.low << shift, end.too_early), Cut.at(end.high << shift))
-    short, short_tally = select(goal.is_met(end.tally), (short, end.short_tally), enough)
-    return Bracket(short, short_tally, *enough)
+    return Cut(end.low << shift, end.last), end.tally

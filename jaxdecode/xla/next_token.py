@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.vocabulary import WHOLE, Vocabulary
 from jaxdecode.xla.edits import edit
-from jaxdecode.xla.row import XlaRow
-from jaxdecode.xla.rows import map_rows
+from jaxdecode.xla.row import XlaRow, map_rows
 from pallas_kernels.portable import noise, sampler, step
 from pallas_kernels.portable.edits import Edits, Penalties
 from pallas_kernels.portable.sampler import Cutoff

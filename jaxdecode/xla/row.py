@@ -1,6 +1,5 @@
 """The sampler's view of a row in XLA, whole or as one shard of a vocabulary."""
 
-import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,10 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.vocabulary import Vocabulary, vary
-from jaxdecode.xla import bisection, summary
-from jaxdecode.xla.batch import SHORT_LIST, BatchSummary, among_all_groups, as_tiles, shortlist
-from jaxdecode.xla.sweep import Swept
+from jaxdecode.core.rules import any_row
+from jaxdecode.core.vocabulary import WHOLE, Vocabulary, vary
+from jaxdecode.xla import bisection, selector, summary
+from jaxdecode.xla.batch import (
+    SHORT_LIST,
+    BatchSummary,
+    among_all_groups,
+    as_tiles,
+    shortlist,
+    summarise_batch,
+)
 from pallas_kernels.portable.ranking import (
     ABSENT,
     GROUP,
@@ -21,39 +27,59 @@ from pallas_kernels.portable.ranking import (
     Tally,
     from_ordinal,
     logit_ordinal,
+    select,
 )
 from pallas_kernels.portable.row import Groups, Row
 from pallas_kernels.portable.sampler import MAX_RACE
+from pallas_kernels.portable.settings import Settings
 
 
 class Found(NamedTuple):
     cut: Cut
     tally: Tally
-    swept: Swept | None = None  # On a CPU, the list that it was found in, for the next search.
 
-    def lists_prefix(self) -> jax.Array:
-        return jnp.bool_(False) if self.swept is None else self.swept.starts_at_the_top()
+
+def map_rows(
+    function: Callable[..., Any],
+    logits: jax.Array,
+    settings: Settings,
+    *others: Any,
+    vocabulary: Vocabulary = WHOLE,
+    implementation: str = "xla",
+    best: int = 0,
+) -> Any:
+    """Calls `function(row, settings, *others)` on the rows of `logits[rows, V]`, under `vmap`.
+
+    `best` is the most that `function` asks of `row.best`.
+    """
+    settings, others = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
+    )
+    shared = summarise_batch(logits, settings, vocabulary, implementation, least=best)
+
+    def one_row(x: jax.Array, shared: BatchSummary, settings: Settings, others: Any) -> Any:
+        return function(XlaRow(x, shared, settings.scale(), vocabulary), settings, *others)
+
+    return jax.vmap(one_row)(logits, shared, settings, others)
 
 
 class XlaRow(Row):
-    """Row `index` of a batch and its summary, or with None, one that `vmap` has sliced already.
+    """A row under `vmap`, which reads whole groups, and takes each branch that any row needs.
 
-    The row is read where it is used, so that XLA fuses the slices away. On a shard, each step ends
-    in a collective.
+    On a shard, each step ends in a collective.
     """
 
     def __init__(
         self,
-        batch: jax.Array,
-        index: jax.Array | None,
+        logits: jax.Array,
         shared: BatchSummary,
         scale: jax.Array | float,
         vocabulary: Vocabulary,
     ) -> None:
-        self.batch, self.index, self.shared, self.vocabulary = batch, index, shared, vocabulary
-        self.width, self.scale = batch.shape[-1], scale
+        self.logits, self.shared, self.vocabulary = logits, shared, vocabulary
+        self.width, self.scale = len(logits), scale
         self.size = self.width * vocabulary.shards
-        self.maxima, self.axes = self._own(shared.group_maxima), vocabulary.row_axes(batch)
+        self.maxima, self.axes = shared.group_maxima, vocabulary.row_axes(logits)
         self.top, self.listed = self.maxima.max(), shared.lengths is not None
 
     def weight(self, ordinals: jax.Array) -> jax.Array:
@@ -61,9 +87,9 @@ class XlaRow(Row):
 
     def groups(self, wanted: jax.Array) -> Groups:
         def weigh() -> Groups:
-            maxima, masses = self._own((self.shared.own_maxima, self.shared.own_masses))
+            maxima, masses = self.shared.own_maxima, self.shared.own_masses
             if masses is None:
-                masses = summary.masses(self._grouped(), maxima, self.scale)
+                masses = summary.masses(jnp.float32(self._in_groups()), maxima, self.scale)
             masses = self._placed(masses * self.weight(logit_ordinal(maxima)))
             masses = as_tiles(self.vocabulary.sum(masses), 0)
             return Groups(masses, masses.sum())
@@ -73,9 +99,16 @@ class XlaRow(Row):
         )
 
     def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
-        tokens, masses = map(self._placed, self._within_reach(cut))
+        tokens, masses = map(self._placed, self._within(cut))
         tally, masses = self.vocabulary.sum((_total(tokens, masses), masses))
         return tally, as_tiles(masses, 0)
+
+    def load(self, group: jax.Array) -> jax.Array:
+        first = self.vocabulary.offset(self.width) // GROUP
+        (values,), (here,) = selector.read(self._in_groups(), group[None] - first)
+        # A group may straddle two shards, each of which has -inf for the other's tokens.
+        ordinals = self.vocabulary.max(jnp.where(here, logit_ordinal(values), ABSENT))
+        return jnp.where(group * GROUP + self.lanes() < self.size, ordinals, ABSENT)
 
     def nothing_found(self) -> Found:
         return Found(Cut.at(ABSENT), Tally.empty())
@@ -83,21 +116,20 @@ class XlaRow(Row):
     def find(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
         listed = jnp.full(MAX_RACE, ABSENT, jnp.int32), jnp.zeros(MAX_RACE, jnp.int32)
         length = jnp.int32(0)
-        if self.listed:
-            listed, length = self.best(MAX_RACE), self._own(self.shared.lengths)
+        if self.shared.lengths is not None:
+            listed, length = self.best(MAX_RACE), self.shared.lengths
         # A nucleus is usually short. Its list is made here, and not for the batch, since `sample`
         # rarely needs it, and yet must round as `logprobs` does when it does.
-        may_be_short = wanted & (length == 0) & (goal.mass < jnp.inf) & ~earlier.lists_prefix()
+        may_be_short = wanted & (length == 0) & (goal.mass < jnp.inf)
         ordinals, ids = self.when(may_be_short, self._short_list, listed)
         length = jnp.where(may_be_short, SHORT_LIST, length)
         found, complete = self._search_list(goal, ordinals, ids, length)
         needed = wanted & ~complete
-        found = found._replace(swept=earlier.swept)
-        return self.when(needed, lambda: self._search_row(goal, earlier, needed), found)
+        return self.when(needed, lambda: self._search_row(goal, needed), found)
 
     def find_listed(self, goal: Goal) -> Found:
-        found, _ = self._search_list(goal, *self.best(MAX_RACE), self._own(self.shared.lengths))
-        return found._replace(swept=self.nothing_found().swept)
+        assert self.shared.lengths is not None
+        return self._search_list(goal, *self.best(MAX_RACE), self.shared.lengths)[0]
 
     def best_listed(self, found: Found, score: Callable[..., jax.Array]) -> jax.Array:
         ordinals, ids = self.best(MAX_RACE)
@@ -105,7 +137,8 @@ class XlaRow(Row):
 
     def best(self, count: int) -> tuple[jax.Array, jax.Array]:
         """The ordinals and ids at the head of the list."""
-        ordinals, ids = self._own(self.shared.listed)
+        assert self.shared.listed is not None
+        ordinals, ids = self.shared.listed
         return ordinals[:count], ids[:count]
 
     def lanes(self) -> jax.Array:
@@ -114,11 +147,16 @@ class XlaRow(Row):
     def positions(self, rows: int) -> jax.Array:
         return jnp.arange(rows * GROUP, dtype=jnp.int32).reshape(rows, GROUP)
 
+    def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
+        return as_tiles(jnp.where((self.lanes() == index)[None], masses, 0.0).sum(1), 0.0)
+
     def tally(self, chosen: jax.Array, masses: jax.Array) -> Tally:
         return summary.total(chosen, jnp.where(chosen, masses, 0.0))
 
     def pick(self, ordinals: jax.Array, lane: jax.Array) -> jax.Array:
-        return at(ordinals, lane)
+        return lax.dynamic_index_in_dim(
+            ordinals, lane, keepdims=False, allow_negative_indices=False
+        )
 
     def first(self, mask: jax.Array) -> jax.Array:
         return self.argmax(mask)
@@ -128,22 +166,22 @@ class XlaRow(Row):
 
     def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
         otherwise = vary(otherwise, self.axes)
-        return lax.cond(condition, lambda: vary(then(), self.axes), lambda: otherwise)
+        result = lax.cond(any_row(condition), lambda: vary(then(), self.axes), lambda: otherwise)
+        return select(condition, result, otherwise)
 
     def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
         return lax.while_loop(condition, lambda s: vary(body(s), self.axes), vary(init, self.axes))
 
-    @abc.abstractmethod
-    def _logits(self) -> jax.Array:
-        """This device's, as `shortlist` takes them."""
-
-    @abc.abstractmethod
-    def _grouped(self) -> jax.Array:
-        """This device's logits, as float32 `[G, 128]`."""
+    def _in_groups(self) -> jax.Array:
+        """This device's logits, as `[G, 128]`."""
+        groups = self.shared.groups
+        return summary.in_groups(self.logits) if groups is None else groups
 
     def _short_list(self) -> tuple[jax.Array, jax.Array]:
         maxima = self.maxima.ravel()[: -(-self.size // GROUP)]
-        return shortlist(self._logits(), maxima, SHORT_LIST, MAX_RACE, self.vocabulary, self.width)
+        return shortlist(
+            self._in_groups(), maxima, SHORT_LIST, MAX_RACE, self.vocabulary, self.width
+        )
 
     def _search_list(
         self, goal: Goal, ordinals: jax.Array, ids: jax.Array, length: jax.Array
@@ -159,32 +197,25 @@ class XlaRow(Row):
         found = Found(Cut(ordinals[last], ids[last]), Tally(last + 1, through.mass[last]))
         return found, ends[last] & (last < length)
 
-    def _search_row(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
-        bracket = self._narrow(self._measure, goal, skip=~wanted)
-        return Found(bracket.enough, bracket.tally)
-
-    def _narrow(self, measure: Callable[[Cut], Tally], goal: Goal, **how: Any) -> bisection.Bracket:
-        row: Any = {"top": self.top, "size": self.size, "dtype": self.batch.dtype}
-        return bisection.narrow(measure, goal, while_loop=self.while_loop, **row, **how)
+    def _search_row(self, goal: Goal, wanted: jax.Array) -> Found:
+        cut, tally = bisection.shortest_prefix(
+            self._measure,
+            goal,
+            top=self.top,
+            size=self.size,
+            dtype=self.logits.dtype,
+            skip=~wanted,
+            while_loop=self.while_loop,
+        )
+        return Found(cut, tally)
 
     def _measure(self, cut: Cut) -> Tally:
         return self.vocabulary.sum(_total(*map(self._placed, self._within(cut))))
 
-    def _own(self, arrays: Any) -> Any:
-        index = self.index
-        return arrays if index is None else jax.tree.map(lambda x: at(x, index), arrays)
-
     def _within(self, cut: Cut) -> Tally:
         """What `cut` keeps of each of this device's groups."""
-        return self._within_groups(
-            cut, self._grouped(), self.vocabulary.offset(self.width) & -GROUP
-        )
-
-    def _within_reach(self, cut: Cut) -> Tally:
-        """`_within`, by a way that may skip the groups that do not reach `cut`."""
-        return self._within(cut)
-
-    def _within_groups(self, cut: Cut, values: jax.Array, first_id: jax.Array | int) -> Tally:
+        values = self._in_groups().astype(jnp.float32)
+        first_id = self.vocabulary.offset(self.width) & -GROUP
         # Ids count from each group's first. XLA would store a whole row of them for a bisection.
         firsts = first_id + GROUP * jnp.arange(len(values), dtype=jnp.int32)
         cut = Cut(cut.ordinal, (cut.last - firsts)[:, None])
@@ -199,8 +230,3 @@ class XlaRow(Row):
 
 def _total(tokens: jax.Array, masses: jax.Array) -> Tally:
     return summary.total(as_tiles(tokens, 0), as_tiles(masses, 0))
-
-
-def at(x: jax.Array, index: jax.Array) -> jax.Array:
-    """`x[index]`, with no code for a negative index."""
-    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)

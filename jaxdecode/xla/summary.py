@@ -3,9 +3,6 @@
 Groups are cut by global token id. On a shard, `phase` is how far into a group its first token is.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,14 +10,7 @@ from jax import lax
 
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from pallas_kernels.portable.ranking import (
-    GROUP,
-    INF_ORDINAL,
-    INT_MAX,
-    NAN_ORDINAL,
-    Tally,
-    from_ordinal,
-)
+from pallas_kernels.portable.ranking import GROUP, Tally
 
 
 def grouped(x: jax.Array, phase: jax.Array | None = None, *, blank: float = -np.inf) -> jax.Array:
@@ -39,20 +29,6 @@ def in_groups(x: jax.Array, phase: jax.Array | None = None, *, blank: float = -n
         wider = jnp.full_like(x, blank, shape=(*batch, groups * GROUP))
         x = lax.dynamic_update_slice_in_dim(wider, x, phase, axis=-1)
     return x.reshape(*batch, groups, GROUP)
-
-
-# On the CPU, XLA stores the operand of a plain reduction in memory first, but fuses that of a
-# reduction with two results. So these have two, which makes them two to five times faster.
-# It also compiles them as one loop, where a plain reduction becomes up to three.
-
-
-def group_maxima(groups: jax.Array) -> jax.Array:
-    """The ordinal of each group's best entry."""
-    bits = lax.bitcast_convert_type(groups, jnp.int32)
-    magnitude = bits & INT_MAX
-    signed = jnp.where(bits < 0, -magnitude, magnitude)
-    best, greatest = _reduce(lax.max, (signed, magnitude), (np.int32(-INT_MAX), np.int32(0)))
-    return jnp.where(greatest > INF_ORDINAL, NAN_ORDINAL, best)
 
 
 def tally(kept: jax.Array, weights: jax.Array) -> Tally:
@@ -74,24 +50,18 @@ def row_sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The sums over the last axis of each of two arrays."""
-    return _reduce(lax.add, (a, b), (a.dtype.type(0), b.dtype.type(0)))
+    """The sums over the last axis of each of two arrays, as one reduction.
 
-
-def _reduce(op: Callable[..., jax.Array], arrays: Any, identities: Any) -> Any:
-    return lax.reduce(arrays, identities, lambda a, b: tuple(map(op, a, b)), (arrays[0].ndim - 1,))
+    On a CPU, XLA stores the operand of a plain reduction first, but fuses those of this one.
+    """
+    zeros = a.dtype.type(0), b.dtype.type(0)
+    return lax.reduce((a, b), zeros, lambda x, y: (x[0] + y[0], x[1] + y[1]), (a.ndim - 1,))
 
 
 def maxima(groups: jax.Array) -> jax.Array:
     """Each group's best logit, or +inf if it holds a NaN, which a float maximum may drop."""
-    return from_ordinal(jnp.minimum(group_maxima(groups), INF_ORDINAL))
-
-
-def row_maxima(logits: jax.Array) -> jax.Array:
-    """`maxima(grouped(logits))`. The ragged end goes apart, or the CPU stores the padded rows."""
-    whole = logits.shape[-1] // GROUP * GROUP
-    parts = [part for part in jnp.split(logits, [whole], axis=-1) if part.shape[-1]]
-    return jnp.concatenate([maxima(grouped(part)) for part in parts], axis=-1)
+    values = groups.astype(jnp.float32)
+    return jnp.where(jnp.isnan(values), jnp.inf, values).max(-1)
 
 
 def masses(groups: jax.Array, best: jax.Array, scale: jax.Array | float) -> jax.Array:

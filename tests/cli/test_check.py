@@ -12,8 +12,9 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.cli import check
-from jaxdecode.xla import accelerator
-from tests.util import IMPLEMENTATIONS, batched_path
+from jaxdecode.native import library
+from jaxdecode.xla import selector
+from tests.util import IMPLEMENTATIONS
 
 
 def run(*argv):
@@ -46,12 +47,13 @@ class CheckTest(parameterized.TestCase):
         with mock.patch.object(jaxdecode, "top_k", side_effect=RuntimeError("no luck\nat all")):
             status, output = run("--op", "top_k", "--op", "shard_summary", "--width", "129")
         self.assertEqual(status, 1)
-        self.assertRegex(output, r"FAILED: RuntimeError: no luck\nshard_summary .* ok\n\n1 of 2")
+        self.assertRegex(output, r"FAILED: RuntimeError: no luck\nshard_summary .* ok\n")
 
     def test_a_gpu_checks_every_op_at_the_benchmarks_width_in_bfloat16(self):
         sides = "", check._Side("pallas", None), None
         with (
-            mock.patch.object(check, "_sides", return_value=sides),
+            mock.patch.object(check, "_kernels", return_value=sides),
+            mock.patch.object(check, "_native", side_effect=ValueError),
             mock.patch.object(check, "_ROWS", 1),
             mock.patch.object(check._Check, "verdict", return_value="ok"),
         ):
@@ -61,37 +63,39 @@ class CheckTest(parameterized.TestCase):
         for dtype in ("float32", "float16"):
             self.assertRegex(output, rf"(?m)^sample .* {dtype}")
 
-    def test_too_old_a_jax(self):
+    def test_a_cpu_checks_what_it_runs_first_native(self):
         with mock.patch.object(jax, "__version_info__", (0, 10, 2)):
+            status, output = run("--op", "greedy", "--op", "remove_padding", "--width", "129")
+        self.assertEqual(status, 0)
+        self.assertRegex(output, r"(?s)native call.*greedy.* ok.*need JAX 0.11.2.*1 of 1 agree")
+
+    def test_nothing_can_run(self):
+        with (
+            mock.patch.object(jax, "__version_info__", (0, 10, 2)),
+            mock.patch.object(library, "MISSING", "there is no library"),
+        ):
             status, output = run()
         self.assertEqual(status, 2)
-        self.assertIn("need JAX 0.11.2", output)
+        for reason in ("there is no library", "need JAX 0.11.2", "Nothing was checked"):
+            self.assertIn(reason, output)
 
     @absltest.skipIf("interpret" not in IMPLEMENTATIONS, "there is a GPU")
     def test_a_tpu_is_held_against_the_cpu(self):
         """The first CPU device stands in for the TPU, and its top-k is then made wrong."""
 
-        def kind(_):
-            return "TPU v5 lite" if jax.default_device.value == jax.devices()[0] else "cpu"
+        def reversed_on_the_first(ordinals, k, real=selector.best_exactly):
+            first = jax.default_device.value == jax.devices()[0]
+            return real(-ordinals if first else ordinals, k)
 
-        def reversed_ranking(ordinals, k):
-            return tuple(jax.lax.top_k(-ordinals, min(k, len(ordinals))))
-
-        argv = "--op", "top_k", "--op", "shard_summary", "--op", "beam_top_k", "--width", "1000"
+        argv = "--xla", "--op", "top_k", "--op", "beam_top_k", "--width", "1000"
         with mock.patch.object(jax, "default_backend", return_value="tpu"):
-            with batched_path() as target:
-                target.side_effect = kind
-                status, output = run(*argv)
+            status, output = run(*argv)
             self.assertEqual(status, 0)
-            self.assertRegex(output, r"(?s)against XLA on the CPU.*3 of 3 agree")
-            with (
-                batched_path() as target,
-                mock.patch.object(accelerator, "best_exactly", reversed_ranking),
-            ):
-                target.side_effect = kind
-                status, output = run(*argv[:2], *argv[-2:])
+            self.assertRegex(output, r"(?s)against XLA on the CPU.*2 of 2 agree")
+            with mock.patch.object(selector, "best_exactly", reversed_on_the_first):
+                status, output = run("--op", "long_top_k", "--width", "1000")
             self.assertEqual(status, 1)
-            self.assertIn("MISMATCH", output)
+            self.assertRegex(output, r"(?s)against XLA on the CPU.*MISMATCH.*native call")
 
     def test_the_cpu_is_not_held_against_itself(self):
         with mock.patch.object(jax, "default_backend", return_value="cpu"):

@@ -12,6 +12,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.core import implementation as dispatch
+from jaxdecode.native import library
 
 X = jnp.zeros((4, 300))
 
@@ -24,7 +25,7 @@ class ImplementationTest(parameterized.TestCase):
     @pytest.mark.kernel
     def test_auto_takes_the_kernel_only_where_it_fits(self):
         self.assertEqual(self.choose("auto"), "auto")
-        for kind in ("cpu", "TPU v5", "Tesla T4", "AMD Instinct MI300X", "NVIDIA A10G"):
+        for kind in ("TPU v5", "Tesla T4", "AMD Instinct MI300X", "NVIDIA A10G"):
             self.assertEqual(self.choose("auto", kind), "xla")
         self.assertEqual(self.choose("auto", limit="k is large"), "xla")
         with mock.patch.dict(os.environ, JAXDECODE_IMPLEMENTATION="xla"):
@@ -36,6 +37,19 @@ class ImplementationTest(parameterized.TestCase):
             jaxdecode.top_k(jnp.zeros(2000), 1025, implementation="pallas")
         with self.assertRaisesRegex(ValueError, "'Tesla T4'.*NVIDIA GPU such as"):
             self.choose("pallas", "Tesla T4")
+
+    def test_a_cpu_gets_the_call_at_any_size_native(self):
+        self.assertEqual(self.choose("auto", "cpu", limit="k is large"), "native")
+        with self.assertRaisesRegex(ValueError, "'native' cannot run.*'TPU v5', not a CPU"):
+            self.choose("native", "TPU v5")
+
+    def test_with_no_library_xla_serves(self):
+        with mock.patch.object(library, "MISSING", "it was not built"):
+            self.assertEqual(self.choose("auto", "cpu"), "xla")
+            with self.assertRaisesRegex(
+                ValueError, "'native' cannot run, because it was not built"
+            ):
+                self.choose("native", "cpu")
 
     def test_an_old_jax_gets_xla(self):
         with mock.patch.object(jax, "__version_info__", (0, 10, 2)):

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdecode
 from tests.step_cases import random_case
-from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, make_mesh, wide
+from tests.util import FULL, KERNEL, awkward_logits, make_mesh, wide
 
 KEY = jax.random.key(0)
 WIDTH = 1400  # Split 2, 4 or 8 ways, groups straddle shards.
@@ -119,11 +119,11 @@ class ShardedVocabularyTest(parameterized.TestCase):
         assert_same(split(function, shards), on_one_device(function))
 
     @parameterized.named_parameters(
-        (f"{function.__name__}_{IMPLEMENTATIONS[1]}", function)
+        (f"{function.__name__}_{KERNEL}", function)
         for function in ((selections, draws, distribution) if FULL else (draws,))
     )
     def test_shards_use_the_kernels(self, function):
-        assert_same(split(function, 2, implementation=IMPLEMENTATIONS[1]), on_one_device(function))
+        assert_same(split(function, 2, implementation=KERNEL), on_one_device(function))
 
     @parameterized.parameters(selections, draws, whole_step, replay)
     def test_explicit_sharding_of_rows_and_vocabulary(self, function):

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode
-from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, batched_path, make_mesh, wide
+from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, make_mesh, wide
 
 ROWS, WIDTH = 4, 300
 X = jnp.asarray(awkward_logits(0, ROWS, WIDTH))
@@ -134,13 +134,6 @@ class TransformsTest(parameterized.TestCase):
         got = jaxdecode.sample(key, x, top_k=N)
         self.assertEqual(got.sharding.spec, P("rows"))
         assert_same(got, jaxdecode.sample(key, X, top_k=N))
-
-    def test_rows_together_as_on_an_accelerator(self):
-        op, expected = bound("sample", "xla")
-        with batched_path() as target:
-            got = jax.vmap(jax.vmap(op))(X[:, None], N[:, None])
-        target.assert_called()
-        assert_same(got[:, 0], expected)
 
     def test_second_derivatives_under_vmap(self):
         def score(x):

@@ -6,7 +6,7 @@ from absl.testing import parameterized
 
 from jaxdecode.demo.errors import InputError
 from tests.demo.util import DemoTestCase, main
-from tests.util import DATA, IMPLEMENTATIONS, load_json
+from tests.util import DATA, KERNEL, load_json
 
 checkpoint = pytest.importorskip("jaxdecode.demo.models.checkpoint")
 pytest.importorskip("jaxdecode.demo.models.pretrained")
@@ -47,10 +47,10 @@ class SmolLM2Test(RealModelTestCase):
         self.assertRegex(outcome.stderr, r"\n[1-9]\d* of \d+ drafted tokens accepted")
 
     def test_first_tokens_interpret(self):
-        self.check_greedy(TEXT["cases"][:1], 3, "--implementation", IMPLEMENTATIONS[1])
+        self.check_greedy(TEXT["cases"][:1], 3, "--implementation", KERNEL)
 
     def test_all_tokens_interpret(self):
-        self.check_greedy(TEXT["cases"], 24, "--implementation", IMPLEMENTATIONS[1])
+        self.check_greedy(TEXT["cases"], 24, "--implementation", KERNEL)
 
     def test_beams(self):
         requests, references = [], []

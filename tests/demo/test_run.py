@@ -12,7 +12,7 @@ import jaxdecode
 from jaxdecode.cli.trace import LEGEND
 from tests.demo.util import BOS, EOS, IMAGE, SIZES, WEIGHTS, DemoTestCase, main, weights_that_say
 from tests.oracles import llama as oracle
-from tests.util import DATA, IMPLEMENTATIONS
+from tests.util import DATA, KERNEL
 
 # Each new shape compiles, so most tests keep to one: two slots, this budget and 16 cache positions.
 BUDGET = {"token_budget": 4, "max_slots": 2}
@@ -49,7 +49,7 @@ class SampledTest(DemoTestCase):
     def test_greedy_and_beams_interpret(self):
         self.checkpoint()
         requests = [greedy("abc", 2), beam("d", 1, 2)]
-        outcome = self.generate(requests, "--implementation", IMPLEMENTATIONS[1], **BUDGET)
+        outcome = self.generate(requests, "--implementation", KERNEL, **BUDGET)
         self.assertEqual(outcome.tokens, [expected("abc", 2), expected("d", 2)])
 
     def test_constraints_reach_the_batcher_and_the_search(self):

@@ -14,7 +14,7 @@ from jaxdecode import Finish
 from tests.loops.table_model import as_function, prefill, random_tables, step_fn, take_rows
 from tests.oracles import decoding as oracle
 from tests.oracles import penalties as penalty_oracle
-from tests.util import IMPLEMENTATIONS, make_mesh
+from tests.util import KERNEL, make_mesh
 
 ROWS, VOCAB, STEPS = 8, 24, 6
 NO_STOPS = np.full((ROWS, 2, 3), -1)
@@ -135,7 +135,7 @@ class SamplingTest(parameterized.TestCase):
             np.testing.assert_array_equal(result.tokens[:, step], tokens)
             logits, state = step_fn(state, tokens)
 
-    @parameterized.named_parameters([(IMPLEMENTATIONS[1],) * 2])
+    @parameterized.named_parameters([(KERNEL,) * 2])
     def test_the_kernels_draw_the_same_tokens(self, implementation):
         tables, options = random_tables(2, ROWS, VOCAB, STEPS), {"temperature": 2.0, "top_k": 9}
         expected = run(tables, token_limits=2, **options)

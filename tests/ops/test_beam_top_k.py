@@ -43,9 +43,18 @@ class BeamTopKTest(parameterized.TestCase):
         logits[1, 2, 256] = np.nan
         self.assert_matches(logits, [[-20.0, 9.0, 0.0]] * 2, 7, implementation, normalize=False)
 
-    def test_large_logits_lose_no_precision(self):
+    @parameterized.named_parameters(("xla", "xla"), ("native", "native"))
+    def test_many_beams_of_few_tokens(self, implementation):
+        rng = np.random.default_rng(7)
+        logits = np.float32(rng.integers(-9, 9, (3, 512, 256)))
+        falling = -np.float32(np.arange(512) // 8)
+        scores = np.stack([falling, falling[::-1], rng.permutation(falling)])
+        self.assert_matches(logits, scores, 1024, implementation, normalize=False)
+
+    @parameterized.named_parameters(("xla", "xla"), ("native", "native"))
+    def test_large_logits_lose_no_precision(self, implementation):
         logits = np.array([[[1e5, 1e5 - 1], [-1e5, -1e5 - 2]]], np.float32)
-        self.assert_matches(logits, [[0.0, -0.1]], 4, "xla")
+        self.assert_matches(logits, [[0.0, -0.1]], 4, implementation)
 
     def test_gradient_is_that_of_log_softmax(self):
         logits, scores = jnp.asarray(awkward_logits(6, 3, 50)), jnp.array([-9.0, 0.0, -1.0])

@@ -1,13 +1,11 @@
-"""That draws have the right distribution. The kernels are held to XLA's tokens elsewhere."""
+"""That draws have the right distribution. The kernels are held to these tokens elsewhere."""
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from pallas_kernels.portable import noise
 from tests.oracles import sampling as oracle
 
 LIMIT = 4.0  # Standard deviations.
@@ -20,7 +18,7 @@ def draw(seed, logits=LOGITS, **sampling):
 
 
 class SampleTest(parameterized.TestCase):
-    @parameterized.parameters(
+    SETTINGS = (
         {},
         {"temperature": 0.6},
         {"top_k": 20},
@@ -36,9 +34,16 @@ class SampleTest(parameterized.TestCase):
         {"top_k": 40, "top_p": 0.2, "top_p_first": True},
         {"top_k": 300, "top_p": 0.9, "temperature": 3.0, "top_p_first": True},
     )
-    def test_chi_square(self, **sampling):
-        probs = oracle.probabilities(LOGITS, **sampling)
-        self.assertLess(oracle.chi_square_z(draw(1, **sampling), probs), LIMIT)
+
+    @parameterized.named_parameters(("xla", "xla"), ("native", "native"))
+    def test_chi_square(self, implementation):
+        # Arrays, so that settings share a compiled program.
+        off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        for sampling in self.SETTINGS:
+            traced = sampling | {name: np.array(sampling.get(name, off[name])) for name in off}
+            tokens = draw(1, **traced, implementation=implementation)
+            probs = oracle.probabilities(LOGITS, **sampling)
+            self.assertLess(oracle.chi_square_z(tokens, probs), LIMIT, sampling)
 
     def test_chi_square_catches_a_skewed_sampler(self):
         probs = oracle.probabilities(LOGITS)
@@ -63,17 +68,18 @@ class SampleTest(parameterized.TestCase):
             oracle.chi_square_z(tokens, oracle.probabilities(logits, **sampling)), LIMIT
         )
 
-    def test_a_long_faint_tail_gets_its_share(self):
-        # One token at 0, and 262,144 at -20.5: the race between their 2,049 groups, 60,000 times.
-        masses = jnp.full(2049, 128 * np.exp(-20.5)).at[0].set(1.0)
-
-        def tail_wins(key):
-            speeds = noise.speeds(noise.Key(key), jnp.int32(1), jnp.arange(2049))
-            return (masses * speeds).argmax() > 0
-
-        keys = jax.random.bits(jax.random.key(3), (60000, 2))
-        wins = jax.lax.map(tail_wins, keys, batch_size=100).sum()
-        self.assertBetween(wins, 7, 36)  # 3.3e-4 of the draws is 19.7.
+    @parameterized.named_parameters(("xla", "xla", 10), ("native", "native", 40))
+    def test_a_long_faint_tail_gets_its_share(self, implementation, batches):
+        """Each tail token is too faint to move a float32 sum that holds the best one."""
+        logits = jnp.full((500, 2**17 + 1), -17.0, jnp.bfloat16).at[:, 0].set(0)
+        keys = jax.random.split(jax.random.key(3), batches)
+        tokens = np.stack(
+            [jaxdecode.sample(k, logits, implementation=implementation) for k in keys]
+        )
+        tail = 2**17 * np.exp(-17.0)
+        expected = tokens.size * tail / (1 + tail)
+        self.assertLess(abs((tokens > 0).sum() - expected), LIMIT * np.sqrt(expected))
+        self.assertGreater(len(np.unique(tokens // 128)), expected / 3)
 
 
 class KeysTest(parameterized.TestCase):

@@ -21,7 +21,7 @@ from tests.step_cases import (
     random_case,
     separately_edited,
 )
-from tests.util import FULL, IMPLEMENTATIONS, each_implementation
+from tests.util import FULL, IMPLEMENTATIONS, KERNEL, each_implementation
 
 KEY = jax.random.key(0)
 # The interpreter compiles each kernel again for each shape, so its tests share this one.
@@ -127,7 +127,7 @@ class NextTokenTest(parameterized.TestCase):
         got = jaxdecode.next_token(KEY, np.log([0.2, 0.5, 0.3]), report="raw", **options)
         np.testing.assert_allclose(np.exp([got.logprob, *got.top_logprobs]), [0.5, 0.5, 0.3], 1e-6)
 
-    @parameterized.named_parameters([(IMPLEMENTATIONS[1],) * 2])
+    @parameterized.named_parameters([(KERNEL,) * 2])
     def test_more_biases_than_the_kernel_takes(self, implementation):
         def call(**how):
             edits = {"bias_ids": [1, 2], "bias": 9.0, "temperature": 0}

@@ -8,7 +8,6 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode.core.implementation import targets_cpu
 from jaxdecode.ops import sums
 from tests.oracles import step as oracle
 from tests.oracles.sampling import survivors
@@ -178,7 +177,7 @@ class ReplayTest(parameterized.TestCase):
         )
         wide = {x.dtype for x in jax.tree.leaves(residuals) if x.size >= logits.size}
         self.assertEqual(wide, {logits.dtype})
-        if not targets_cpu(jnp.zeros(())):
+        if jax.default_backend() != "cpu":
             return  # tests/kernels/test_compiled.py has the scratch of an accelerator's compiler.
         program = jax.jit(jax.value_and_grad(loss)).lower(logits, tokens, kept).compile()
         share = 0.25 if jax.__version_info__ >= (0, 11) else 1.25  # 0.10 copies them in bfloat16.

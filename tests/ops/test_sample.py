@@ -133,8 +133,8 @@ class SurvivorsTest(parameterized.TestCase):
             row = row.astype(np.float64)
             expected = (row - row.max()) / (sampling.get("temperature") or 1)
             np.testing.assert_allclose(got[kept], expected[kept], rtol=1e-5)
-        if implementation != "xla":
-            np.testing.assert_array_equal(tokens, run(logits, settings, "xla", **static)[1])
+        if implementation != "native":  # Which is what "auto" runs on a CPU.
+            np.testing.assert_array_equal(tokens, run(logits, settings, "auto", **static)[1])
 
     @parameterized.named_parameters(
         (f"{order}_{name}", *ORDERS[order], name) for order in ORDERS for name in IMPLEMENTATIONS
@@ -159,8 +159,12 @@ class SurvivorsTest(parameterized.TestCase):
         logits = awkward_logits(1, len(settings), width, dtype)
         self.assert_matches_oracle(logits, settings, implementation)
 
-    @parameterized.named_parameters((name, order) for name, (order, _) in ORDERS.items())
-    def test_random_parameters(self, order):
+    @parameterized.named_parameters(
+        (f"{name}_{implementation}", order, implementation)
+        for name, (order, _) in ORDERS.items()
+        for implementation in ("xla", "native")
+    )
+    def test_random_parameters(self, order, implementation):
         rng = np.random.default_rng(2)
         settings = [
             {
@@ -172,7 +176,7 @@ class SurvivorsTest(parameterized.TestCase):
             for _ in range(400)
         ]
         logits = awkward_logits(3, len(settings), WIDTH)
-        self.assert_matches_oracle(logits, settings, "xla", **order)
+        self.assert_matches_oracle(logits, settings, implementation, **order)
 
     @each_implementation
     def test_tiny_temperature(self, implementation):
@@ -238,7 +242,7 @@ class SurvivorsTest(parameterized.TestCase):
         logits = awkward_logits(7, ROWS, WIDTH)
         logits[-1, 5] = NAN
         first = sampling.get("min_p_first", False)
-        expected = run(logits, [sampling] * ROWS, "xla", min_p_first=first)
+        expected = run(logits, [sampling] * ROWS, "auto", min_p_first=first)
         sampling = {"top_k": None, "top_p": None, "min_p": None} | sampling
         sampling["implementation"] = implementation
         np.testing.assert_allclose(jaxdecode.filter_logits(logits, **sampling), expected[0], 1e-6)

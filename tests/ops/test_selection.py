@@ -8,14 +8,16 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode.bench import compiled
+from jaxdecode.native import library
 from tests.hard_rows import hard_rows
 from tests.oracles import sampling, selection
 from tests.ptx.launch import emulated
-from tests.util import FULL, IMPLEMENTATIONS, wide
+from tests.util import FULL, KERNEL, wide
 
 F32, BF16, F16 = "float32", "bfloat16", "float16"
 # GPT-2, Llama 3, Qwen, Gemma, and SmolLM2.
 WIDTHS = (50257, 128256, 151936, 262144, 49152)
+TINY = np.finfo(np.float32).tiny
 TOLERANCE = 1e-5  # Of mass.
 
 
@@ -42,7 +44,7 @@ def logits_for(width, dtype):
 
 
 class Cases:
-    implementation = "xla"
+    peer = "native"  # Written apart from the others, it must draw the same tokens.
     seeds = 1
 
     def test_top_p_first(self):
@@ -68,12 +70,15 @@ class Cases:
             tokens = np.asarray(jaxdecode.sample(key, logits, **settings, **how))
             for i, row in enumerate(wide(logits)):
                 own = {name: values[i].item() for name, values in settings.items()} | order
-                row = np.where(abs(row) < np.finfo(np.float32).tiny, 0, row)
+                row = np.where(abs(row) < TINY, 0, row)
                 least, most = (sampling.survivors(row, **own, slack=s * TOLERANCE) for s in (-1, 1))
                 self.assertTrue((least <= kept[i]).all() and (kept[i] <= most).all(), (i, own))
                 self.assertTrue(tokens[i] >= 0 and kept[i, tokens[i]], (i, own))
-            expected = jaxdecode.sample(key, logits, **settings, **order, implementation="xla")
-            np.testing.assert_array_equal(tokens, expected)
+            if self.peer and not library.MISSING:
+                with jax.default_device(jax.devices("cpu")[0]):
+                    key, peer = jax.random.key(seed), how | {"implementation": self.peer}
+                    expected = jaxdecode.sample(key, logits, **settings, **peer)
+                np.testing.assert_array_equal(tokens, expected)
 
     def check_top_k(self, width, dtype, k):
         logits = logits_for(width, dtype)[:-1]
@@ -88,16 +93,30 @@ class Cases:
         got = jaxdecode.beam_top_k(
             logits, scores, k, normalize=False, implementation=self.implementation
         )
-        expected = jaxdecode.beam_top_k(logits, scores, k, normalize=False, implementation="xla")
-        for a, b in zip(got, expected, strict=True):
-            np.testing.assert_array_equal(a, b)
-        for i in range(len(logits)):  # Sums that differ in float64 can tie in float32.
-            best = selection.beam_top_k(logits[i], scores[i], k, False)[0]
-            np.testing.assert_allclose(got.scores[i], best, atol=1e-5)
+        # Sums that differ in float64 can tie in float32, so these are rounded before they rank.
+        totals = (np.float32(logits) + scores[..., None]).reshape(len(logits), -1)
+        best, places = selection.top_k(np.where(abs(totals) < TINY, 0, totals), k)
+        np.testing.assert_array_equal(got.scores, best)
+        np.testing.assert_array_equal(got.parents * width + got.tokens, places)
+
+
+@pytest.mark.native
+class NativeTest(Cases, parameterized.TestCase):
+    implementation, peer, seeds = "native", None, 3
+
+    @shapes((50257, F32), (151936, BF16), (128256, F16))
+    def test_survivors(self, width, dtype):
+        self.check_survivors(width, dtype)
+
+    @shapes((50257, BF16), (151936, F32))
+    def test_longest_lists(self, width, dtype):
+        self.check_top_k(width, dtype, 1024)
+        self.check_top_k(width, dtype, width)
+        self.check_beams(width, dtype, 1024)
 
 
 class XlaTest(Cases, parameterized.TestCase):
-    seeds = 4
+    implementation, seeds = "xla", 2
 
     @shapes((50257, F32), (151936, BF16), (128256, F16))
     def test_survivors(self, width, dtype):
@@ -111,7 +130,7 @@ class XlaTest(Cases, parameterized.TestCase):
 
 @pytest.mark.kernel
 class KernelTest(Cases, parameterized.TestCase):
-    implementation = IMPLEMENTATIONS[1]
+    implementation = KERNEL
 
     @shapes((50257, F32), (151936, BF16), (49152, F16))
     def test_survivors(self, width, dtype):

@@ -41,11 +41,12 @@ class TopKTest(parameterized.TestCase):
     def test_longest_list(self, implementation):
         self.assert_matches(awkward_logits(1, 2, 40000, jnp.bfloat16)[1:], 1024, implementation)
 
+    @parameterized.named_parameters(("xla", "xla"), ("native", "native"))
     @np.errstate(invalid="ignore")  # Signalling NaNs.
-    def test_random_bit_patterns(self):
+    def test_random_bit_patterns(self, implementation):
         bits = np.random.default_rng(2).integers(2**32, size=(40, 700), dtype=np.uint32)
         for k in (3, 700):
-            self.assert_matches(bits.view(np.float32), k, "xla")
+            self.assert_matches(bits.view(np.float32), k, implementation)
 
     def test_gradient_reaches_the_chosen_entries(self):
         x = jnp.array([1.0, 5.0, -jnp.inf, 5.0])

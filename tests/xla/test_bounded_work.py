@@ -25,7 +25,7 @@ class BoundedWorkTest(parameterized.TestCase):
             return ranking.Tally(cut.keeps(ordinals, ids).sum(), jnp.float32(0))
 
         with jax.disable_jit():
-            *_, tally = bisection.narrow(
+            _, tally = bisection.shortest_prefix(
                 measure,
                 ranking.Goal(size - 99, np.inf, jnp.int32(ranking.MIN_ORDINAL)),
                 top=ordinals.max(),
@@ -44,7 +44,8 @@ class BoundedWorkTest(parameterized.TestCase):
 
         with mock.patch.object(sampler, "_propose", propose):
             logits = np.zeros((2, 2**16))  # A shape of its own, so that it is traced afresh.
-            tokens = jaxdecode.sample(jax.random.key(0), logits, top_p=[0.01, 1e-6]).tolist()
+            how = {"top_p": [0.01, 1e-6], "implementation": "xla"}
+            tokens = jaxdecode.sample(jax.random.key(0), logits, **how).tolist()
         self.assertTrue(0 <= tokens[0] <= 655 and tokens[1] == 0, tokens)
         self.assertBetween(max(rounds), 2, sampler.MAX_ROUNDS)
 

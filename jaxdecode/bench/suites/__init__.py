@@ -3,10 +3,20 @@
 from collections.abc import Callable, Iterator
 
 from jaxdecode.bench.case import Case, Setup
-from jaxdecode.bench.suites import constraints, growth, packing, sample, sampling, selection, step
+from jaxdecode.bench.suites import (
+    constraints,
+    growth,
+    packing,
+    reads,
+    sample,
+    sampling,
+    selection,
+    step,
+)
 
 SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "sample": sample.sample,
+    "reads": reads.reads,
     "next_token": step.next_token,
     "logprobs": sampling.logprobs,
     "replay": step.replay,

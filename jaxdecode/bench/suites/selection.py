@@ -17,6 +17,7 @@ _MIN_P = 0.05
 # The size that the beam targets are set for.
 _REQUESTS, _BEAMS = 8, 4
 _BEAM_COUNTS = (1, 4, 16, 64)
+_WIDE_BEAMS, _SMALL_VOCAB = 512, 256  # As in a search of a catalogue.
 _MAX_NEW_TOKENS = 64
 _EOS = 0
 
@@ -24,7 +25,7 @@ _EOS = 0
 def top_k(setup: Setup) -> Iterator[Case]:
     k = min(_TOP_K, setup.vocab)
     rivals = [
-        Rival("lax.top_k", partial(baselines.top_k, k=k)),
+        Rival("lax.top_k", partial(baselines.top_k, k=k), setup.target(cpu=1)),
         *_other_top_ks(setup, "", partial(baselines.top_k, k=k), lambda fn: partial(fn, k=k)),
     ]
     for dtype, batch in itertools.product(setup.dtypes, setup.batches):
@@ -42,26 +43,23 @@ def top_k(setup: Setup) -> Iterator[Case]:
 
 
 def beam_top_k(setup: Setup) -> Iterator[Case]:
-    k = 2 * _BEAMS
-    shape = (_REQUESTS, _BEAMS, setup.vocab)
-    stock = partial(baselines.beam_top_k, k=k)
-    rivals = [
-        Rival("log_softmax, lax.top_k", stock, setup.target(cpu=3, gpu=3)),
-        *_other_top_ks(
-            setup, "log_softmax, ", stock, lambda fn: partial(peers.beam_top_k, k=k, select=fn)
-        ),
-    ]
-    for dtype in setup.dtypes:
-        yield Case(
-            "beam_top_k",
-            f"beams={_BEAMS}",
-            _REQUESTS,
-            dtype,
-            partial(jaxdecode.beam_top_k, k=k, implementation=setup.implementation),
-            inputs.each_kind(shape, dtype, lambda logits: (logits, _beam_scores(_BEAMS))),
-            rivals,
-            bytes_moved=inputs.size_in_bytes(shape, dtype),
-        )
+    def cases(beams: int, vocab: int, name: str, speedup: float | None) -> Iterator[Case]:
+        k, shape = 2 * beams, (_REQUESTS, beams, vocab)
+        stock = partial(baselines.beam_top_k, k=k)
+        peer = partial(peers.beam_top_k, k=k)
+        rivals = [
+            Rival("log_softmax, lax.top_k", stock, speedup),
+            *_other_top_ks(setup, "log_softmax, ", stock, lambda fn: partial(peer, select=fn)),
+        ]
+        ours = partial(jaxdecode.beam_top_k, k=k, implementation=setup.implementation)
+        for dtype in setup.dtypes:
+            made = inputs.each_kind(shape, dtype, lambda logits: (logits, _beam_scores(beams)))
+            size = inputs.size_in_bytes(shape, dtype)
+            yield Case("beam_top_k", name, _REQUESTS, dtype, ours, made, rivals, bytes_moved=size)
+
+    yield from cases(_BEAMS, setup.vocab, f"beams={_BEAMS}", setup.target(cpu=3, gpu=3))
+    name = f"beams={_WIDE_BEAMS} V={_SMALL_VOCAB}"
+    yield from cases(_WIDE_BEAMS, _SMALL_VOCAB, name, setup.target(cpu=1))
 
 
 def _other_top_ks(
@@ -132,7 +130,7 @@ def min_p_filter(setup: Setup) -> Iterator[Case]:
             partial(jaxdecode.min_p_filter, implementation=setup.implementation),
             {"peaked": partial(make, shape, dtype)},
             [
-                Rival("max, where", baselines.min_p_filter, setup.target(gpu=speedup)),
+                Rival("max, where", baselines.min_p_filter, setup.target(cpu=1, gpu=speedup)),
                 Rival("one copy", lambda probs, _: baselines.one_copy(probs)),
             ],
             bytes_moved=2 * inputs.size_in_bytes(shape, dtype),

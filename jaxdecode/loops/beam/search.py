@@ -108,12 +108,12 @@ def beam_search(
 
     Example:
         >>> import jax.numpy as jnp, jaxdecode
-        >>> logits = jnp.log(jnp.array([[0.75, 0.25]]))
+        >>> logits = jnp.log(jnp.array([[0.6, 0.4]]))
         >>> def step_fn(state, tokens):
-        ...     return jnp.tile(logits, (len(tokens), 1)), state
+        ...     return 3 * jnp.eye(2)[tokens], state  # It likes to repeat itself.
         >>> result = jaxdecode.beam_search(step_fn, None, logits, num_beams=3, max_new_tokens=2)
         >>> result.tokens.tolist()
-        [[[0, 0], [0, 1], [1, 0]]]
+        [[[0, 0], [1, 1], [0, 1]]]
     """
     check = Checks("beam_search")
     logits = check_prefill(check, logits)

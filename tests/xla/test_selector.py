@@ -1,4 +1,4 @@
-"""The XLA path of TPUs and GPUs, on the CPU. `pytest --batched` gives it every other test too."""
+"""XLA ranks floats, and must still order the values that floats do not."""
 
 from unittest import mock
 
@@ -8,28 +8,13 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from tests.ops.test_selection import Cases, logits_for, settings_for, shapes
 from tests.oracles import selection
-from tests.util import batched_path, wide
+from tests.util import wide
 
 WIDTH = 4100  # With 17 groups or more, the candidates are too many to sort.
 
 
-class BatchedTest(Cases, parameterized.TestCase):
-    @classmethod
-    def setUpClass(cls):
-        super().setUpClass()
-        cls.enterClassContext(batched_path())
-
-    @shapes((50257, "float32"), (151936, "bfloat16"))
-    def test_survivors(self, width, dtype):
-        self.check_survivors(width, dtype)
-
-    @shapes((50257, "float16"))
-    def test_longest_lists(self, width, dtype):
-        self.check_top_k(width, dtype, 1024)
-        self.check_beams(width, dtype, 1024)
-
+class SelectorTest(parameterized.TestCase):
     @parameterized.parameters(17, 300, WIDTH)
     @np.errstate(invalid="ignore")  # Signalling NaNs.
     def test_values_that_floats_do_not_order(self, k):
@@ -64,32 +49,6 @@ class BatchedTest(Cases, parameterized.TestCase):
             jax.effects_barrier()
         values = np.concatenate(seen)
         self.assertFalse((np.isnan(values) | ((values == 0) & np.signbit(values))).any())
-
-
-class SameTokensTest(absltest.TestCase):
-    def test_as_on_the_cpu(self):
-        logits = logits_for(50257, "bfloat16")
-        logits[3, 77], logits[5] = np.nan, -np.inf
-
-        def steps():
-            return [
-                jaxdecode.next_token(
-                    jax.random.key(seed),
-                    logits,
-                    **settings_for(len(logits), 50257, seed),
-                    top_n=3,
-                    implementation="xla",
-                )
-                for seed in range(4)
-            ]
-
-        expected = steps()
-        with batched_path():
-            got = steps()
-        for a, b in zip(got, expected, strict=True):
-            np.testing.assert_array_equal(a.token, b.token)
-            np.testing.assert_array_equal(a.top_tokens, b.top_tokens)
-            np.testing.assert_allclose(a.logprob, b.logprob, atol=1e-4)
 
 
 if __name__ == "__main__":

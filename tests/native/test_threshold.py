@@ -1,16 +1,17 @@
-"""The CPU's list, on rows that mislead its guess, and under transformations."""
+"""The native search, on rows that mislead the sample behind its threshold."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode.xla import sweep
 from tests.oracles import sampling
 from tests.util import make_mesh, wide
 
-WIDTH = 25_000  # Ragged, and wide enough for a list and for weighing in spans.
+WIDTH = 25_000
+STRIDE = 127  # Of that sample.
 TOLERANCE = 1e-5  # Of mass.
 ROWS = 64
 
@@ -20,9 +21,9 @@ def random_case(seed, dtype):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(ROWS, WIDTH)) * rng.choice([0.01, 1, 4], (ROWS, 1))
     x = np.where(rng.random((ROWS, 1)) < 0.3, x.round(), x)
-    x[:, ::32] += rng.choice([0, 0, 20, -20, -np.inf], (ROWS, 1))
+    x[:, STRIDE - 1 :: STRIDE] += rng.choice([0, 0, 20, -20, -np.inf], (ROWS, 1))
     x[:, 2:][rng.random((ROWS, WIDTH - 2)) < rng.choice([0, 0, 0.8, 0.999], (ROWS, 1))] = -np.inf
-    ks = [0, 257, 1000, 1500, sweep.ROOM, sweep.ROOM + 1, 5000, WIDTH - 1]
+    ks = [0, 49, 50, 257, 1000, 5000, WIDTH - 1]
     settings = {
         "temperature": np.float32(rng.choice([0.5, 1, 10], ROWS)),
         "top_k": np.int32(rng.choice(ks, ROWS)),
@@ -34,17 +35,18 @@ def random_case(seed, dtype):
 
 def step(x, settings, **order):
     key = jax.random.key(0)
-    return jaxdecode.next_token(key, x, max_kept=1, **settings, **order, implementation="xla")
+    return jaxdecode.next_token(key, x, max_kept=1, **settings, **order, implementation="native")
 
 
-class SweepTest(parameterized.TestCase):
+@pytest.mark.native
+class ThresholdTest(parameterized.TestCase):
     @parameterized.parameters(
         ("float32", {}), ("bfloat16", {"min_p_first": True}), ("float16", {"top_p_first": True})
     )
     def test_survivors(self, dtype, order):
         for seed in range(4):
             x, settings = random_case(seed, dtype)
-            filtered = jaxdecode.filter_logits(x, **settings, **order, implementation="xla")
+            filtered = jaxdecode.filter_logits(x, **settings, **order, implementation="native")
             kept, drawn = np.asarray(filtered) > -np.inf, step(x, settings, **order)
             np.testing.assert_array_equal(drawn.kept_count, kept.sum(1))
             for i, (row, token) in enumerate(zip(wide(x), drawn.token.tolist(), strict=True)):

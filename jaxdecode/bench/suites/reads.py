@@ -1,0 +1,62 @@
+"""The sampler as a multiple of one read of its logits, which is the floor on any device."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxdecode
+from jaxdecode.bench import baselines, inputs
+from jaxdecode.bench.case import Case, Rival, Setup
+from jaxdecode.bench.suites.sample import LARGE_K, MIN_P, TOP_K, TOP_P, label, row_params
+from jaxdecode.bench.suites.step import every_edit
+
+_HUGE_K = 20_000
+_FIRST_CALL_SECONDS = 0.3
+# The op, its setting, and the most reads that it may cost a CPU, by batch.
+_CALLS: tuple[tuple[str, dict[str, Any], dict[int, float]], ...] = (
+    ("sample", {"top_k": TOP_K, "top_p": TOP_P}, {1: 1.2, 32: 1.8}),
+    ("sample", {}, {32: 3}),
+    ("sample", {"min_p": MIN_P}, {32: 3}),
+    ("sample", {"top_p": TOP_P}, {32: 3}),
+    ("sample", {"top_k": LARGE_K, "top_p": TOP_P}, {32: 6}),
+    ("sample", {"top_k": _HUGE_K, "top_p": TOP_P}, {32: 10}),
+    ("next_token, every edit,", {"top_k": TOP_K, "top_p": TOP_P}, {32: 4}),
+    ("logprobs", {"top_p": TOP_P}, {32: 10}),
+)
+
+
+def reads(setup: Setup) -> Iterator[Case]:
+    how = {"implementation": setup.implementation}
+    functions = {
+        "sample": lambda key, x, options: jaxdecode.sample(key, x, **options, **how),
+        "next_token, every edit,": lambda key, x, options: jaxdecode.next_token(
+            key, x, top_n=min(5, setup.vocab), **options, **how
+        ),
+        "logprobs": lambda key, x, options: jaxdecode.logprobs(x, 0, **options, **how),
+    }
+
+    def arguments(x: np.ndarray, op: str, setting: dict[str, Any]) -> tuple[Any, ...]:
+        edits = every_edit(*x.shape) if "edit" in op else {}
+        return jax.random.key(0), x, row_params(x.shape[:1], **setting) | edits
+
+    for dtype, batch in itertools.product(setup.dtypes, setup.batches):
+        shape = (batch, setup.vocab)
+        # Always of float32, since XLA takes longer to read 16 bits on a CPU.
+        floats = inputs.each_kind(shape, "float32", lambda x: (x,))["peaked"]
+        for index, (op, setting, limits) in enumerate(_CALLS):
+            cost = setup.target(cpu=limits.get(batch))
+            yield Case(
+                op,
+                label(**setting),
+                batch,
+                dtype,
+                functions[op],
+                inputs.each_kind(shape, dtype, partial(arguments, op=op, setting=setting)),
+                [Rival("max of float32", baselines.one_read, cost=cost, inputs=floats)],
+                warm=True,
+                first_call=setup.target(cpu=_FIRST_CALL_SECONDS if index == 0 else None),
+            )

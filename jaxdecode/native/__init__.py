@@ -1,0 +1,1 @@
+"""The CPU's backend: C++ behind `jax.ffi`, whose source is in `src/`."""

@@ -1,0 +1,87 @@
+// One call from XLA, as an op sees it: arrays of rows, found by the names that Python gave them.
+#pragma once
+
+#include <functional>
+#include <string_view>
+#include <type_traits>
+
+#include "logits.h"
+
+namespace jaxdecode {
+
+template <typename T>
+struct Span {
+  T* data = nullptr;
+  int64_t size = 0;
+
+  T* begin() const { return data; }
+  T* end() const { return data + size; }
+  T& operator[](int64_t i) const { return data[i]; }
+};
+
+// An array with `width` entries for each row. If it was left out of the call, its rows are empty.
+template <typename T>
+struct Rows {
+  T* data = nullptr;
+  int64_t width = 0;
+
+  Span<T> operator[](int64_t row) const { return {data + row * width, width}; }
+
+  // For an array of one entry a row, which may have been left out.
+  std::remove_const_t<T> Get(int64_t row, T otherwise) const {
+    return width ? (*this)[row][0] : otherwise;
+  }
+  void Set(int64_t row, T value) const {
+    if (width) (*this)[row][0] = value;
+  }
+};
+
+// `[rows, V]`, or `[rows, beams, V]` with a row's beams in turn.
+struct LogitsBatch {
+  const std::byte* data;
+  Dtype dtype;
+  int32_t size;
+  int64_t beams;
+
+  Logits At(int64_t index, Subnormals subnormals = Subnormals::kZero) const {
+    return {data + index * size * ByteWidth(dtype), dtype, size, subnormals};
+  }
+};
+
+// Its methods throw if an array has another type or shape than is asked for. The call fails too if
+// an op leaves any of its arguments unread, so that a new setting cannot be skipped in silence.
+class Call {
+ public:
+  static constexpr int64_t kAnyWidth = -1;
+
+  virtual LogitsBatch logits() = 0;
+  virtual bool Flag(std::string_view name) = 0;
+
+  template <typename T>
+  Rows<const T> Operand(std::string_view name, int64_t width = kAnyWidth) {
+    const Rows<std::byte> rows = Find(name, false, sizeof(T), std::is_integral_v<T>, width);
+    return {reinterpret_cast<const T*>(rows.data), rows.width};
+  }
+
+  // With `std::byte`, it is an array of the logits' dtype, and `width` counts bytes.
+  template <typename T>
+  Rows<T> Result(std::string_view name, int64_t width = kAnyWidth) {
+    const Rows<std::byte> rows = Find(name, true, sizeof(T), std::is_integral_v<T>, width);
+    return {reinterpret_cast<T*>(rows.data), rows.width};
+  }
+
+ protected:
+  ~Call() = default;
+  virtual Rows<std::byte> Find(std::string_view name, bool is_result, size_t bytes, bool is_integer,
+                               int64_t width) = 0;
+};
+
+// An op reads its call, and returns the work for one row. Any thread may then do any row.
+using RowWork = std::function<void(int64_t row)>;
+
+RowWork NextToken(Call& call);
+RowWork TopK(Call& call);
+RowWork BeamTopK(Call& call);
+RowWork MinPFilter(Call& call);
+
+}  // namespace jaxdecode

@@ -1,0 +1,27 @@
+// The edits to a row's logits before a draw: a bitmask, biases, penalties, then bans. See edits.py.
+#pragma once
+
+#include "call.h"
+
+namespace jaxdecode {
+
+class Edits {
+ public:
+  explicit Edits(Call& call);
+
+  // The edited row, in the thread's scratch, or `logits` if the call has no edits.
+  Logits Apply(const Logits& logits, int64_t row) const;
+
+ private:
+  void AddBiases(Span<float> x, int64_t row) const;
+  void Penalise(Span<float> x, int64_t row) const;
+  bool PenaltiesInRange(int64_t row) const;
+
+  Rows<const uint32_t> bitmask_;
+  Rows<const int32_t> bias_ids_;
+  Rows<const float> bias_;
+  Rows<const int32_t> prompt_tokens_, output_tokens_, banned_ids_;
+  Rows<const float> repetition_, frequency_, presence_;
+};
+
+}  // namespace jaxdecode

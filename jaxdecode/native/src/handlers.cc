@@ -1,0 +1,181 @@
+// The only file that knows XLA: it checks a call's buffers, and spreads its rows over the threads.
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxdecode {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// Waking a thread takes about as long as reading this many logits.
+constexpr int64_t kLogitsPerThread = 1 << 18;
+// What a row costs besides reading it, in the same unit.
+constexpr int64_t kRowOverhead = 1 << 13;
+
+void Require(bool holds, std::string_view name, std::string_view problem) {
+  if (!holds) throw std::invalid_argument(std::string(name) + " " + std::string(problem));
+}
+
+template <typename T>
+T Unwrap(ffi::ErrorOr<T> value) {
+  if (!value.has_value()) throw std::invalid_argument(value.error().message());
+  return *value;
+}
+
+class XlaCall final : public Call {
+ public:
+  // The attributes "operands" and "results" name the buffers, with a space after each name. The
+  // others are flags.
+  XlaCall(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+      : attributes_(attributes), unread_(operands.size() + results.size() + attributes.size() - 2) {
+    buffers_.reserve(operands.size() + results.size());
+    Name(false, [&](size_t i) { return Unwrap(operands.get<ffi::AnyBuffer>(i)); });
+    Name(true, [&](size_t i) { return *Unwrap(results.get<ffi::AnyBuffer>(i)); });
+    Require(!buffers_.empty() && first().dimensions().size() >= 2, "logits", "must come first");
+    Require(rows() > 0, "logits", "must have a row");
+  }
+
+  int64_t rows() const { return first().dimensions().front(); }
+  int64_t cost() const { return first().element_count() + rows() * kRowOverhead; }
+
+  void RequireAllRead() const {
+    Require(unread_ == 0, "the call", "has an argument that this build lacks. Reinstall jaxdecode");
+  }
+
+  LogitsBatch logits() override {
+    const auto dimensions = first().dimensions();
+    const ffi::DataType type = first().element_type();
+    Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16, "logits", "must be floats");
+    Require(dimensions.size() <= 3 && dimensions.back() > 0 && dimensions.back() <= 1 << 30,
+            "logits", "has the wrong shape");
+    --unread_;
+    const Dtype narrow = type == ffi::BF16 ? Dtype::kBfloat16 : Dtype::kFloat16;
+    return {static_cast<const std::byte*>(first().untyped_data()),
+            type == ffi::F32 ? Dtype::kFloat32 : narrow, static_cast<int32_t>(dimensions.back()),
+            dimensions.size() == 3 ? dimensions[1] : 1};
+  }
+
+  bool Flag(std::string_view name) override {
+    if (!attributes_.contains(name)) return false;
+    --unread_;
+    return Unwrap(attributes_.get<bool>(name));
+  }
+
+ private:
+  struct Named {
+    std::string_view name;
+    bool is_result;
+    ffi::AnyBuffer buffer;
+  };
+
+  const ffi::AnyBuffer& first() const { return buffers_.front().buffer; }
+
+  template <typename Buffer>
+  void Name(bool is_result, Buffer buffer) {
+    auto names = Unwrap(attributes_.get<std::string_view>(is_result ? "results" : "operands"));
+    for (size_t i = 0, end; (end = names.find(' ')) != names.npos; ++i) {
+      buffers_.push_back({names.substr(0, end), is_result, buffer(i)});
+      names.remove_prefix(end + 1);
+    }
+  }
+
+  Rows<std::byte> Find(std::string_view name, bool is_result, size_t bytes, bool is_integer,
+                       int64_t width) override {
+    const auto named = std::find_if(buffers_.begin(), buffers_.end(), [&](const Named& other) {
+      return other.name == name && other.is_result == is_result;
+    });
+    if (named == buffers_.end()) return {};
+    --unread_;
+    const ffi::AnyBuffer& buffer = named->buffer;
+    const ffi::DataType type = buffer.element_type();
+    Require(is_integer ? type == ffi::S32 || type == ffi::U32
+                       : type == (bytes == 1 ? first().element_type() : ffi::F32),
+            name, "has the wrong dtype");
+    Require(buffer.dimensions().size() && buffer.dimensions().front() == rows(), name,
+            "has the wrong number of rows");
+    const int64_t actual = buffer.size_bytes() / bytes / rows();
+    Require(width == kAnyWidth || width == actual, name, "has the wrong width");
+    return {static_cast<std::byte*>(buffer.untyped_data()), actual};
+  }
+
+  ffi::Dictionary attributes_;
+  size_t unread_;
+  std::vector<Named> buffers_;
+};
+
+ffi::Error ToError(const std::exception& exception) {
+  const bool no_memory = dynamic_cast<const std::bad_alloc*>(&exception);
+  return {no_memory ? ffi::ErrorCode::kResourceExhausted : ffi::ErrorCode::kInvalidArgument,
+          std::string("jaxdecode: ") + exception.what()};
+}
+
+// Threads take rows until none is left. The call ends with its last row, so it does not wait for a
+// thread that wakes too late to get one.
+class Job {
+ public:
+  Job(RowWork work, int64_t rows, ffi::Promise promise)
+      : work_(std::move(work)), rows_(rows), done_(std::move(promise), rows) {}
+
+  void Run() noexcept {
+    int64_t finished = 0;
+    ffi::Error error;
+    for (int64_t row; (row = next_.fetch_add(1, std::memory_order_relaxed)) < rows_; ++finished) {
+      try {
+        work_(row);
+      } catch (const std::exception& exception) {
+        error = ToError(exception);
+      }
+    }
+    if (finished) done_.CountDown(finished, error);
+  }
+
+ private:
+  const RowWork work_;
+  const int64_t rows_;
+  ffi::CountDownPromise done_;
+  std::atomic<int64_t> next_ = 0;
+};
+
+// It returns a future, since waiting for the pool from one of its own threads can deadlock.
+template <RowWork (*kOp)(Call&)>
+ffi::Future Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  std::shared_ptr<Job> job;
+  try {
+    XlaCall call(operands, results, attributes);
+    RowWork work = kOp(call);
+    call.RequireAllRead();
+    job = std::make_shared<Job>(std::move(work), call.rows(), promise);
+    const int64_t threads =
+        std::min({pool.num_threads(), call.rows(), call.cost() / kLogitsPerThread});
+    for (int64_t i = 1; i < threads; ++i) pool.Schedule([job] { job->Run(); });
+  } catch (const std::exception& exception) {
+    if (!job) promise.SetError(ToError(exception));  // Otherwise fewer threads do the rows.
+  }
+  if (job) job->Run();
+  return future;
+}
+
+auto Binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_next_token, Handle<NextToken>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_top_k, Handle<TopK>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_beam_top_k, Handle<BeamTopK>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_min_p_filter, Handle<MinPFilter>, Binding());
+#pragma GCC visibility pop
+
+}  // namespace jaxdecode

@@ -1,0 +1,149 @@
+"""Seeded random bits in every traced argument. CI runs this under the sanitizers too.
+
+Each result must be possible, and the same bits at every vector width and number of threads.
+"""
+
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from absl.testing import absltest, parameterized
+
+import jaxdecode
+from jaxdecode.native import library
+from tests.oracles import selection
+from tests.util import DTYPES, FULL, wide
+
+pytestmark = pytest.mark.native
+
+ROWS, SEEDS = 48, 40 if FULL else 4
+# Rising, so that scratch, which only grows, has no spare room to hide an overrun.
+WIDTHS = (1, 2, 127, 128, 129, 1000, 16385, 40000)
+INT_MAX = 2**31 - 1
+
+
+def spoilt(rng, values, specials, share):
+    chosen = rng.choice(specials, values.shape)
+    return np.where(rng.random(values.shape) < share, chosen, values)
+
+
+def random_logits(rng, width, dtype):
+    """Each row has a scale, and perhaps ties, bans, special values or wholly random bits."""
+
+    def some(share):
+        return rng.random((ROWS, 1)) < share
+
+    x = rng.normal(size=(ROWS, width)) * rng.choice([0, 1e-39, 1e-6, 1, 4, 1e4, 1e38], (ROWS, 1))
+    x = np.where(some(0.3), x.round(), x)
+    x = spoilt(rng, x, [-np.inf], rng.choice([0, 0, 0.5, 0.999, 1], (ROWS, 1)))
+    x = spoilt(rng, x, [np.nan, -np.nan, np.inf, -0.0], some(0.1) * 2 / width).astype(dtype)
+    return np.where(some(0.05), np.frombuffer(rng.bytes(x.nbytes), dtype).reshape(x.shape), x)
+
+
+def random_options(rng, width):
+    def reals(usual, *shape):
+        odd = [np.nan, np.inf, -np.inf, -1, 0, 1e-45, 1e-37, 1 - 2**-24, 1, 3e38]
+        return np.float32(spoilt(rng, rng.choice(usual, (ROWS, *shape)), odd, 0.04))
+
+    def ints(*shape):
+        odd = [-INT_MAX - 1, -1, 0, 1, 256, 257, width - 1, width, width + 127, INT_MAX]
+        return np.int32(spoilt(rng, rng.integers(width + 1, size=(ROWS, *shape)), odd, 0.4))
+
+    words = rng.integers(2**32, size=(ROWS, max(width // 32, 1)), dtype=np.uint32)
+    settings = {
+        "temperature": reals([0.3, 1, 30]),
+        "top_k": ints(),
+        "top_p": reals([1, 0.999, 0.5, 0.001]),
+        "min_p": reals([0, 0, 1e-6, 0.2]),
+    }
+    edits = {
+        "bitmask": np.where(rng.random((ROWS, 1)) < 0.5, words, 2**32 - 1),
+        "bias_ids": ints(3),
+        "bias": reals([-3, 5], 3),
+        "prompt_tokens": ints(9),
+        "output_tokens": ints(5),
+        **{name: reals([0.5, 1.3]) for name in ("repetition", "frequency", "presence")},
+    }
+    return settings, edits
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def every_op(reordered, key, x, scores, settings, edits):
+    width, order = x.shape[1], {"min_p_first": reordered, "top_p_first": reordered}
+    asked = {"top_n": min(width, 3), "max_kept": 40, **settings, **order}
+    return {
+        "plain": jaxdecode.next_token(key, x, **asked),
+        "edited": jaxdecode.next_token(key, x, **asked, **edits, report="raw"),
+        "top_k": jaxdecode.top_k(x, min(width, 300 if reordered else 9)),
+        "beams": jaxdecode.beam_top_k(x.reshape(-1, 2, width), scores, 7, normalize=reordered),
+        "min_p": jaxdecode.min_p_filter(x, settings["min_p"]),
+    }
+
+
+@np.errstate(all="ignore")
+def random_call(index, seed):
+    rng, width = np.random.default_rng([index, seed]), WIDTHS[index]
+    x = random_logits(rng, width, DTYPES[index % len(DTYPES)])
+    scores = spoilt(rng, rng.normal(size=(ROWS // 2, 2)), [np.nan, np.inf, -np.inf, -3e38], 0.1)
+    arguments = jax.random.key(seed), x, np.float32(scores), *random_options(rng, width)
+    return x, lambda: jax.device_get(every_op(index % 2 == 0, *arguments))
+
+
+def digest(results):
+    return hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(results))).hexdigest()
+
+
+class FuzzTest(parameterized.TestCase):
+    @parameterized.parameters(range(len(WIDTHS)))
+    @np.errstate(all="ignore")
+    def test_random_calls(self, index):
+        self.addCleanup(library.limit_vector_bits, 512)
+        for seed in range(SEEDS):
+            x, call = random_call(index, seed)
+            digests = set()
+            for bits in (128, 256, 512):
+                library.limit_vector_bits(bits)
+                self.assertLessEqual(library.vector_bits(), bits)
+                digests.add(digest(got := call()))
+            self.assertLen(digests, 1)
+            self.assert_possible(wide(x), got)
+
+    def assert_possible(self, x, got):
+        width = x.shape[1]
+        for step in (got["plain"], got["edited"]):
+            for ids in (step.token, step.top_tokens):
+                self.assertTrue(((ids >= -1) & (ids < width)).all())
+            np.testing.assert_array_equal(step.token >= 0, step.kept_count > 0)
+            fits = (step.kept_count > 0) & (step.kept_count <= step.kept.shape[1])
+            np.testing.assert_array_equal((step.kept >= 0).sum(1)[fits], step.kept_count[fits])
+            self.assertTrue((step.kept == step.token[:, None]).any(1)[fits].all())
+        plain, drew = got["plain"], got["plain"].token >= 0
+        self.assertTrue(drew.any() and np.isfinite(x[drew, plain.token[drew]]).all())
+        self.assertTrue(np.isfinite(plain.logprob).all() and (plain.logprob <= 0).all())
+        self.assertFalse((drew & ~(x < np.inf).all(1)).any())
+        indices = got["top_k"].indices
+        np.testing.assert_array_equal(indices, selection.top_k(x, indices.shape[1])[1])
+        self.assertTrue((got["beams"].tokens < width).all() and (got["beams"].parents < 2).all())
+
+    @parameterized.parameters(1, 7)
+    def test_any_number_of_threads(self, threads):
+        """XLA takes the size of its pool from these variables."""
+        size = dict.fromkeys(("NPROC", "PJRT_NPROC"), str(threads))
+        script = f"from {__name__} import *; print(digest(random_call(7, 0)[1]()))"
+        other = subprocess.run(
+            [sys.executable, "-c", script],
+            env=os.environ | size | {"JAX_PLATFORMS": "cpu"},
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        self.assertEqual(other.stdout.strip(), digest(random_call(7, 0)[1]()))
+
+
+if __name__ == "__main__":
+    absltest.main()
