@@ -26,7 +26,7 @@ from jaxdecode.ops.split_fuse import Chunks, ItemStarts, locate_items, split_fus
 from jaxdecode.ops.top_k import TopK, top_k
 from jaxdecode.ops.verify_draft import VerifiedDraft, verify_draft
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batcher",

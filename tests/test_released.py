@@ -1,4 +1,4 @@
-"""All that version 0.1.0 made public is still there. Never change or remove what is listed here."""
+"""All that a release has made public is still there. Never change or remove what is listed here."""
 
 import functools
 import re
@@ -13,14 +13,29 @@ from tests import api_reference
 from tests.demo.util import DemoTestCase, main
 from tests.util import DATA
 
-SIGNATURES = (DATA / "released_0.1.0.txt").read_text().splitlines()
-ATTRIBUTES = "__version__ Batcher.pending Batcher.cache paddle.BeamStep paddle.ImageChunks"
+SIGNATURES = [
+    (f"{path.stem}_{line.partition('(')[0]}", line)
+    for path in sorted(DATA.glob("released_*.txt"))
+    for line in path.read_text().splitlines()
+]
+ATTRIBUTES = (
+    "__version__ Batcher.pending Batcher.cache Batcher.params paddle.BeamStep paddle.ImageChunks"
+)
 CHECKED = "rebuild_padding remove_padding min_p_filter top_k beam_top_k sample filter_logits"
+CHECKED += " long_top_k greedy next_token raw_report replay shard_summary"
 SUITES = """sample logprobs penalties generate verify_draft top_k beam_top_k beam_step min_p_filter
-rebuild_padding split_fuse schedule_step growth"""
+rebuild_padding split_fuse schedule_step growth next_token replay constraints"""
+REQUEST_FLAGS = """--prompt x --system x --chat --image x --max-new-tokens 1 --temperature 1
+--top-k 1 --top-p 1 --min-p 1 --seed 1 --stop x --repetition-penalty 1 --frequency-penalty 1
+--presence-penalty 1 --bias {} --min-new-tokens 1 --no-repeat-ngram 1 --bad-words []
+--forced-tokens [] --banned-tokens [] --thinking-limit 1 --thinking-end 1 --num-beams 1
+--length-penalty 1 --early-stopping never --prompt-ids [] --prompt-length 1 --no-chat --model x
+--dtype bfloat16"""
 COMMANDS = [
     "--version",
     "run --list",
+    f"run {REQUEST_FLAGS}",
+    "check --xla",
     *(
         f"run demo --json --trace --implementation {x}"
         for x in ("auto", "xla", "pallas", "interpret")
@@ -34,11 +49,12 @@ COMMANDS = [
     "bench --serving",
     "bench --serving serving --model a/b",
 ]
-CONFIGS = "beams demo greedy image min_p ops sampling serving"
+CONFIGS = "beams demo greedy image min_p ops sampling serving editing writing"
 OPS = """apply_logit_bias apply_penalties apply_token_mask beam_top_k filter_logits locate_items
 logprobs min_p_filter rebuild_padding remove_padding restore_padding sample split_fuse top_k
-top_logprobs verify_draft"""
+top_logprobs verify_draft apply_bad_words apply_no_repeat_ngram propose_draft"""
 TOP = {"dtype": "bfloat16", "token_budget": 5, "max_slots": 6, "split_images": False}
+TOP |= {"max_draft": 2}
 MODEL = {
     "vocab_size": 11,
     "hidden_size": 8,
@@ -69,7 +85,7 @@ def parameters(signature):
 
 
 class PythonTest(parameterized.TestCase):
-    @parameterized.named_parameters((line.partition("(")[0], line) for line in SIGNATURES)
+    @parameterized.named_parameters(SIGNATURES)
     def test_calls_still_bind(self, released):
         name = released.partition("(")[0]
         old_positional, old_keywords = parameters(released)
@@ -109,6 +125,21 @@ class CommandLineTest(DemoTestCase):
         self.assertEqual(sampled.penalties, sampled.penalties | PENALTIES)
         self.assertEqual(sampled.images, (DATA / "red-circle.png",))
         self.assertEqual(vars(searched.beams), vars(searched.beams) | BEAMS)
+
+    def test_config_keys_of_constraints(self):
+        request = {
+            "prompt": "x",
+            "chat": True,
+            "system": "y",
+            "bias": {"5": 2.0},
+            "min_new_tokens": 1,
+        }
+        request |= {"no_repeat_ngram": 2, "bad_words": [[1]], "banned_tokens": [[2]]}
+        request |= {"forced_tokens": [3], "thinking_limit": 4, "thinking_end": 5}
+        order = {"min_p_first": True, "top_p_first": True}
+        parsed = self.parse([request], model="a/b", **order)
+        self.assertEqual((parsed.order, parsed.requests[0].system), (order, "y"))
+        self.assertEqual(parsed.requests[0].constraints.for_request()["bias"], {5: 2.0})
 
     def test_config_keys_of_random_weights(self):
         parsed = self.parse([{"prompt_ids": [1, 2]}, {"prompt_length": 7}], model=MODEL)

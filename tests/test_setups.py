@@ -135,7 +135,7 @@ class WideIntegersTest(parameterized.TestCase):
 
 
 class SavedProgramTest(absltest.TestCase):
-    """Version 0.1.0 saved this program. Never replace it."""
+    """Releases saved these programs. Never replace them."""
 
     SAVED = (DATA / "exported_0.1.0.bin").read_bytes()
 
@@ -148,6 +148,13 @@ class SavedProgramTest(absltest.TestCase):
         types = jaxdecode.Generation, jaxdecode.BeamResult, jaxdecode.TopK
         self.assertEqual(tuple(map(type, results)), types)
         self.assertEqual(results[0].tokens.tolist(), [[1, 2, 3]])
+
+    def test_a_program_of_the_second_format_does_too(self):
+        step, generation = self.call((DATA / "exported_6832e77.bin").read_bytes())
+        self.assertEqual(
+            (type(step), type(generation)), (jaxdecode.NextToken, jaxdecode.Generation)
+        )
+        self.assertEqual((step.token.tolist(), generation.tokens.tolist()), ([1], [[1, 2, 3]]))
 
     def test_it_loads_into_a_type_with_more_fields(self):
         grown = jax.tree_util.register_dataclass(

@@ -23,7 +23,8 @@ _QUICK = """
     ops/test_sample*cases_usual ops/test_next_token*bad_row*_native ops/test_next_token*bad_row*_xla
     ops/test_top_k*special ops/test_beam_top_k*dead*_native ops/test_beam_top_k*dead*_xla
     ops/test_min_p*inclusive ops/test_replay*kept_matches*_native ops/test_padding*_xla
-    ops/test_penalties ops/test_schedule
+    ops/test_overflow*2_native ops/test_penalties ops/test_schedule loops/test_eager
+    loops/test_long*copies
     loops/test_meshes loops/test_batcher.py*one_request_native loops/test_constraints*oracle
     kernels/test_compiled*program_sample_151936 kernels/test_ptx*sample_8323 kernels/test_threads
     test_setups*SavedProgram test_setups*short_drafts xla/test_lowered*one_device
@@ -55,8 +56,9 @@ _RULES = {
         *_interpret kernels/ demo/test_real_models
         ops/test_selection*XlaTest ops/test_selection*KernelTest ops/test_selection*EmulatorTest
         ops/test_sample*_xla ops/test_next_token*_xla ops/test_next_token*separate_ops
-        ops/test_distribution*_xla core/test_transforms*_xla
-        loops/*_xla loops/test_generation_config*batch_[12]? loops/test_batcher_properties*shapes
+        ops/test_distribution*_xla ops/test_overflow*_xla ops/test_overflow*split
+        ops/test_replay*_xla loops/test_forcing*padded*1 core/test_transforms*_xla
+        loops/*_xla loops/test_generation_config*batch_[123]? loops/test_batcher_properties*shapes
         loops/test_batcher_properties*more_slots loops/test_batcher_serving*after_warmup1
         loops/test_batcher_serving*lone_draft paddle/*_xla
         demo/test_run*half_precision cli/test_cli*second_prompt cli/test_cli*compared_with_none

@@ -4,6 +4,7 @@ import argparse
 import io
 import sys
 import tomllib
+from collections.abc import Mapping
 from typing import Any
 
 from jaxdecode.demo.errors import InputError
@@ -18,10 +19,16 @@ def flag(key: str) -> str:
 
 
 class Flags(Table):
-    """Its errors name flags, and not keys."""
+    """Its errors name flags, and not keys, unless `sources` says that a key came from elsewhere."""
+
+    def __init__(
+        self, entries: Mapping[str, Any], where: str, sources: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(entries, where)
+        self._sources = sources or {}
 
     def name(self, key: str) -> str:
-        return flag(key)
+        return self._sources.get(key) or flag(key)
 
     def error(self, message: str) -> InputError:
         return InputError(message)

@@ -5,21 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from jaxdecode.cli.flags import Flags, read_prompt
+from jaxdecode.cli.terminal import note
 from jaxdecode.demo.config import TOKEN_BUDGET, Config, RequestConfig, find_model, parse_request
-from jaxdecode.demo.defaults import checkpoint_defaults
+from jaxdecode.demo.defaults import checkpoint_defaults, default_length, source
 from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.keys import PROMPT_KEYS
 from jaxdecode.demo.model import Job, Model
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_WHERE = "the command line"
 _IMAGE_PROMPT = "Describe this image."
 
 
 def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple[Model, Job]:
     """Every mistake that the flags alone can show is reported before any download."""
     default_name = VISION_MODEL if "images" in given else TEXT_MODEL
-    source = find_model(default_name if name is None else name, Path())
+    found = find_model(default_name if name is None else name, Path())
     if not given.keys() & PROMPT_KEYS:
         if "images" not in given:
             raise InputError("give --prompt, or a config. See jaxdecode run --help.")
@@ -35,7 +37,7 @@ def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple
         read_image(path)
 
     config = Config(
-        model=source,
+        model=found,
         dtype=dtype or "float32",
         token_budget=TOKEN_BUDGET,
         max_slots=1,
@@ -55,9 +57,21 @@ def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple
     prompt = model.encode(0, _parse({"max_new_tokens": 1} | given))
     model.check_length(len(prompt.ids), given.get("max_new_tokens", 1))
     generation = model.pretrained.checkpoint.generation
-    defaults = checkpoint_defaults(generation, given, len(prompt.ids), model.context_len)
-    return model, model.prepare(0, _parse(defaults | given), prompt)
+    length = len(prompt.ids)
+
+    def with_defaults(new_tokens: int) -> Flags:
+        defaults = checkpoint_defaults(generation, given, length, new_tokens)
+        sources = {key: source(generation, key) for key in defaults.keys() - given.keys()}
+        return Flags(defaults | given, _WHERE, sources)
+
+    if (new_tokens := given.get("max_new_tokens")) is None:
+        wanted = min(default_length(generation, length), model.context_len - length)
+        new_tokens = model.fitting_length(parse_request(with_defaults(wanted), 0, Path()), length)
+        if new_tokens < wanted:
+            note(f"max_new_tokens is cut from {wanted:,} to {new_tokens:,}, to fit the memory.")
+    flags = with_defaults(new_tokens)
+    return model, model.prepare(0, parse_request(flags, 0, Path()), prompt, flags.name)
 
 
 def _parse(entries: dict[str, Any]) -> RequestConfig:
-    return parse_request(Flags.of_file(entries, "the command line"), 0, Path())
+    return parse_request(Flags.of_file(entries, _WHERE), 0, Path())

@@ -53,7 +53,7 @@ class Op:
       sharded: Runs in place of both implementations when the last axis of the first operand is
         split over devices. It gets `vocabulary` and `implementation` too; `differentiable` gets
         `vocabulary`, split or not.
-      keeps_vocabulary: Whether the result ends in that axis too.
+      keeps_vocabulary: Whether the result has the core axes of the first operand.
       shares: Whether an array that is the same for all rows comes as `[1, *core]`. To broadcast it
         for a kernel would take a launch.
     """
@@ -123,8 +123,9 @@ class _Call:
             PartitionSpec(*(a if n > 1 else None for n, a in _trailing(x, rank, rows)))
             for x, rank in zip(operands, self.layout.ranks, strict=True)
         ]
+        core = *[None] * (self.op.ranks[0] - 1), vocabulary
         if vocabulary:
-            specs[0] = PartitionSpec(*specs[0], *[None] * (self.op.ranks[0] - 1), vocabulary)
+            specs[0] = PartitionSpec(*specs[0], *core)
         mesh = split[0].mesh
         operands = jax.reshard(operands, tuple(NamedSharding(mesh, spec) for spec in specs))
         axes = set(jax.tree.leaves([rows, vocabulary]))
@@ -136,7 +137,7 @@ class _Call:
             # Callbacks need every axis mapped. An empty set asks for all that no vmap has taken.
             axis_names=axes if mesh.auto_axes or mesh.manual_axes else set(),
             in_specs=tuple(specs),
-            out_specs=PartitionSpec(*rows, *[vocabulary] * self.op.keeps_vocabulary),
+            out_specs=PartitionSpec(*rows, *(core if self.op.keeps_vocabulary else ())),
         )(*operands)
 
     def aligned(self, *operands: jax.Array) -> Any:

@@ -18,17 +18,23 @@ from jaxdecode.demo.models.llama import Cache, Llama
 from jaxdecode.demo.result import Beam, Result
 
 
-def beam_batches(jobs: Sequence[Job], max_slots: int) -> Iterator[list[Job]]:
-    """Groups of up to `max_slots` jobs that can share one compiled search."""
+def beam_batches(model: Model, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """Groups of up to `max_slots` jobs that can share one compiled search, and the memory."""
     groups: dict[Any, list[Job]] = {}
     for job in jobs:
         assert job.request.beams
         beams = job.request.beams
-        static = (beams.num_beams, beams.early_stopping, job.request.max_new_tokens)
+        static = (
+            beams.num_beams,
+            beams.early_stopping,
+            beams.renormalize,
+            job.request.max_new_tokens,
+        )
         groups.setdefault((*static, job.request.constraints, job.eos_ids), []).append(job)
     for group in groups.values():
-        for start in range(0, len(group), max_slots):
-            yield group[start : start + max_slots]
+        size = min(model.config.max_slots, model.most_at_once(group))
+        for start in range(0, len(group), size):
+            yield group[start : start + size]
 
 
 def search(
@@ -58,6 +64,7 @@ def search(
         length_penalty=np.array([s.length_penalty for s in settings], np.float32),
         num_beams=settings[0].num_beams,
         early_stopping=settings[0].early_stopping,
+        renormalize=settings[0].renormalize,
         max_new_tokens=requests[0].max_new_tokens,
         implementation=implementation,
     )
@@ -140,6 +147,7 @@ def _prefill_chunk(
         "constraints",
         "num_beams",
         "early_stopping",
+        "renormalize",
         "max_new_tokens",
         "implementation",
     )

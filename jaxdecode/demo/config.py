@@ -34,6 +34,7 @@ class BeamSettings:
     num_beams: int
     length_penalty: float
     early_stopping: bool | Literal["never"]
+    renormalize: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,4 +228,5 @@ def _parse_beams(table: Table) -> BeamSettings | None:
             "length_penalty", 1.0, low=-_MAX_LENGTH_PENALTY, high=_MAX_LENGTH_PENALTY
         ),
         early_stopping=early_stopping,
+        renormalize=table.flag("renormalize", False),
     )

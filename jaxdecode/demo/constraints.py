@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxdecode.demo.table import INT32_MAX, Table
 
+_MAX_NGRAM = 128  # The loops refuse more.
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
@@ -32,7 +33,7 @@ class Constraints:
         return cls(
             bias=_parse_bias(table.table("bias", {})),
             min_new_tokens=table.integer("min_new_tokens", 0, low=0),
-            no_repeat_ngram=table.integer("no_repeat_ngram", 0, low=0),
+            no_repeat_ngram=table.integer("no_repeat_ngram", 0, low=0, high=_MAX_NGRAM),
             bad_words=table.token_lists("bad_words"),
             forced_tokens=table.token_ids("forced_tokens", low=-1),
             banned_tokens=table.token_lists("banned_tokens"),

@@ -11,28 +11,54 @@ from jaxdecode.demo.keys import PENALTY_KEYS, REQUEST_KEYS, SAMPLING_KEYS
 from jaxdecode.demo.table import Table
 
 NEW_TOKENS = 256
+_LENGTHS = ("max_new_tokens", "max_length")
+# The settings that a request key may come from, where they go by other names.
+_SOURCES = {
+    "bad_words": ("bad_words_ids", "suppress_tokens"),
+    "banned_tokens": ("begin_suppress_tokens",),
+    "bias": ("sequence_bias",),
+    "forced_tokens": ("forced_bos_token_id", "forced_eos_token_id"),
+    "max_new_tokens": _LENGTHS,
+    "min_new_tokens": ("min_new_tokens", "min_length"),
+    "no_repeat_ngram": ("no_repeat_ngram_size",),
+    "renormalize": ("renormalize_logits",),
+    "stop": ("stop_strings",),
+}
+
+
+def source(generation: Table, key: str) -> str:
+    """Where the default of a request key is written, for an error."""
+    names = [name for name in _SOURCES.get(key, ()) if name in generation] or [key]
+    return f"{generation.where}: {' or '.join(names)}"
+
+
+def default_length(generation: Table, prompt_len: int) -> int:
+    """The checkpoint's `max_new_tokens`, however much memory or context that would take."""
+    lengths = {name: generation.get(name) for name in _LENGTHS if name in generation}
+    return _keywords(generation, lengths, prompt_len)["max_new_tokens"] if lengths else NEW_TOKENS
 
 
 def checkpoint_defaults(
-    generation: Table, given: Mapping[str, Any], prompt_len: int, context_len: int
+    generation: Table, given: Mapping[str, Any], prompt_len: int, new_tokens: int
 ) -> dict[str, Any]:
     """The keys to go beneath those that are `given`, which may choose sampling or beams."""
     settings = generation.entries | _mode(generation, given)
-    new_tokens = given.get("max_new_tokens") or _new_tokens(generation, prompt_len)
-    settings["max_new_tokens"] = min(new_tokens, context_len - prompt_len)
-    settings["num_return_sequences"] = 1
+    settings |= {"max_new_tokens": new_tokens, "max_length": None, "num_return_sequences": 1}
     stops = settings.pop("stop_strings", []) if settings.get("num_beams", 1) == 1 else []
-    try:
-        keywords = jaxdecode.from_generation_config(settings, np.zeros((1, prompt_len), np.int32))
-    except ValueError as error:
-        raise generation.error(str(error).removeprefix("from_generation_config: ")) from None
-
+    keywords = _keywords(generation, settings, prompt_len)
     keys = {PENALTY_KEYS.get(name, name): value for name, value in keywords.items()}
     if stops:
         keys["stop"] = [stops] if isinstance(stops, str) else stops
     if "bias" in keys:
         keys["bias"] = dict(zip(map(str, keys["bias_ids"]), keys["bias"], strict=True))
     return {key: value for key, value in keys.items() if key in REQUEST_KEYS}
+
+
+def _keywords(generation: Table, settings: Mapping[str, Any], prompt_len: int) -> dict[str, Any]:
+    try:
+        return jaxdecode.from_generation_config(settings, np.zeros((1, prompt_len), np.int32))
+    except ValueError as error:
+        raise generation.error(str(error).removeprefix("from_generation_config: ")) from None
 
 
 def _mode(generation: Table, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,12 +71,3 @@ def _mode(generation: Table, given: Mapping[str, Any]) -> dict[str, Any]:
         # No author has tuned this checkpoint under transformers' hidden top-k of 50.
         return {"do_sample": True, "num_beams": 1, "top_k": generation.get("top_k", 0)}
     return {"num_beams": 1} if given.keys() & {*SAMPLING, *SAMPLING_KEYS} else {}
-
-
-def _new_tokens(generation: Table, prompt_len: int) -> int:
-    if "max_length" in generation and "max_new_tokens" not in generation:
-        if (room := generation.integer("max_length") - prompt_len) < 1:
-            need = f"over the prompt's {prompt_len} tokens, or give max_new_tokens"
-            raise generation.wrong("max_length", need)
-        return room
-    return generation.integer("max_new_tokens", NEW_TOKENS)

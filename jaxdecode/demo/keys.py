@@ -32,6 +32,7 @@ SAMPLING_KEYS = {
 BEAM_KEYS = {
     "length_penalty": Key("number", "for beams: the power of the length that divides a score"),
     "early_stopping": Key("toml", "for beams: true, false or never"),
+    "renormalize": Key("flag", "for beams: renormalise the logprobs after the constraints"),
 }
 REQUEST_KEYS = {
     **PROMPT_KEYS,

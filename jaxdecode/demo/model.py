@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxdecode.demo import memory
 from jaxdecode.demo.config import Config, RequestConfig
 from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.models.layers import Weights
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxdecode.demo.models.pretrained import Pretrained
 
 _CACHE_STEP = 16  # Cache lengths are rounded up to this, which keeps rows aligned for vector loads.
+_PROMPT_END = 1024  # Enough of a prompt to hold text, after an image's placeholders.
 _MAX_TOKENS = 1 << 24  # In a request, whatever its model allows.
 
 
@@ -59,7 +60,7 @@ class Model:
                 self.placeholder_id = checkpoint.config.image_token_id
                 self.tokens_per_tile = checkpoint.tower.tokens_per_tile
         self.context_len = min(self.llama.max_position_embeddings, _MAX_TOKENS)
-        self._check_memory("the model", cached_tokens=0)
+        self._check_memory("the model", 0)
 
     def encode(self, index: int, request: RequestConfig) -> Prompt:
         if isinstance(request.prompt, str):
@@ -75,17 +76,22 @@ class Model:
         drawn = np.random.default_rng(index).integers(self.llama.vocab_size, size=request.prompt)
         return Prompt(np.where(drawn == self.placeholder_id, 0, drawn).tolist(), tiles)
 
-    def prepare(self, index: int, request: RequestConfig, prompt: Prompt | None = None) -> Job:
-        """The request's job, or an `InputError` that says why it can never run."""
+    def prepare(
+        self,
+        index: int,
+        request: RequestConfig,
+        prompt: Prompt | None = None,
+        name: Callable[[str], str] = str,
+    ) -> Job:
+        """The request's job, or an `InputError` that says why not. It calls keys by `name`."""
         ids, tiles = prompt or self.encode(index, request)
         self.check_length(len(ids), request.max_new_tokens)
-        rows = request.beams.num_beams if request.beams else 1
-        self._check_memory("the model with its cache", rows * (len(ids) + request.max_new_tokens))
+        self._check_memory("the model with its cache", self._request_bytes(request, len(ids)))
         for key, tokens in ({"": ids} | request.constraints.ids()).items():
             if (largest := max(tokens, default=0)) >= self.llama.vocab_size:
                 raise InputError(
-                    f"the token id {largest}{key and f' in {key}'} is outside the vocabulary of "
-                    f"{self.llama.vocab_size}."
+                    f"the token id {largest}{key and f' in {name(key)}'} is outside the "
+                    f"vocabulary of {self.llama.vocab_size}."
                 )
         placeholders, needed = ids.count(self.placeholder_id), len(tiles) * self.tokens_per_tile
         if placeholders != needed:
@@ -109,8 +115,20 @@ class Model:
         return 1 << (length - 1).bit_length() if self.config.round_shapes and length else length
 
     def cache_length(self, jobs: Iterable[Job]) -> int:
-        longest = max(self.room(len(j.ids)) + self.room(j.request.max_new_tokens) for j in jobs)
-        return longest + -longest % _CACHE_STEP
+        return max(self._cache_length(job.request, len(job.ids)) for job in jobs)
+
+    def most_at_once(self, jobs: Sequence[Job]) -> int:
+        """How many of `jobs` the memory holds together, when each has room for the longest."""
+        largest = max(self._request_bytes(job.request, len(job.ids)) for job in jobs)
+        return max(min(self._spare_bytes() // largest, len(jobs)), 1)
+
+    def fitting_length(self, request: RequestConfig, prompt_len: int) -> int:
+        """Its `max_new_tokens`, halved until the request needs at most half the spare memory."""
+        while request.max_new_tokens > 1 and (
+            2 * self._request_bytes(request, prompt_len) > self._spare_bytes()
+        ):
+            request = dataclasses.replace(request, max_new_tokens=request.max_new_tokens // 2)
+        return request.max_new_tokens
 
     def weights(self) -> Weights:
         """The language model's weights, downloaded if need be."""
@@ -124,11 +142,12 @@ class Model:
 
     def text(self, job: Job) -> Text:
         """Reads the job's tokens as text, without an EOS. Random weights have no text."""
+        prompt = () if job.request.chat else job.ids[-_PROMPT_END:]  # An answer starts a new text.
 
         def decode(tokens: Sequence[int], keep: Sequence[str]) -> str:
             if tokens and tokens[-1] in job.eos_ids:
                 tokens = tokens[:-1]
-            return self.pretrained.decode(tokens, keep) if self.pretrained else ""
+            return self.pretrained.decode(tokens, keep, after=prompt) if self.pretrained else ""
 
         special_tokens = self.pretrained.special_tokens.values() if self.pretrained else ()
         request = job.request
@@ -151,13 +170,25 @@ class Model:
             return tuple(dict.fromkeys((*ids, end_of_turn)))
         return ids
 
-    def _check_memory(self, what: str, cached_tokens: int) -> None:
-        """A GPU refuses what does not fit, but Linux would grant it, and kill the process later."""
-        if jax.default_backend() != "cpu" or os.name != "posix":
-            return
-        needed = self.llama.bytes_needed(cached_tokens, self.config.dtype)
-        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    def _cache_length(self, request: RequestConfig, prompt_len: int) -> int:
+        # A search is compiled for its own length, so rounding that would gain nothing.
+        new = request.max_new_tokens if request.beams else self.room(request.max_new_tokens)
+        length = self.room(prompt_len) + new
+        return length + -length % _CACHE_STEP
+
+    def _request_bytes(self, request: RequestConfig, prompt_len: int) -> int:
+        beams = request.beams.num_beams if request.beams else 0
+        length = self._cache_length(request, prompt_len)
+        return memory.of_request(self.llama, self.config.dtype, length, beams)
+
+    def _spare_bytes(self) -> int:
+        return memory.of_device() - memory.of_weights(self.llama, self.config.dtype)
+
+    def _check_memory(self, what: str, request_bytes: int) -> None:
+        """Linux would grant what does not fit, and kill the process later."""
+        if request_bytes > self._spare_bytes():
+            needed = memory.of_weights(self.llama, self.config.dtype) + request_bytes
             raise InputError(
                 f"{what} needs {needed / 1e9:,.1f} GB in {self.config.dtype}, and this machine has "
-                f"{memory / 1e9:,.1f} GB; try smaller sizes or a 16-bit dtype."
+                f"{memory.of_device() / 1e9:,.1f} GB; try smaller sizes or a 16-bit dtype."
             )

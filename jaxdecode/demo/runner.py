@@ -32,7 +32,7 @@ def serve(
                 show(done)
         results |= requests.results
     searched = [job for job in jobs if job.request.beams]
-    for batch in beams.beam_batches(searched, model.config.max_slots):
+    for batch in beams.beam_batches(model, searched):
         with progress(f"Searching beams for {_count(len(batch))}", None):
             results |= beams.search(model, params, batch, implementation)
     return results, steps

@@ -47,7 +47,8 @@ def new_batcher(
     implementation: Any = "auto",
 ) -> jaxdecode.Batcher:
     """A batcher with no more slots, cache or budget than `jobs` can use, or `config` allows."""
-    llama, slots, max_len = model.llama, min(config.max_slots, len(jobs)), model.cache_length(jobs)
+    llama, max_len = model.llama, model.cache_length(jobs)
+    slots = min(config.max_slots, model.most_at_once(jobs))
     max_draft = min(config.max_draft, max(job.request.max_new_tokens for job in jobs) - 1)
     budget = min(config.token_budget, sum(max(model.room(len(j.ids)), max_draft + 1) for j in jobs))
     encoder = None

@@ -1,9 +1,8 @@
 """The caller's functions: their types, and how a loop passes them through `jit`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -15,10 +14,8 @@ StepFn: TypeAlias = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
 # (own_state, logits[rows, V], tokens[rows, N], lengths[rows]) -> (logits, own_state)
 Processor: TypeAlias = Callable[[Any, jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
 
-T = TypeVar("T")
 
-
-class _Static:
+class Static:
     """A leaf that `jit` compiles in: compared by value if it has a hash, else by identity."""
 
     def __init__(self, value: Any) -> None:
@@ -32,10 +29,10 @@ class _Static:
         return self._key[0]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self._key == other._key
+        return isinstance(other, Static) and self._key == other._key
 
 
-jax.tree_util.register_static(_Static)
+jax.tree_util.register_static(Static)
 
 
 @jax.tree_util.register_dataclass
@@ -56,10 +53,21 @@ class Callback:
             raise check.type_error(name, type(fn).__name__, "a function")
         leaves, structure = jax.tree.flatten(fn)
         arrays = (jax.Array, np.ndarray)
-        return cls([x if isinstance(x, arrays) else _Static(x) for x in leaves], structure)
+        return cls([x if isinstance(x, arrays) else Static(x) for x in leaves], structure)
+
+    @property
+    def holds_its_arrays(self) -> bool:
+        """Whether its leaves are all that may change, so that an old trace of it still serves.
+
+        A function that its owner has jitted keeps its old arrays in any case.
+        """
+        static = [x.value for x in self.leaves if isinstance(x, Static)]
+        if len(static) == len(self.leaves):
+            return len(static) == 1 and isinstance(static[0], jax.stages.Wrapped)
+        return all(isinstance(x, int | float | str) or callable(x) for x in static)
 
     def __call__(self, *args: Any) -> Any:
-        leaves = [x.value if isinstance(x, _Static) else x for x in self.leaves]
+        leaves = [x.value if isinstance(x, Static) else x for x in self.leaves]
         return jax.tree.unflatten(self.structure, leaves)(*args)
 
 
@@ -73,18 +81,3 @@ def call_for_logits(
         raise check.type_error(f"{name}'s result", f"{result!r:.60}", "a pair (logits, state)")
     logits = check.floats(f"{name}'s logits", result[0], " ".join(map(str, shape)))
     return logits, result[1]
-
-
-def jit_when_eager(loop: Callable[..., T]) -> Callable[..., T]:
-    """Compiles `loop` once for eager calls, and inlines it into a trace.
-
-    There the callbacks may close over tracers, which `jit`'s cache must not keep alive.
-    """
-    jitted = jax.jit(loop)
-
-    @functools.wraps(loop)
-    def call(*args: Any) -> T:
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
-        return loop(*args) if traced else jitted(*args)
-
-    return call

@@ -1,5 +1,6 @@
 """Readies what a loop carries for a mesh, so that its prefill may be sharded in any way."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,17 +20,24 @@ def while_loop(condition: Callable[[T], jax.Array], body: Callable[[T], T], star
 
     A prefill and a decode step are often sharded differently, and so then are their tokens.
     """
-    body = jitted = jax.jit(body)  # So that it is traced just once if nothing changes.
     for _ in range(_MOST_TRACES):
         leaves, structure = jax.tree.flatten(start)
-        traced = jitted.trace(start)
-        if traced.out_tree != structure:
+        # Not `jit`, which would hide the arrays that `body` closes over from an enclosing trace.
+        traced, shapes = jax.make_jaxpr(body, return_shape=True)(start)
+        if jax.tree.flatten(shapes)[1] != structure:
             break  # JAX's own error says where they differ.
-        moved = list(map(sharded_like, leaves, traced.jaxpr.out_avals))
+        moved = list(map(sharded_like, leaves, traced.out_avals))
         if all(new is old for new, old in zip(moved, leaves, strict=True)):
+            if [x.dtype for x in traced.in_avals] == [x.dtype for x in traced.out_avals]:
+                body = functools.partial(_replayed, traced)  # So that it is traced just once.
             break
         start = jax.tree.unflatten(structure, moved)
     return jax.lax.while_loop(condition, body, start)
+
+
+def _replayed(traced: Any, carry: T) -> T:
+    leaves, structure = jax.tree.flatten(carry)
+    return jax.tree.unflatten(structure, jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves))
 
 
 def never_empty(ids: jax.Array) -> jax.Array:

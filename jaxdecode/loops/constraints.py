@@ -1,18 +1,24 @@
 """The constraints of `generate`, `beam_search` and `Request`, and what they do at each step."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
+from jaxdecode.core.rules import any_row
 from jaxdecode.core.settings import check_penalties, is_literal
-from jaxdecode.core.vocabulary import WHOLE, Vocabulary
-from jaxdecode.ops.bans import bad_word_ends, newest_first, ngram_ends
-from jaxdecode.ops.penalties import check_optional_bias, edit_rows, needed_edits
+from jaxdecode.loops.forcing import Forced
+from jaxdecode.ops.bans import MAX_NGRAM, bad_word_ends, newest_first, ngram_ends
+from jaxdecode.ops.penalties import check_optional_bias, needed_edits
 from pallas_kernels.portable.edits import Edits, Penalties
+
+# An output with room for more than this is searched only as far as it has got, in strides of 8.
+_SHORT_OUTPUT = 4096
 
 # How many trailing axes of each field belong to one row. The rows may share any of them.
 _RANKS = {
@@ -47,7 +53,7 @@ class Constraints:
         """Whether each row's integers are valid, for a vocabulary of `size`."""
         valid: jax.Array | bool = True
         if self.no_repeat_ngram is not None:
-            valid &= self.no_repeat_ngram >= 0
+            valid &= (self.no_repeat_ngram >= 0) & (self.no_repeat_ngram <= MAX_NGRAM)
         if self.forced_tokens is not None:
             valid &= ((self.forced_tokens >= -1) & (self.forced_tokens < size)).all(-1)
         if (limit := self.thinking_limit) is not None and (end := self.thinking_end) is not None:
@@ -74,16 +80,10 @@ class Constraints:
         edits = Edits(None, self.bias_ids, self.bias, self.prompt_tokens, tokens, banned)
         return needed_edits(edits, self.penalties)
 
-    def forced(self, tokens: jax.Array, lengths: jax.Array) -> jax.Array | None:
-        """The token that each row must take next, or -1. It is None if no row ever has one."""
+    def forced(self, tokens: jax.Array, lengths: jax.Array) -> Forced | None:
+        """The token that each row must take next. It is None if no row ever has one."""
         rules = self.forced_tokens, self.thinking_limit, self.thinking_end
         return _forced_ids(tokens, lengths, *rules) if jax.tree.leaves(rules) else None
-
-    def apply(self, logits: jax.Array, edits: Edits, forced: jax.Array | None) -> jax.Array:
-        """Stores the result of `edits` and `forced`, for a processor or a beam search to read."""
-        if jax.tree.leaves((edits, self.penalties)):
-            logits = edit_rows(logits, edits, self.penalties)
-        return logits if forced is None else _force(logits, forced)
 
 
 def check_constraints(
@@ -109,7 +109,9 @@ def check_constraints(
     if ids is not None and amounts is not None and ids.size:
         on["bias_ids"], on["bias"] = ids, amounts
     if no_repeat_ngram is not None and not is_literal(no_repeat_ngram, 0):
-        on["no_repeat_ngram"] = check.ints("no_repeat_ngram", no_repeat_ngram, low=0)
+        on["no_repeat_ngram"] = check.ints(
+            "no_repeat_ngram", no_repeat_ngram, low=0, high=MAX_NGRAM
+        )
     if bad_words is not None:
         on["bad_words"] = check.sequences("bad_words", bad_words, "... words length")
     if forced_tokens is not None:
@@ -142,18 +144,32 @@ def _find_bans(
     def side_by_side(lists: list[jax.Array]) -> jax.Array:
         return jnp.hstack([jnp.broadcast_to(ids, (len(tokens), ids.shape[1])) for ids in lists])
 
-    history = newest_first(tokens if prompt is None else side_by_side([prompt, tokens]))
+    def from_history(tokens: jax.Array) -> jax.Array:
+        history = newest_first(tokens if prompt is None else side_by_side([prompt, tokens]))
+        ends = [] if words is None else [bad_word_ends(history, words)]
+        return side_by_side(ends if n is None else [*ends, ngram_ends(history, n)])
+
+    def within(size: int) -> jax.Array:
+        """`from_history`, for outputs no longer than `size`."""
+
+        def searched() -> jax.Array:
+            spare = 0 if n is None else tokens.shape[1] - size
+            return jnp.pad(from_history(tokens[:, :size]), ((0, 0), (0, spare)), constant_values=-1)
+
+        if size <= _SHORT_OUTPUT:
+            return searched()
+        shorter = functools.partial(within, size // 8)
+        return lax.cond(any_row((lengths > size // 8).any()), searched, shorter)
+
     lists = []
-    if n is not None:
-        lists.append(ngram_ends(history, n))
-    if words is not None:
-        lists.append(bad_word_ends(history, words))
     if table is not None:
         lists.append(_at_step(table, lengths))
     if pairs is not None:
         lists.append(jnp.where(pairs[..., 0] == lengths[:, None], pairs[..., 1], -1))
     if minimums is not None:
         lists.append(jnp.where((lengths < minimums)[:, None], eos_ids, -1))
+    if n is not None or words is not None:  # Last, so that a long list ends in its padding.
+        lists.append(within(tokens.shape[1]))
     return side_by_side(lists)
 
 
@@ -163,16 +179,15 @@ def _find_forced(
     forced_tokens: jax.Array | None,
     limit: jax.Array | None,
     end: jax.Array | None,
-) -> jax.Array:
-    forced = jnp.full_like(tokens[:, 0], -1)
-    if limit is not None and end is not None:
-        # At least and not exactly, since one of `forced_tokens` may have taken its turn.
-        overdue = (limit >= 0) & (lengths >= limit) & (tokens != end[:, None]).all(-1)
-        forced = jnp.where(overdue, end, forced)
+) -> Forced:
+    given = overdue = jnp.full_like(tokens[:, 0], -1)
     if forced_tokens is not None:
-        given = _at_step(forced_tokens, lengths)
-        forced = jnp.where(given >= 0, given, forced)
-    return forced
+        given = jnp.maximum(given, _at_step(forced_tokens, lengths))
+    if limit is not None and end is not None:
+        # At least and not exactly, since it may have had to wait.
+        is_due = (limit >= 0) & (lengths >= limit) & (tokens != end[:, None]).all(-1)
+        overdue = jnp.where(is_due & (given < 0), end, overdue)
+    return Forced(given, overdue)
 
 
 def _at_step(table: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -181,14 +196,5 @@ def _at_step(table: jax.Array, lengths: jax.Array) -> jax.Array:
     return jnp.take_along_axis(table, index, axis=1, mode="fill", fill_value=-1)[:, 0]
 
 
-def _only_forced(
-    logits: jax.Array, forced: jax.Array, *, vocabulary: Vocabulary = WHOLE
-) -> jax.Array:
-    is_forced = vocabulary.ids(logits.shape[1])[None] == forced[:, None]
-    certain = jnp.where(is_forced, 0.0, -jnp.inf).astype(logits.dtype)
-    return jnp.where(forced[:, None] >= 0, certain, logits)
-
-
 _banned_ids = Op("banned_ids", (1, 0, 1, 0, 2, 2, 2, 1, 0), _find_bans, shares=True)
 _forced_ids = Op("forced_ids", (1, 0, 1, 0, 0), _find_forced, shares=True)
-_force = Op("force", (1, 0), _only_forced, sharded=_only_forced, keeps_vocabulary=True)

@@ -10,9 +10,10 @@ import numpy as np
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.settings import check_sampling, is_literal, suggests_keywords
-from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
+from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
 from jaxdecode.loops.carry import never_empty, while_loop
 from jaxdecode.loops.constraints import check_constraints
+from jaxdecode.loops.eager import jit_when_eager
 from jaxdecode.loops.rows import check_eos_ids, check_prefill, each_row
 from jaxdecode.loops.step import Output, Rules, Sampler, step
 from jaxdecode.loops.stopping import Finish
@@ -96,9 +97,9 @@ def generate(
     Args:
         key: One PRNG key, or one per row. Step n uses `fold_in(key, n)`. With a key per row, a
             row's tokens do not depend on its slot or its neighbours.
-        step_fn: `(state, tokens[B]) -> (logits[B, V], state)`. A finished row is fed token 0. If
-            it is a pytree, like `jax.tree_util.Partial(fn, weights)`, its arrays are traced.
-            Arrays that it only closes over are compiled in, and later changes go unseen.
+        step_fn: `(state, tokens[B]) -> (logits[B, V], state)`. A finished row is fed token 0. An
+            eager call traces it again, to see the arrays that it now closes over, unless it is
+            jitted or is a pytree of its arrays, like `jax.tree_util.Partial(fn, weights)`.
         state: Any pytree of arrays, as the prefill left it.
         logits: float[B, V], from the prefill.
         max_new_tokens: The static length N of the output.
@@ -118,11 +119,11 @@ def generate(
         no_repeat_ngram: int[B], as in `apply_no_repeat_ngram`, over the prompt and the output.
         bad_words: int[B, W, L], as in `apply_bad_words`, likewise.
         forced_tokens: int[B, F]. New token i is `forced_tokens[i]` unless that is -1, whatever the
-            logits and the bans. Its filtered logprob is 0.
+            bans. Its filtered logprob is 0. If the processor bans it, that is an error.
         banned_tokens: int[B, F, M], ragged or padded with -1. New token i is none of
             `banned_tokens[i]`.
         thinking_limit: int[B]. If this many new tokens hold no `thinking_end`, the next is forced
-            to be it. -1 is off.
+            to be it, or else the first at which the processor allows it. -1 is off.
         thinking_end: int[B], the id that ends a model's thinking.
         processor: `(own_state, logits[B, V], tokens[B, N], lengths[B]) -> (logits, own_state)`,
             called before each draw with the output so far.
@@ -184,7 +185,6 @@ def generate(
         None if processor is None else Callback.of(check, "processor", processor),
         check_report(check, logits.shape[-1], report, top_n, max_kept),
         check.choice("implementation", implementation, IMPLEMENTATIONS),
-        processor is not None and any(x is not None for x in (repetition, frequency, presence)),
     )
     loop = _Loop(
         check.keys("key", key),

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
+from jaxdecode.ops.bans import MAX_NGRAM
 
 _DEFAULT_NEW_TOKENS = 20
 _DEFAULT_TOP_K = 50
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_MAX_FORCED = 2**24  # A forced EOS takes a list with an entry for each new token.
 # What would change the output and is not supported, with the values that turn each off.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "assistant_ensemble_weight": (),
@@ -27,6 +30,12 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "stop_strings": ([],),
     "token_healing": (False,),
     "watermarking_config": (),
+    # Whisper's timestamps, and its second tries at other temperatures.
+    "compression_ratio_threshold": (),
+    "condition_on_prev_tokens": (False,),
+    "logprob_threshold": (),
+    "no_speech_threshold": (),
+    "return_timestamps": (False,),
 }
 # transformers reads the rest only in one mode.
 _UNSUPPORTED_IN_SAMPLING = {
@@ -39,7 +48,6 @@ _UNSUPPORTED_IN_BEAMS = {
     "diversity_penalty": (0,),
     "do_sample": (False,),
     "num_beam_groups": (1,),
-    "renormalize_logits": (False,),
 }
 
 
@@ -47,7 +55,7 @@ def from_generation_config(config: Any, prompt_tokens: ArrayLike) -> dict[str, A
     """The keywords that make `generate` or `beam_search` do what transformers would.
 
     What `config` leaves out takes transformers' default: greedy unless `do_sample`, and then
-    `top_k` 50. Bookkeeping keys, `pad_token_id` and a model's own keys are ignored.
+    `top_k` 50. Bookkeeping keys, `pad_token_id` and the keys that build a prompt are ignored.
 
     Args:
         config: A mapping, such as a `generation_config.json` holds, or a `GenerationConfig`.
@@ -72,6 +80,8 @@ def from_generation_config(config: Any, prompt_tokens: ArrayLike) -> dict[str, A
     prompt_tokens = check.ints("prompt_tokens", prompt_tokens, "B P")
     read, width = _Reader(check, config), prompt_tokens.shape[1]
     read.refuse(_UNSUPPORTED)
+    if isinstance(read.given.get("temperature"), list | tuple):
+        raise read.wrong("temperature", "one number, since trying several is not supported")
     eos_ids = read.ids("eos_token_id", single=True)
     keywords = _mode(read) | _lengths(read, width) | _edits(read, eos_ids)
     keywords |= {"prompt_tokens": prompt_tokens, "eos_ids": eos_ids}
@@ -90,7 +100,7 @@ class _Reader:
         self.given = {name: value for name, value in given.items() if value is not None}
 
     def wrong(self, name: str, need: str) -> ValueError:
-        return self.check.error(name, f"{self.given[name]!r:.60}", need)
+        return self.check.error(name, _shown(self.given[name]), need)
 
     def refuse(self, settings: Mapping[str, tuple[Any, ...]], when: str = "") -> None:
         for name, off in settings.items():
@@ -98,16 +108,24 @@ class _Reader:
                 choices = "left out" + "".join(f" or {value}" for value in off)
                 raise self.wrong(name, f"{choices}, since it is not supported{when}")
 
-    def integer(self, name: str, default: int, low: int = 0) -> int:
-        if name in self.given and not (_is_integer(self.given[name]) and self.given[name] >= low):
-            raise self.wrong(name, f"an integer of at least {low}")
-        return int(self.given.get(name, default))
+    def integer(self, name: str, default: int, low: int = 0, high: int = INT32_MAX) -> int:
+        """transformers takes a whole float too."""
+        value = self.given.get(name, default)
+        if name in self.given and not (
+            _is_number(value) and low <= value <= high and value % 1 == 0
+        ):
+            raise self.wrong(name, f"an integer from {max(low, 0)} to {high}")
+        return int(value)
+
+    def count(self, name: str, default: int, high: int = INT32_MAX) -> int:
+        """An integer that is off at 0 or below."""
+        return max(self.integer(name, default, -INT32_MAX, high), 0)
 
     def number(self, name: str, default: float, low: float, high: float = math.inf) -> float:
         value = self.given.get(name, default)
-        if not (_is_number(value) and math.isfinite(value) and low <= value <= high):
+        if not (_is_number(value) and abs(value) <= _FLOAT32_MAX and low <= value <= high):
             bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}"
-            raise self.wrong(name, "a finite number" + bounds * (low > -math.inf))
+            raise self.wrong(name, "a finite float32" + bounds * (low > -math.inf))
         return float(value)
 
     def flag(self, name: str, *others: str) -> Any:
@@ -135,8 +153,8 @@ def _mode(read: _Reader) -> dict[str, Any]:
             "num_beams": num_beams,
             "length_penalty": read.number("length_penalty", 1.0, -math.inf),
             "early_stopping": read.flag("early_stopping", "never"),
-        }
-    top_k = read.integer("top_k", _DEFAULT_TOP_K)
+        } | ({"renormalize": True} if read.flag("renormalize_logits") else {})
+    top_k = read.count("top_k", _DEFAULT_TOP_K)
     if not samples:
         if top_k > 1:  # With a penalty, that would be contrastive search.
             read.refuse({"penalty_alpha": (0,)})
@@ -155,7 +173,7 @@ def _lengths(read: _Reader, width: int) -> dict[str, Any]:
     room = read.integer("max_length", width + _DEFAULT_NEW_TOKENS) - width
     if (most := read.integer("max_new_tokens", room, low=1)) < 1:
         raise read.wrong("max_length", f"over the prompt's {width} tokens, or give max_new_tokens")
-    fewest = read.integer("min_new_tokens", max(read.integer("min_length", 0) - width, 0))
+    fewest = read.count("min_new_tokens", read.count("min_length", 0) - width)
     return {"max_new_tokens": most, "min_new_tokens": fewest}
 
 
@@ -163,7 +181,7 @@ def _edits(read: _Reader, eos_ids: list[int]) -> dict[str, Any]:
     keywords: dict[str, Any] = {}
     if (repetition := read.number("repetition_penalty", 1.0, 1e-6)) != 1:
         keywords["repetition"] = repetition
-    if size := read.integer("no_repeat_ngram_size", 0):
+    if size := read.count("no_repeat_ngram_size", 0, MAX_NGRAM):
         keywords["no_repeat_ngram"] = size
     if biases := _biases(read):
         keywords |= {"bias_ids": list(biases), "bias": list(biases.values())}
@@ -187,7 +205,7 @@ def _biases(read: _Reader) -> dict[int, float]:
     biases = {}
     for pair in given.items() if isinstance(given, Mapping) else given:
         match pair:
-            case [[token], bias] if _is_ids([token]) and _is_number(bias) and bias < math.inf:
+            case [[token], bias] if _is_ids([token]) and _is_bias(bias):
                 biases[int(token)] = float(bias)
             case [[_, _, *_], _]:
                 raise read.wrong("sequence_bias", f"{need}, since longer ones are not supported")
@@ -212,12 +230,31 @@ def _by_step(read: _Reader, width: int, most: int) -> dict[str, Any]:
     if banned := read.ids("begin_suppress_tokens"):
         keywords["banned_tokens"] = [[], banned] if forced else [banned]
     if last >= 0:
+        if most > _MAX_FORCED:
+            length = "max_new_tokens" if "max_new_tokens" in read.given else "max_length"
+            raise read.wrong(length, f"at most {_MAX_FORCED} new tokens, with forced_eos_token_id")
         forced = [*(forced + [-1] * most)[: most - 1], last]
     return keywords | ({"forced_tokens": forced} if forced else {})
 
 
+def _shown(value: Any) -> str:
+    try:
+        return f"{value!r:.60}"
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "a huge number"
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_bias(value: Any) -> bool:
+    """A float below float32's range bans its token, as -inf does."""
+    return (
+        _is_number(value)
+        and value <= _FLOAT32_MAX
+        and (value >= -_FLOAT32_MAX or isinstance(value, float))
+    )
 
 
 def _is_integer(value: Any) -> bool:
@@ -225,4 +262,6 @@ def _is_integer(value: Any) -> bool:
 
 
 def _is_ids(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(_is_integer(x) and x >= 0 for x in value)
+    return isinstance(value, list | tuple) and all(
+        _is_integer(x) and 0 <= x <= INT32_MAX for x in value
+    )

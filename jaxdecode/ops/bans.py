@@ -12,6 +12,8 @@ from jaxdecode.core.op import Op
 from jaxdecode.ops.penalties import edit_rows, needed_edits
 from pallas_kernels.portable.edits import Edits, Penalties
 
+MAX_NGRAM = 128  # Each token of an n-gram may take a pass over the history.
+
 
 def apply_no_repeat_ngram(logits: ArrayLike, tokens: ArrayLike, n: ArrayLike) -> jax.Array:
     """Bans each token that would complete an n-gram that `tokens` already holds.
@@ -19,7 +21,8 @@ def apply_no_repeat_ngram(logits: ArrayLike, tokens: ArrayLike, n: ArrayLike) ->
     Args:
         logits: float[..., V].
         tokens: int[..., N], the prompt and the output so far. -1 is skipped wherever it stands.
-        n: The length of an n-gram, for each row. 0 is off, and 1 bans every id in `tokens`.
+        n: The length of an n-gram, for each row, up to 128. 0 is off, and 1 bans every id in
+            `tokens`. A row with a traced `n` out of range is NaN.
 
     Returns:
         The logits, in their own dtype, with -inf for the banned tokens. NaN or +inf gives NaN.
@@ -31,7 +34,8 @@ def apply_no_repeat_ngram(logits: ArrayLike, tokens: ArrayLike, n: ArrayLike) ->
     """
     check = Checks("apply_no_repeat_ngram")
     logits, tokens = check.logits("logits", logits), check.ints("tokens", tokens, "... N")
-    return _ban(logits, _ngram_ends(tokens, check.ints("n", n, low=0)))
+    n = check.ints("n", n, low=0, high=MAX_NGRAM)
+    return _spoil_rows(_ban(logits, _ngram_ends(tokens, n)), (n < 0) | (n > MAX_NGRAM))
 
 
 def apply_bad_words(logits: ArrayLike, tokens: ArrayLike, words: ArrayLike) -> jax.Array:
@@ -59,6 +63,10 @@ def _ban(logits: jax.Array, ids: jax.Array) -> jax.Array:
     return edit_rows(logits, needed_edits(Edits(banned_ids=ids), Penalties()), Penalties())
 
 
+def _as_nan(logits: jax.Array, bad: jax.Array, **_: object) -> jax.Array:
+    return jnp.where(bad[:, None], jnp.nan, logits)
+
+
 def newest_first(tokens: jax.Array) -> jax.Array:
     """Each row's tokens from its last to its first, without the padding, and then -1."""
 
@@ -70,11 +78,14 @@ def newest_first(tokens: jax.Array) -> jax.Array:
     return jax.vmap(one_row)(jnp.pad(tokens[:, ::-1], ((0, 0), (0, 1)), constant_values=-1))
 
 
-def ngram_ends(history: jax.Array, n: jax.Array) -> jax.Array:
+def ngram_ends(history: jax.Array, n: jax.Array, newest: jax.Array | None = None) -> jax.Array:
     """The ids in `history[rows, H]` that came after what are now the newest `n - 1`, and else -1.
 
     Here and below, `history` is from `newest_first`, and other operands may have one row for all.
+    `newest` has those tokens, if `history` is only an earlier part.
     """
+    newest = history if newest is None else newest
+    n = jnp.where(n <= MAX_NGRAM, n, 0)
     size = history.shape[1]
     padded = jnp.pad(history, ((0, 0), (0, size)), constant_values=-1)
 
@@ -83,11 +94,10 @@ def ngram_ends(history: jax.Array, n: jax.Array) -> jax.Array:
 
     def compare(distance: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         earlier = lax.dynamic_slice_in_dim(padded, distance, size, axis=1)
-        wanted = lax.dynamic_slice_in_dim(history, distance - 1, 1, axis=1)
+        wanted = lax.dynamic_slice_in_dim(newest, distance - 1, 1, axis=1)
         return distance + 1, jnp.where(undecided(distance, ids) & (earlier != wanted), -1, ids)
 
-    # Only an id with `n - 1` before it can end an n-gram. The loop ends when none is left in doubt,
-    # so a huge `n` costs no more than the longest repeat.
+    # Only an id with `n - 1` before it can end an n-gram. The loop ends when none is left in doubt.
     room = (history >= 0).sum(1, jnp.int32)[:, None] - jnp.arange(size, dtype=jnp.int32)[None]
     start = jnp.int32(1), jnp.where((n[:, None] > 0) & (n[:, None] <= room), history, -1)
     return lax.while_loop(lambda c: undecided(*c).any(), lambda c: compare(*c), start)[1]
@@ -107,6 +117,7 @@ def bad_word_ends(history: jax.Array, words: jax.Array) -> jax.Array:
 _ngram_ends = Op(
     "no_repeat_ngram", (1, 0), lambda tokens, n: ngram_ends(newest_first(tokens), n), shares=True
 )
+_spoil_rows = Op("spoil_rows", (1, 0), _as_nan, sharded=_as_nan, keeps_vocabulary=True)
 _bad_word_ends = Op(
     "bad_words", (1, 2), lambda tokens, w: bad_word_ends(newest_first(tokens), w), shares=True
 )

@@ -11,7 +11,8 @@ from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
-from jaxdecode.ops.sums import check_kept, sums
+from jaxdecode.ops.replay import check_kept
+from jaxdecode.ops.sums import sums
 from pallas_kernels.portable.settings import Sampling, Settings
 
 

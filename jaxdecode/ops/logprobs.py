@@ -12,7 +12,8 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
 from jaxdecode.ops.cutoff import find_cutoff, normalised, scaled_logits
-from jaxdecode.ops.sums import check_kept, sums
+from jaxdecode.ops.replay import check_kept
+from jaxdecode.ops.sums import sums
 from jaxdecode.ops.top_k import largest
 from pallas_kernels.portable.settings import Sampling, Settings
 
@@ -73,15 +74,17 @@ def logprobs(
       logits: `[..., V]`.
       tokens: `[...]`, one id per row.
       kept: int `[..., K]`, the survivors of an earlier draw, to replay in place of the filters.
-        Only these ids and the scored one are read, and each counts once. Ids outside `[0, V)`, like
-        the padding -1, are ignored, and a row with no other stands for the whole vocabulary.
+        The scored token joins them, and each id counts once. Ids outside `[0, V)`, like the padding
+        -1, are ignored. A row that overflowed replays as that many best tokens, less its bans. A
+        row of all -1 stands for the whole vocabulary.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
       implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`. With `kept`, only `temperature`.
 
     Returns:
       float32 `[...]`. It is 0 for the padding token -1 and -inf for a token that was cut. It is
-      NaN for any other id outside the vocabulary, and for a bad row. All have zero gradient.
+      NaN for any other id outside the vocabulary, for a bad row, and for a row that overflowed
+      with more bans than it could list, unless `logits` are masked too. All have zero gradient.
 
     Example:
       >>> import jax.numpy as jnp, jaxdecode

@@ -13,6 +13,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_penalties, check_sampling, suggests_keywords
 from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
 from jaxdecode.ops.cutoff import differentiable_cutoff, normalised, scaled_logits
+from jaxdecode.ops.kept_bans import with_bans
 from jaxdecode.ops.logprobs import logprobs, top_logprobs
 from jaxdecode.ops.penalties import check_bitmask, check_optional_bias, edit_rows, needed_edits
 from jaxdecode.ops.sample import row_keys
@@ -37,7 +38,8 @@ class NextToken:
       top_tokens: int32 `[..., top_n]`, that distribution's likeliest tokens, padded with -1.
       top_logprobs: float32 `[..., top_n]`, theirs, padded with -inf. NaN if it has a bad row.
       kept: int32 `[..., max_kept]`, the ids that survived the filters, best first, padded with -1.
-        If they do not all fit, the row is all -1.
+        If they do not all fit, the row has only negative entries, which record their number and
+        the bans among them. Either kind of row can be replayed.
       kept_count: int32 `[...]`, how many survived, whether or not they fit.
     """
 
@@ -89,8 +91,8 @@ def next_token(
         from. `"raw"` is the softmax of `logits`, before any edit or temperature. None computes
         neither. Static.
       top_n: How many of the likeliest tokens to report, from 0 to V. Static.
-      max_kept: Room for the survivors' ids, which `logprobs` and `entropy` can replay. A `top_k`
-        no larger ensures that they fit. Static.
+      max_kept: Room for the survivors' ids, which `logprobs` and `entropy` can replay. A row
+        with more survivors replays too, but reads all of its logits. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. Ids and the
         bitmask cover the whole vocabulary, on every shard.
       implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
@@ -115,7 +117,7 @@ def next_token(
         check, repetition=repetition, frequency=frequency, presence=presence
     )
     edits = Edits(
-        None if bitmask is None else check_bitmask(check, bitmask),
+        None if bitmask is None else check_bitmask(check, bitmask, size),
         *check_optional_bias(check, bias_ids, bias),
         **{
             name: check.ints(name, ids, shape)
@@ -126,16 +128,27 @@ def next_token(
             if ids is not None
         },
     )
-    return draw(
-        row_keys(check.keys("key", key), check.batch),
-        logits,
-        check_sampling(check, size, sampling),
-        needed_edits(edits, penalties),
-        penalties,
-        check_report(check, size, report, top_n, max_kept),
-        axis_name=axis_name,
-        implementation=implementation,
-    )
+    keys = row_keys(check.keys("key", key), check.batch)
+    settings, edits = check_sampling(check, size, sampling), needed_edits(edits, penalties)
+    asked = check_report(check, size, report, top_n, max_kept)
+    how: Any = {"axis_name": axis_name, "implementation": implementation}
+    drawn = draw(keys, logits, settings, edits, penalties, asked, **how)
+    return with_bans_listed(drawn, logits, settings, edits, penalties, **how)
+
+
+def with_bans_listed(
+    drawn: NextToken,
+    logits: jax.Array,
+    settings: Settings,
+    edits: Edits,
+    penalties: Penalties,
+    **how: Any,
+) -> NextToken:
+    """Completes the `kept` of a `draw`, for a replay on `logits` that lack the bans in `edits`."""
+    if drawn.kept is None or drawn.kept_count is None:
+        return drawn
+    kept = with_bans(drawn.kept, drawn.kept_count, logits, edits, penalties, settings, **how)
+    return dataclasses.replace(drawn, kept=kept)
 
 
 def check_report(check: Checks, size: int, report: Reported, top_n: int, max_kept: int) -> Report:

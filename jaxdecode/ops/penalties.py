@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdecode.core.bitmask import PACKED, check_packed
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_penalties, suggests_keywords
@@ -91,6 +92,7 @@ def apply_token_mask(logits: ArrayLike, bitmask: ArrayLike) -> jax.Array:
         logits: float[..., V].
         bitmask: int32 or uint32 [..., W], as XGrammar and llguidance make it: bit `id % 32` of word
             `id // 32` allows `id`. Ids past the last word are banned, and spare words are ignored.
+            A mask with a 0 or a 1 for each token is refused.
 
     Returns:
         The logits, in their own dtype, with -inf for each token whose bit is clear.
@@ -102,7 +104,9 @@ def apply_token_mask(logits: ArrayLike, bitmask: ArrayLike) -> jax.Array:
     """
     check = Checks("apply_token_mask")
     logits = check.logits("logits", logits)
-    return _apply_token_mask(logits, Edits(check_bitmask(check, bitmask)), Penalties())
+    return _apply_token_mask(
+        logits, Edits(check_bitmask(check, bitmask, logits.shape[-1])), Penalties()
+    )
 
 
 def check_bias(check: Checks, name: str, ids: ArrayLike, bias: Any) -> tuple[jax.Array, jax.Array]:
@@ -122,13 +126,14 @@ def check_optional_bias(
     return (None, None) if bias_ids is None else check_bias(check, "bias_ids", bias_ids, bias)
 
 
-def check_bitmask(check: Checks, bitmask: ArrayLike) -> jax.Array:
+def check_bitmask(check: Checks, bitmask: ArrayLike, size: int) -> jax.Array:
     # `check.ints` would saturate a word whose top bit is set.
     words = check.array("bitmask", bitmask, "... W")
     if not words.shape[-1]:
         return check.ints("bitmask", [0], "1")
     if not jnp.issubdtype(words.dtype, np.integer) or words.dtype.itemsize < 4:
-        raise check.type_error("bitmask", f"dtype {words.dtype}", "int32 or uint32")
+        raise check.type_error("bitmask", f"dtype {words.dtype}", PACKED)
+    check_packed(check, "bitmask", words, size)
     return words if words.dtype.itemsize == 4 else words.astype(jnp.uint32)
 
 

@@ -1,6 +1,6 @@
 """The sums over a row's survivors that give a logprob or an entropy.
 
-The survivors are those of a cut, or a list of ids that an earlier draw kept. Either way the
+The survivors are those of a cut, or those that an earlier draw kept. Either way the
 logits' gradient is one elementwise function of them, so it stores nothing as wide as they are.
 """
 
@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.rules import any_row, differentiated_as
 from jaxdecode.core.vocabulary import Vocabulary, vary
 from jaxdecode.ops.cutoff import find_cutoff, scaled_logits, weigh
-from jaxdecode.xla import edits, summary
-from pallas_kernels.portable.fields import declared, in_range
+from jaxdecode.ops.replay import Members, best_members
+from jaxdecode.xla import summary
+from pallas_kernels.portable.fields import in_range
 from pallas_kernels.portable.ranking import (
     INF_ORDINAL,
     INT_MAX,
@@ -24,6 +24,7 @@ from pallas_kernels.portable.ranking import (
     Cut,
     flushed,
     from_ordinal,
+    logit_ordinal,
     select,
     to_ordinal,
 )
@@ -39,16 +40,6 @@ class Sums(NamedTuple):
     moment: jax.Array | None = None  # If not, the sum of weights times scaled logits.
 
 
-def check_kept(check: Checks, kept: ArrayLike | None, settings: Settings) -> jax.Array | None:
-    if kept is None:
-        return None
-    for name in declared(settings, "range"):
-        if name != "temperature" and getattr(settings, name) is not None:
-            need = "left out when kept is given, since kept already says which tokens survive"
-            raise check.error(name, f"{name} and kept", need)
-    return check.ints("kept", kept, "... K")
-
-
 def sums(
     logits: jax.Array,
     tokens: jax.Array | None,
@@ -61,24 +52,45 @@ def sums(
 ) -> Sums:
     """The sums of `logits[rows, V]`. They mean nothing in a row that is not `wanted`."""
     x, fixed = lax.stop_gradient((logits, settings))
-    measure = functools.partial(_measure, x, tokens, fixed, vocabulary, implementation)
     if kept is None:
-        (values, cutoff), replayed = measure(), None
+        (values, cutoff), members = _measure(x, tokens, fixed, vocabulary, implementation), None
     else:
         kept = jnp.broadcast_to(kept, (len(x), kept.shape[-1]))
-        size = x.shape[-1] * vocabulary.shards
-        ids = _distinct(kept, tokens, size)
-        overflowed = wanted & ~((kept >= 0) & (kept < size)).any(-1)
-        listed = vary(_measure_list(x, tokens, fixed, ids, vocabulary), vocabulary.row_axes(x))
-
-        def with_whole_rows() -> tuple[Sums, Cutoff]:
-            # `jnp.where` fails here under a `vmap` over an Explicit mesh axis.
-            return jax.tree.map(functools.partial(lax.select, overflowed), measure(), listed)
-
-        values, cutoff = lax.cond(any_row(overflowed.any()), with_whole_rows, lambda: listed)
-        replayed = ids, overflowed
+        values, cutoff, members = _replay(
+            x, tokens, kept, wanted, fixed, vocabulary, implementation
+        )
     formula = jax.checkpoint(functools.partial(_formula, vocabulary))
-    return differentiated_as(formula, values, logits, tokens, settings, cutoff, replayed)
+    return differentiated_as(formula, values, logits, tokens, settings, cutoff, members)
+
+
+def _replay(
+    logits: jax.Array,
+    tokens: jax.Array | None,
+    kept: jax.Array,
+    wanted: jax.Array,
+    settings: Settings,
+    vocabulary: Vocabulary,
+    implementation: str,
+) -> tuple[Sums, Cutoff, Members]:
+    """The sums over what `kept` stands for. Unless some row overflowed, it reads only those ids."""
+    size, axes = logits.shape[-1] * vocabulary.shards, vocabulary.row_axes(logits)
+    overflowed = wanted & ~((kept >= 0) & (kept < size)).any(-1)
+    members = Members.listed(kept, tokens, size)
+    listed = *_measure_list(logits, tokens, settings, members.flipped, vocabulary), members
+    listed = vary(listed, axes)
+
+    def choose(if_overflowed: jax.Array, otherwise: jax.Array) -> jax.Array:
+        # `jnp.where` fails here under a `vmap` over an Explicit mesh axis.
+        return lax.select(
+            lax.broadcast_in_dim(overflowed, otherwise.shape, [0]), if_overflowed, otherwise
+        )
+
+    def with_whole_rows() -> tuple[Sums, Cutoff, Members]:
+        members, good = best_members(logits, kept, tokens, overflowed, vocabulary, implementation)
+        whole = _measure_members(logits, tokens, settings, members, good, vocabulary)
+        return jax.tree.map(choose, vary((*whole, members), axes), listed)
+
+    return lax.cond(any_row(overflowed.any()), with_whole_rows, lambda: listed)
 
 
 def _measure(
@@ -96,17 +108,14 @@ def _measure(
         weights, scaled = weigh(scaled_logits(cutoff, settings, logits, ids))
         mass, moment = vocabulary.sum(summary.row_sums(weights, weights * scaled))
         return Sums(mass, moment=moment), cutoff
+    return Sums(cutoff.mass, _own(cutoff, settings, logits, tokens, vocabulary)), cutoff
+
+
+def _own(
+    cutoff: Cutoff, settings: Settings, logits: jax.Array, tokens: jax.Array, vocabulary: Vocabulary
+) -> jax.Array:
     ids = jnp.broadcast_to(tokens[:, None], (len(logits), 1))
-    own = scaled_logits(cutoff, settings, vocabulary.take(logits, ids), ids)
-    return Sums(cutoff.mass, own[:, 0]), cutoff
-
-
-def _distinct(kept: jax.Array, tokens: jax.Array | None, size: int) -> jax.Array:
-    """The ids in `kept` and the scored one, with -1 for a repeat or one outside the vocabulary."""
-    scored = jnp.full(len(kept), -1 if tokens is None else tokens, jnp.int32)
-    ids = lax.sort(jnp.concatenate([kept, scored[:, None]], axis=1), is_stable=False)
-    previous = jnp.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
-    return jnp.where((ids > previous) & (ids >= 0) & (ids < size), ids, -1)
+    return scaled_logits(cutoff, settings, vocabulary.take(logits, ids), ids)[:, 0]
 
 
 def _measure_list(
@@ -118,14 +127,54 @@ def _measure_list(
 ) -> tuple[Sums, Cutoff]:
     """`_measure`, for the distribution over `ids` alone. It reads no other logit."""
     values = jnp.where(ids >= 0, flushed(vocabulary.take(logits, ids)), -jnp.inf)
-    ordinals = to_ordinal(values)
-    top = ordinals.max(-1)
-    best = jnp.where(ordinals == top[:, None], ids, INT_MAX).min(-1)
-    greedy = settings.greedy | (settings.limit(INT_MAX) == 1)
-    good = (top > -INF_ORDINAL) & (top < INF_ORDINAL) & in_range(settings)
-    cut = select(greedy, Cut(top, best), Cut.at(MIN_ORDINAL))
-    cutoff = select(good, Cutoff(from_ordinal(top), cut, jnp.float32(1)), Cutoff.of_bad_row())
+    cutoff = _cutoff(*summary.best(to_ordinal(values), ids), settings)
     return _add_up(cutoff, ids, values, tokens, settings), cutoff
+
+
+def _measure_members(
+    logits: jax.Array,
+    tokens: jax.Array | None,
+    settings: Settings,
+    members: Members,
+    good: jax.Array,
+    vocabulary: Vocabulary,
+) -> tuple[Sums, Cutoff]:
+    """`_measure`, for the distribution over `members`. It reads the whole row twice."""
+
+    def best_member(x: jax.Array, members: Members) -> tuple[jax.Array, jax.Array]:
+        x, ids = members.only(x, vocabulary)
+        return summary.best(*summary.best(logit_ordinal(x), ids))
+
+    def add_up(x: jax.Array, members: Members, shared: Any) -> tuple[jax.Array, jax.Array]:
+        x, ids = members.only(x, vocabulary)
+        cutoff, settings = jax.tree.map(lambda value: value[None], shared)
+        weights, scaled = weigh(scaled_logits(cutoff, settings, x, ids))
+        return summary.row_sums(*summary.sums(weights, weights * scaled))
+
+    # Without the barrier, XLA would store what the two passes have in common.
+    best = jax.vmap(best_member)(*lax.optimization_barrier((logits, members)))
+    cutoff = _cutoff(
+        *summary.best(*vocabulary.concatenate(*(x[:, None] for x in best))), settings, good
+    )
+    shared = _for_each_row((cutoff, settings), len(logits))
+    mass, moment = vocabulary.sum(jax.vmap(add_up)(logits, members, shared))
+    if tokens is None:
+        return Sums(mass, moment=moment), cutoff
+    return Sums(mass, _own(cutoff, settings, logits, tokens, vocabulary)), cutoff
+
+
+def _cutoff(
+    top: jax.Array, best: jax.Array, settings: Settings, good: jax.Array | bool = True
+) -> Cutoff:
+    """With no mass yet, from the ordinal and the id of the best survivor."""
+    greedy = settings.greedy | (settings.limit(INT_MAX) == 1)
+    cut = select(greedy, Cut(top, best), Cut.at(MIN_ORDINAL))
+    good &= (top > -INF_ORDINAL) & (top < INF_ORDINAL) & in_range(settings)
+    return select(good, Cutoff(from_ordinal(top), cut, jnp.float32(1)), Cutoff.of_bad_row())
+
+
+def _for_each_row(tree: Any, rows: int) -> Any:
+    return jax.tree.map(lambda value: jnp.broadcast_to(value, rows), tree)
 
 
 def _formula(
@@ -134,25 +183,20 @@ def _formula(
     tokens: jax.Array | None,
     settings: Settings,
     cutoff: Cutoff,
-    replayed: tuple[jax.Array, jax.Array] | None,
+    members: Members | None,
 ) -> Sums:
     """The sums as JAX differentiates them, with the survivors held fixed."""
-    rows, width = logits.shape
-    ids = vocabulary.ids(width)
-    if replayed is None:
-        return vocabulary.sum(_add_up(cutoff, ids[None], logits, tokens, settings))
+    if members is None:
+        ids = vocabulary.ids(logits.shape[1])[None]
+        return vocabulary.sum(_add_up(cutoff, ids, logits, tokens, settings))
 
-    def one_row(x: jax.Array, listed: jax.Array, overflowed: jax.Array, shared: Any) -> Sums:
-        # A mask, since the gradient of a gather is a scatter, which would need a row of its own.
-        local = jnp.where(listed >= 0, listed - vocabulary.offset(width), -1)
-        counts = edits.bits(edits.pack(local, width)) | overflowed
-        # The row takes the mask's shape, since XLA's GPU compiler stores a mask that is reshaped.
-        x = jnp.where(counts, edits.by_word(x, -jnp.inf), -jnp.inf)
+    def one_row(x: jax.Array, members: Members, shared: Any) -> Sums:
+        x, ids = members.only(x, vocabulary)
         cutoff, token, settings = jax.tree.map(lambda value: value[None], shared)
-        return jax.tree.map(jnp.sum, _add_up(cutoff, edits.by_word(ids, -1), x, token, settings))
+        return jax.tree.map(jnp.sum, _add_up(cutoff, ids, x, token, settings))
 
-    shared = jax.tree.map(lambda value: jnp.broadcast_to(value, rows), (cutoff, tokens, settings))
-    return vocabulary.sum(jax.vmap(one_row)(logits, *replayed, shared))
+    shared = _for_each_row((cutoff, tokens, settings), len(logits))
+    return vocabulary.sum(jax.vmap(one_row)(logits, members, shared))
 
 
 def _add_up(

@@ -43,7 +43,7 @@ def summarise_batch(
 ) -> BatchSummary:
     """It lists at least the `least` best tokens of every row."""
     width = logits.shape[1]
-    phase = _shard_phase(vocabulary, width)
+    phase = shard_phase(vocabulary, width)
     groups, masses = summary.in_groups(logits, phase), None
     if implementation == "xla":
         maxima = summary.maxima(groups)
@@ -109,7 +109,7 @@ def as_tiles(entries: jax.Array, blank: float) -> jax.Array:
     )
 
 
-def _shard_phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:
+def shard_phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:
     """How far into a group this shard starts, unless every shard starts on one."""
     if vocabulary == WHOLE or width % GROUP == 0:
         return None

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.core.bitmask import WORD
 from jaxdecode.core.vocabulary import WHOLE, Vocabulary
 from pallas_kernels.portable.edits import Edits, Penalties
 from pallas_kernels.portable.fields import in_range
+from pallas_kernels.portable.ranking import GROUP
 
-_WORD = 32  # Bits.
 # A history is long if it has an id for every so many logits. From there on, a CPU takes less time
 # for another pass over the row than for the scatters that it saves.
 _LOGITS_PER_ID = 32
@@ -19,11 +20,13 @@ def edit(
 ) -> jax.Array:
     """The edited `logits[rows, V]`: float32, unless there are only bans."""
     offset = vocabulary.offset(logits.shape[1])
+    # XLA would turn a division by a constant into a product, which rounds differently.
+    penalties = lax.optimization_barrier(penalties)
 
     def one_row(x: jax.Array, edits: Edits, penalties: Penalties) -> jax.Array:
         bias_ids = edits.bias_ids
         if edits.bitmask is not None and bias_ids is not None:  # A bias must not undo a ban.
-            bias_ids = jnp.where(_is_set(edits.bitmask, bias_ids), bias_ids, -1)
+            bias_ids = jnp.where(is_set(edits.bitmask, bias_ids), bias_ids, -1)
         if jax.tree.leaves(penalties):
             x = jnp.where(in_range(penalties), x.astype(jnp.float32), jnp.nan)
         if bias_ids is not None and edits.bias is not None:
@@ -37,25 +40,28 @@ def edit(
 
     if edits.bitmask is not None:  # It goes first, to share the one pass.
         logits = jnp.where(_unpack(edits.bitmask, logits.shape[1], vocabulary), logits, -jnp.inf)
-    each_row = jax.tree.map(
-        lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (edits, penalties)
-    )
-    return jax.vmap(one_row)(logits, *each_row)
+    # What the rows share stays one array, so that a long prompt is marked in one table.
+    axes = jax.tree.map(lambda x: 0 if len(x) == len(logits) else None, (edits, penalties))
+    lists = jax.tree.map(lambda x: x if len(x) == len(logits) else x[0], (edits, penalties))
+    return jax.vmap(one_row, (0, *axes))(logits, *lists)
 
 
-def pack(ids: jax.Array, size: int) -> jax.Array:
-    """A bitmask of one row's `ids`, which must be distinct. Negative ones are ignored."""
-    return _add_at(jnp.zeros_like(ids, shape=-(-size // _WORD)), ids >> 5, 1 << (ids & 31))
+def marked(ids: jax.Array, size: int) -> jax.Array:
+    """Booleans `[groups, 128]`, true at one row's `ids`, which are distinct or else negative.
+
+    Only a bitmask is stored. It is not unpacked by a reshape, whose result a GPU would store.
+    """
+    words = jnp.zeros_like(ids, shape=-(-size // GROUP) * (GROUP // WORD))
+    words = _add_at(words, ids >> 5, 1 << (ids & 31)).reshape(-1, GROUP // WORD)
+    lanes, word = jnp.arange(GROUP, dtype=jnp.int32)[None], words[:, :1]
+    for i in range(1, GROUP // WORD):
+        word = jnp.where(lanes >= i * WORD, words[:, i : i + 1], word)
+    return word >> (lanes & 31) & 1 == 1
 
 
-def bits(bitmask: jax.Array) -> jax.Array:
+def _bits(bitmask: jax.Array) -> jax.Array:
     """One row's bitmask as booleans `[words, 32]`."""
-    return bitmask[:, None] >> jnp.arange(_WORD, dtype=bitmask.dtype)[None] & 1 == 1
-
-
-def by_word(row: jax.Array, padding: float) -> jax.Array:
-    """A row in the shape of its bitmask's `bits`."""
-    return jnp.pad(row, (0, -len(row) % _WORD), constant_values=padding).reshape(-1, _WORD)
+    return bitmask[:, None] >> jnp.arange(WORD, dtype=bitmask.dtype)[None] & 1 == 1
 
 
 def _unpack(bitmask: jax.Array, width: int, vocabulary: Vocabulary) -> jax.Array:
@@ -64,15 +70,16 @@ def _unpack(bitmask: jax.Array, width: int, vocabulary: Vocabulary) -> jax.Array
     It takes all rows at once, since `vmap` would make gathers of its slices, and a TPU loops.
     """
     offset = vocabulary.offset(width)
-    count = -(-width // _WORD) + (vocabulary.shards > 1)  # A shard may start inside a word.
-    needed = width * (vocabulary.shards - 1) // _WORD + count
+    count = -(-width // WORD) + (vocabulary.shards > 1)  # A shard may start inside a word.
+    needed = width * (vocabulary.shards - 1) // WORD + count
     words = jnp.pad(bitmask, ((0, 0), (0, max(needed - bitmask.shape[1], 0))))
-    words = lax.dynamic_slice_in_dim(words, offset // _WORD, count, axis=1)
-    allowed = jax.vmap(bits)(words).reshape(len(words), count * _WORD)
-    return lax.dynamic_slice_in_dim(allowed, offset % _WORD, width, axis=1)
+    words = lax.dynamic_slice_in_dim(words, offset // WORD, count, axis=1)
+    allowed = jax.vmap(_bits)(words).reshape(len(words), count * WORD)
+    return lax.dynamic_slice_in_dim(allowed, offset % WORD, width, axis=1)
 
 
-def _is_set(bitmask: jax.Array, ids: jax.Array) -> jax.Array:
+def is_set(bitmask: jax.Array, ids: jax.Array) -> jax.Array:
+    """Whether one row's bitmask allows each of `ids`."""
     return _get(bitmask, ids >> 5) >> (ids & 31).astype(bitmask.dtype) & 1 == 1
 
 
@@ -95,7 +102,7 @@ def _penalise_row(
 ) -> jax.Array:
     """For a long history: counts it in a table as wide as the row."""
     # A half marks the prompt's ids. In float32, a CPU can keep the table in the result's buffer.
-    table = jnp.zeros_like(x)
+    table = jnp.zeros(x.shape, x.dtype)
     if edits.prompt_tokens is not None:
         table = _set_at(table, _local(edits.prompt_tokens, offset), 0.5)
     if edits.output_tokens is not None:

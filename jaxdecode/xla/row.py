@@ -52,6 +52,7 @@ def map_rows(
 
     `best` is the most that `function` asks of `row.best`.
     """
+    settings = lax.optimization_barrier(settings)  # A folded constant might round differently.
     settings, others = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
     )

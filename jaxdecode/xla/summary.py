@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from pallas_kernels.portable.ranking import GROUP, Tally
+from pallas_kernels.portable.ranking import GROUP, INT_MAX, INT_MIN, Tally, select
 
 
 def grouped(x: jax.Array, phase: jax.Array | None = None, *, blank: float = -np.inf) -> jax.Array:
@@ -58,6 +58,16 @@ def sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.reduce((a, b), zeros, lambda x, y: (x[0] + y[0], x[1] + y[1]), (a.ndim - 1,))
 
 
+def best(ordinals: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The ordinal and the id of the token that ranks first on the last axis, as one reduction."""
+
+    def better(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return select((a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1]), a, b)
+
+    worst = np.int32(INT_MIN), np.int32(INT_MAX)
+    return lax.reduce((ordinals, ids), worst, better, (ids.ndim - 1,))
+
+
 def maxima(groups: jax.Array) -> jax.Array:
     """Each group's best logit, or +inf if it holds a NaN, which a float maximum may drop."""
     values = groups.astype(jnp.float32)
@@ -90,8 +100,8 @@ def _summarise(
     logits: jax.Array, scale: jax.Array, phase: jax.Array, *, shifted: bool
 ) -> tuple[jax.Array, jax.Array]:
     groups = jax.vmap(grouped)(logits, phase if shifted else None)
-    best = maxima(groups)
-    return best, masses(groups, best, scale[:, None, None])
+    top = maxima(groups)
+    return top, masses(groups, top, scale[:, None, None])
 
 
 _of_shard = Op("summarise", (1, 0, 0), _summarise, "pallas_kernels.summary:of_shard", too_wide)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.portable import noise, sampler
+from pallas_kernels.portable.kept import overflow_mark
 from pallas_kernels.portable.ranking import GROUP, Cut, from_ordinal
 from pallas_kernels.portable.row import Row
 from pallas_kernels.portable.sampler import Cutoff, Draw
@@ -82,8 +83,10 @@ def top(
 
 
 def kept(drawn: Draw, max_kept: int, ranks: jax.Array, ids: jax.Array) -> jax.Array:
-    """`kept`, from the best tokens of a row: all of the survivors, or none."""
-    return jnp.where(ranks < drawn.listed(max_kept), ids, -1)
+    """`kept`, from the best tokens of a row: all of the survivors, or else their number."""
+    entries = jnp.where(ranks < drawn.listed(max_kept), ids, -1)
+    fits = drawn.survivors <= max_kept
+    return jnp.where((ranks > 0) | fits, entries, overflow_mark(drawn.survivors))
 
 
 def _logprobs(

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 from jaxdecode import cli
 from jaxdecode.cli import prompt
 from jaxdecode.cli.trace import LEGEND
-from jaxdecode.demo import config
+from jaxdecode.demo import config, memory
 from jaxdecode.demo.errors import InputError
 from tests.demo.util import BOS, EOS, DemoTestCase, main, weights_that_say
 from tests.util import DATA
@@ -98,7 +98,7 @@ class JobTest(DemoTestCase):
     )
     def test_beams(self, generation, argv, wanted):
         request = self.job("--prompt", "x", *argv.split(), generation=generation).request
-        self.assertEqual(dataclasses.astuple(request.beams), wanted)
+        self.assertEqual(dataclasses.astuple(request.beams), (*wanted, False))
 
     @parameterized.parameters(
         (None, "--prompt-length 3", 256),
@@ -117,6 +117,30 @@ class JobTest(DemoTestCase):
         generation = {"forced_eos_token_id": EOS, "max_new_tokens": 2 * 10**9}
         request = self.job("--prompt-length", "3", *argv.split(), generation=generation).request
         self.assertEqual(request.constraints.forced_tokens, (-1,) * (length - 1) + (EOS,))
+
+    def test_a_huge_length_is_cut_to_the_memory(self):
+        folder = self.checkpoint(max_position_embeddings=2**17, max_length=2**17)
+        with (
+            mock.patch("jaxdecode.cli.run._serve", return_value=0) as serve,
+            mock.patch.object(memory, "of_device", return_value=10**7),
+        ):
+            outcome = main("run", "--model", folder, "--prompt", "hi")
+            refused = main("run", "--model", folder, "--prompt", "hi", "--max-new-tokens", 99999)
+        self.assertBetween(serve.call_args.args[2][0].request.max_new_tokens, 4000, 20000)
+        self.assertRegex(outcome.stderr, "max_new_tokens is cut from 131,068 to .* memory")
+        self.assert_one_line(refused, "with its cache needs")
+
+    def test_with_no_generation_config_the_settings_are_in_config_json(self):
+        request = self.job("--prompt", "x", repetition_penalty=1.3, max_length=12.0).request
+        self.assertEqual((request.penalties["repetition"], request.max_new_tokens), (1.3, 9))
+        request = self.job("--prompt", "x", repetition_penalty=1.3, generation={}).request
+        self.assertEqual(request.penalties["repetition"], 1)
+
+    def test_marians_settings(self):
+        request = self.job(
+            "--prompt", "x", generation={"num_beams": 4, "renormalize_logits": True}
+        ).request
+        self.assertTrue(request.beams.renormalize)
 
     def test_penalties_and_constraints_of_the_checkpoint(self):
         generation = {"repetition_penalty": 1.1, "suppress_tokens": [3], "no_repeat_ngram_size": 2}
@@ -177,6 +201,16 @@ class BadInputTest(DemoTestCase):
         ({}, ["--prompt", "x", "--max-new-tokens", "200"], "at most 128"),
         ({}, ["--image", RED], "reads only text"),
         ({"tokenizer_config.json": {}}, ["--prompt", "x", "--system", "y"], "no chat template"),
+        *(
+            ({"generation_config.json": {key: value}}, ["--prompt", "x"], f"config.json: {key}")
+            for key, value in [
+                ("stop_strings", [""]),
+                ("min_length", 10**12),
+                ("suppress_tokens", [99999]),
+                ("forced_eos_token_id", 99999),
+                ("num_beams", 5000),
+            ]
+        ),
         ({"generation_config.json": SAMPLES | {"typical_p": 0.5}}, ["--prompt", "x"], "typical_p"),
     )
     def test_before_the_weights(self, files, argv, message):

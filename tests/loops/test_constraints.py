@@ -125,7 +125,7 @@ class GenerateTest(parameterized.TestCase):
             [
                 ("forced_tokens", VOCAB),
                 ("forced_tokens", -9),
-                ("no_repeat_ngram", -2),
+                ("no_repeat_ngram", 129),
                 ("thinking_limit", -5),
                 ("thinking_end", -1),
             ]
@@ -164,7 +164,8 @@ class GenerateTest(parameterized.TestCase):
         ("forced_tokens must be from -1 to 6", {"forced_tokens": [1, VOCAB]}),
         ("thinking_end must be from -1 to 6", {"thinking_limit": 2, "thinking_end": VOCAB}),
         ("thinking_end must be a token id", {"thinking_limit": 2}),
-        ("no_repeat_ngram must be at least 0", {"no_repeat_ngram": -2}),
+        ("no_repeat_ngram must be from 0 to 128", {"no_repeat_ngram": -2}),
+        ("no_repeat_ngram must be from 0 to 128", {"no_repeat_ngram": 4000}),
         ("bad_words must be of shape", {"bad_words": [1, 2]}),
         ("banned_tokens must be of shape", {"banned_tokens": [[[1]]] * 3}),
         ("bias_ids and bias must be given together", {"bias_ids": [1]}),
@@ -256,6 +257,7 @@ class BatcherTest(parameterized.TestCase):
         ({"thinking_limit": 1}, "thinking_end must be a token id"),
         ({"thinking_limit": 1, "thinking_end": -1}, "thinking_end must be a token id"),
         ({"min_new_tokens": -1}, "min_new_tokens must be at least 0"),
+        ({"no_repeat_ngram": 4000}, "no_repeat_ngram must be from 0 to 128"),
         ({"no_repeat_ngram": 1.5}, "no_repeat_ngram must be an int"),
     )
     def test_refusals(self, options, message):

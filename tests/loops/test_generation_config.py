@@ -14,7 +14,7 @@ from tests.loops import table_model
 from tests.oracles.constraints import unpadded
 from tests.util import load_json
 
-CASES = load_json("generation_configs.json")["cases"]
+CASES = [*load_json("odd_configs.json")["cases"], *load_json("generation_configs.json")["cases"]]
 PROMPT = [[5, 6, 7]]
 # A value of each refused setting that would change the output.
 REFUSED = [
@@ -37,7 +37,12 @@ REFUSED = [
     ("num_return_sequences", 2, {"do_sample": True}),
     ("penalty_alpha", 0.6, {}),
     ("remove_invalid_values", True, {}),
-    ("renormalize_logits", True, {"num_beams": 2}),
+    ("return_timestamps", True, {}),
+    ("compression_ratio_threshold", 1.35, {}),
+    ("condition_on_prev_tokens", True, {}),
+    ("logprob_threshold", -1.0, {}),
+    ("no_speech_threshold", 0.6, {}),
+    ("temperature", [0.0, 0.2], {}),
     ("sequence_bias", [[[1, 2], 1.0]], {}),
     ("stop_strings", ["\n"], {}),
     ("token_healing", True, {}),
@@ -54,7 +59,16 @@ MALFORMED = [
     ("forced_bos_token_id", -1, {}),
     ("length_penalty", float("nan"), {"num_beams": 2}),
     ("max_length", 3, {}),
-    ("max_new_tokens", 8.0, {}),
+    ("max_new_tokens", 8.5, {}),
+    ("max_new_tokens", 10**12, {"forced_eos_token_id": 1}),
+    ("max_new_tokens", 10**9, {"forced_eos_token_id": 1}),
+    ("max_length", float("inf"), {}),
+    ("min_length", 10**12, {}),
+    ("no_repeat_ngram_size", 4000, {}),
+    ("eos_token_id", 10**30, {}),
+    ("sequence_bias", [[[1], -(10**400)]], {}),
+    ("temperature", 10**400, {"do_sample": True}),
+    ("temperature", 1e300, {"do_sample": True}),
     ("min_length", True, {}),
     ("no_repeat_ngram_size", "3", {}),
     ("num_beams", 0, {}),

@@ -18,7 +18,7 @@ def random_case(seed):
     logits = rng.normal(size=(ROWS, WIDTH)).astype(jnp.bfloat16)
     tokens = rng.choice([-1, 0, 1, 5, 9], (ROWS, 24), p=[0.2, 0.4, 0.2, 0.15, 0.05])
     tokens[np.arange(24) < rng.integers(25, size=(ROWS, 1))] = -1
-    n = rng.choice([0, 1, 2, 3, 4, 7, 24, 2**31 - 1], ROWS)
+    n = rng.choice([0, 1, 2, 3, 4, 7, 24, 128], ROWS)
     return logits, tokens, n, rng.choice([-1, 0, 1, 5, 9], (ROWS, 5, 3))
 
 
@@ -69,6 +69,10 @@ class BansTest(parameterized.TestCase):
         for result in both(np.zeros((0, 2)), np.zeros((0, 3), int), 2, [[0]]):
             self.assertEqual(result.shape, (0, 2))
 
+    def test_a_traced_n_out_of_range_spoils_its_row(self):
+        got = jaxdecode.apply_no_repeat_ngram(np.ones((3, 2)), [0] * 200, jnp.array([129, 128, -1]))
+        assert_array_equal(got, [[np.nan] * 2, [-np.inf, 1], [np.nan] * 2])
+
     def test_a_ban_hides_no_nan(self):
         assert_array_equal(both([np.nan, 1.0], [0], 1, [[0]]), [[np.nan, 1]] * 2)
 
@@ -81,7 +85,8 @@ class BansTest(parameterized.TestCase):
         self.assertLess(scratch, 4 * rows * (width + 20 * history))
 
     @parameterized.parameters(
-        (ValueError, "apply_no_repeat_ngram: n must be at least 0", -1, [[0]]),
+        (ValueError, "apply_no_repeat_ngram: n must be from 0 to 128", -1, [[0]]),
+        (ValueError, "apply_no_repeat_ngram: n must be from 0 to 128", 4000, [[0]]),
         (TypeError, "apply_no_repeat_ngram: n must be of an integer dtype", 2.0, [[0]]),
         (ValueError, r"apply_bad_words: words must be of shape \[..., W, L\]", 2, [0, 1]),
         (ValueError, "apply_bad_words: words must be at least -1", 2, [[0], [1, -2]]),

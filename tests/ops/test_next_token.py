@@ -57,6 +57,9 @@ class NextTokenTest(parameterized.TestCase):
                 kept[row, :count] = ranking(np.asarray(edited)[row])[:count]
         logprob = jaxdecode.logprobs(described, token, **filters)
         count = alive.sum(1, dtype=np.int32)
+        overflowed = count > kept.shape[1]  # test_overflow.py reads those rows.
+        np.testing.assert_array_equal(overflowed, got.kept[:, 0] < -1)
+        kept[overflowed] = np.minimum(got.kept, -1)[overflowed]
         assert_same_step(got, jaxdecode.NextToken(token, logprob, *top[::-1], kept, count))
 
         for row in np.flatnonzero(np.asarray(token) >= 0):
@@ -198,7 +201,7 @@ class NextTokenTest(parameterized.TestCase):
         (ValueError, "bias_ids and bias must be given together", {"bias": 1.0}),
         (ValueError, "bias must be of shape .* M = 2", {"bias_ids": [0, 1], "bias": [1.0]}),
         (ValueError, "bitmask must be of shape", {"bitmask": np.zeros((3, 1), np.int32)}),
-        (TypeError, "bitmask must be int32 or uint32", {"bitmask": [True]}),
+        (TypeError, "bitmask must be int32 or uint32 .* To pack", {"bitmask": [True]}),
         (ValueError, "output_tokens must be of shape", {"output_tokens": 3}),
         (TypeError, "got an unexpected .* Did you mean 'top_n'", {"topn": 1}),
     )

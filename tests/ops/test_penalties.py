@@ -1,5 +1,7 @@
 """apply_penalties, apply_logit_bias and apply_token_mask."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -193,3 +195,34 @@ class PenaltiesTest(parameterized.TestCase):
             jaxdecode.apply_token_mask(np.zeros(33), 1)
         with self.assertRaisesRegex(TypeError, "bitmask must be int32 or uint32"):
             jaxdecode.apply_token_mask([1.0], [True])
+
+
+class MistakesTest(parameterized.TestCase):
+    @parameterized.parameters((1000, 1000), (1000, 1024), (3, 3), (2, 2))
+    def test_a_mask_that_is_not_packed_is_refused(self, length, width):
+        logits, allowed = np.zeros(width), np.arange(length, dtype=np.int32) % 2
+        step = functools.partial(jaxdecode.next_token, jax.random.key(0))
+        for op in (jaxdecode.apply_token_mask, step, jax.jit(jaxdecode.apply_token_mask)):
+            for mask in (allowed, jnp.asarray(allowed), allowed == 1):
+                with self.assertRaisesRegex((TypeError, ValueError), "bitmask .*To pack") as caught:
+                    op(logits, bitmask=mask)
+        recipe = str(caught.exception).partition("booleans: ")[2].partition("; got")[0]
+        words = eval(recipe, {"np": np, "allowed": allowed == 1})
+        np.testing.assert_array_equal(
+            jaxdecode.apply_token_mask(logits, words)[:length] == 0, allowed
+        )
+
+    @parameterized.named_parameters(("xla", "xla"), ("native", "native"))
+    def test_a_constant_penalty_rounds_as_a_traced_one(self, implementation):
+        def tokens(logits, repetition=1.05):
+            edits = {"prompt_tokens": [1], "repetition": repetition, "temperature": 0}
+            step = jaxdecode.next_token(
+                jax.random.key(0), logits, **edits, implementation=implementation
+            )
+            return step.token, jaxdecode.apply_penalties(
+                logits, [1], [], repetition=repetition
+            ).argmax()
+
+        logits = jnp.bfloat16([20, 21])
+        got = tokens(logits), jax.jit(tokens)(logits), jax.jit(tokens)(logits, 1.05)
+        np.testing.assert_array_equal(got, 0)

@@ -142,13 +142,13 @@ class ReplayTest(parameterized.TestCase):
         np.testing.assert_allclose(np.float64(gradient), np.array([1, -1]) / (1 + np.e**8), 2**-7)
 
     def test_only_a_scored_overflow_reads_the_whole_row(self):
-        passes, measure = [], sums._measure
+        passes, measure = [], sums.best_members
 
         def counted(*args):
             jax.debug.callback(lambda: passes.append(None))
             return measure(*args)
 
-        self.enter_context(mock.patch.object(sums, "_measure", counted))
+        self.enter_context(mock.patch.object(sums, "best_members", counted))
         logits, kept = np.zeros((2, 1, 11), np.float32), np.int32([[[1, 2]], [[-1, -1]]])
 
         @jax.jit

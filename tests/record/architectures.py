@@ -41,6 +41,14 @@ CONFIGS = {
         "rope_scaling": LLAMA3_ROPE,
     },
     "tied_with_own_head": {"model_type": "llama", "tie_word_embeddings": True},
+    "tied_with_only_a_head": {"model_type": "llama", "tie_word_embeddings": True},
+    "no_prefix": {"model_type": "llama", "tie_word_embeddings": True},
+    "outer_original_length": {
+        "model_type": "llama",
+        "head_dim": 16,
+        "rope_scaling": LLAMA3_ROPE,
+        "original_max_position_embeddings": 8,
+    },
 }
 
 
@@ -71,6 +79,10 @@ def main():
         blank = transformers.AutoModelForCausalLM.from_config(parsed)
         parameters = blank.named_parameters(remove_duplicate=name != "tied_with_own_head")
         shapes = {key: list(value.shape) for key, value in parameters}
+        if name == "tied_with_only_a_head":
+            shapes["lm_head.weight"] = shapes.pop("model.embed_tokens.weight")
+        if name == "no_prefix":
+            shapes = {key.removeprefix("model."): shape for key, shape in shapes.items()}
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder), config, shapes)
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -25,6 +25,9 @@ _TEXT_SETTINGS = {
     "mlp_bias": False,
     "rope_interleaved": False,
     "use_sliding_window": False,
+    "sliding_window": None,
+    "attention_chunk_size": None,
+    "is_causal": True,
     "quantization_config": None,
 }
 _VISION_SETTINGS = {"hidden_act": "gelu_pytorch_tanh", "num_channels": 3}
@@ -56,6 +59,12 @@ def _language_model(config: Table) -> Llama:
     _require(config, _TEXT_SETTINGS)
     rope = config.table("rope_parameters")
     _require(rope, {"partial_rotary_factor": 1.0})
+    if set(config.strings("layer_types")) - {"full_attention"}:
+        raise config.wrong(
+            "layer_types", 'all "full_attention", the only kind that the demo supports'
+        )
+    if (length := "original_max_position_embeddings") in config:  # It overrides the inner one.
+        rope = Table(rope.entries | {length: config.integer(length)}, rope.where)
     is_scaled = rope.choice("rope_type", ("default", "llama3")) == "llama3"
     return dataclasses.replace(
         Llama.from_table(config),

@@ -52,7 +52,7 @@ class Checkpoint:
                 self.folder, trust_remote_code=False
             )
         self.llama, self.tower = architectures.networks(Table(self.config.to_dict(), written.where))
-        self.generation = self._read_generation_config()
+        self.generation = self._read_generation_config(written)
         # Not the parsed config, which would make an EOS of its default id.
         text = written.table("text_config") if self.tower else written
         owner = self.generation if "eos_token_id" in self.generation else text
@@ -70,9 +70,10 @@ class Checkpoint:
         """A stored head counts even where the config ties it, as it does in transformers."""
         files, prefix = self._files(), "model.text_model." if self.tower else "model."
         shapes = self.llama.weight_shapes()
-        weights = files.select(shapes, prefix)
+        twins = {EMBEDDING: HEAD} if self.llama.tie_word_embeddings else {}
+        weights = files.select(shapes, prefix, twins)
         if HEAD in files and HEAD not in shapes:
-            untied = files.select(shapes | {HEAD: shapes[EMBEDDING]}, prefix)
+            untied = files.select(shapes | {HEAD: shapes[EMBEDDING]}, prefix, twins)
             if not np.array_equal(untied[HEAD], untied[EMBEDDING]):  # A copy would waste memory.
                 return untied
         return weights
@@ -80,13 +81,15 @@ class Checkpoint:
     def weights(self, shapes: Shapes) -> Weights:
         return self._files().select(shapes)
 
-    def _read_generation_config(self) -> Table:
-        """Unchecked, since a config needs only its EOS ids."""
+    def _read_generation_config(self, config: Table) -> Table:
+        """Unchecked, since a config needs only its EOS ids. Old checkpoints use `config.json`."""
         name = "generation_config.json"
-        entries: dict[str, Any] = {}
-        if (self.folder / name).exists():
-            with explained(f"{self.source}: cannot read {name}"):
-                entries = json.loads((self.folder / name).read_bytes())
+        if not (self.folder / name).exists():
+            known = transformers.GenerationConfig().to_dict()
+            entries = {key: value for key, value in config.entries.items() if key in known}
+            return Table(entries | {"_from_model_config": True}, config.where)
+        with explained(f"{self.source}: cannot read {name}"):
+            entries = json.loads((self.folder / name).read_bytes())
         return Table.of_file(entries, f"{self.source}: {name}")
 
     def _files(self) -> WeightFiles:

@@ -31,6 +31,9 @@ def contract(subscripts: str, x: jax.Array, stored: jax.Array) -> jax.Array:
 
 def linear(x: jax.Array, matrix: jax.Array) -> jax.Array:
     """`x @ matrix.T`. A CPU repacks a product's right side on every call, so `x` goes there."""
+    if len(x) == 1 and jax.__version_info__ >= (0, 12, 2):
+        # From this version, a CPU multiplies one row four times as slowly as two.
+        return linear(jnp.pad(x, ((0, 1), (0, 0))), matrix)[:1]
     columns = jax.lax.optimization_barrier(x.T.astype(matrix.dtype))  # Or XLA swaps them back.
     product = jnp.dot(matrix, columns, precision=_EXACT, preferred_element_type=jnp.float32)
     return jax.lax.optimization_barrier(product).T

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import TypeAlias
 
 import jax
@@ -100,12 +99,6 @@ class Llama:
         for i in range(self.num_hidden_layers):
             shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
         return shapes
-
-    def bytes_needed(self, cached_tokens: int, dtype: str) -> int:
-        """The least memory that holds the weights and a cache."""
-        per_token = 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
-        weights = sum(map(math.prod, self.weight_shapes().values()))
-        return (weights + cached_tokens * per_token) * jnp.dtype(dtype).itemsize
 
     def random_weights(self) -> Weights:
         """Seeded weights, scaled so that activations stay near 1."""

@@ -1,5 +1,7 @@
 """A checkpoint with its tokenizer, chat template and image processor, which transformers runs."""
 
+import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from jaxdecode.demo.errors import InputError, explained
 from jaxdecode.demo.models.checkpoint import Checkpoint
 from jaxdecode.demo.models.images import read_image
 from jaxdecode.demo.models.layers import Params
+
+_CONTEXT = 16  # The tokens of a prompt that its continuation is decoded after.
 
 
 class Pretrained:
@@ -46,6 +50,9 @@ class Pretrained:
         added = self._tokenizer.added_tokens_decoder
         self.special_tokens: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
         self.end_of_turn: int | None = self._tokenizer.eos_token_id
+        self._byte_ids = self._tokenizer.convert_tokens_to_ids([f"<0x{b:02X}>" for b in range(256)])
+        has_bytes = len(set(self._byte_ids)) == len(self._byte_ids)
+        self._bytes = {token: byte for byte, token in enumerate(self._byte_ids) if has_bytes}
         # A processor's own template comes first, but older ones leave it to their tokenizer.
         self._templated = self._processor if self._processor.chat_template else self._tokenizer
 
@@ -76,12 +83,29 @@ class Pretrained:
         with explained(f"the image processor of {self._source} failed"):
             return _tiles(self._processor(images=[pictures], **self._tiling))
 
-    def decode(self, tokens: Sequence[int], keep: Sequence[str] = ()) -> str:
-        """The text, with only the special tokens in `keep`. Ids past the tokenizer add none."""
+    def decode(
+        self, tokens: Sequence[int], keep: Sequence[str] = (), *, after: Sequence[int] = ()
+    ) -> str:
+        """The text that `tokens` add `after` others, with only the special tokens in `keep`.
+
+        Some tokenizers drop the first space of a text. Ids past the tokenizer add none.
+        """
         special = self.special_tokens
         shown = [token for token in tokens if token not in special or special[token] in keep]
+        context = [token for token in after if token not in special][-_CONTEXT:]
+        before, text = self._text(context), self._text(context + shown)
+        return text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        # One broken character would make a tokenizer give up on a whole run of byte tokens.
+        mended: list[int] = []
+        for are_bytes, run in itertools.groupby(tokens, self._bytes.__contains__):
+            if are_bytes:
+                text = bytes(self._bytes[token] for token in run).decode(errors="replace")
+                run = (self._byte_ids[byte] for byte in text.encode())
+            mended += run
         with explained(f"the tokenizer of {self._source} failed"):
-            return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+            return self._tokenizer.decode(mended, clean_up_tokenization_spaces=False)
 
     def encode_tile(self, tile: np.ndarray, dtype: str) -> jax.Array:
         """The tile's rows of embeddings. The tower's weights are loaded on first use."""

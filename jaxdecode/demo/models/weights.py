@@ -42,14 +42,21 @@ class WeightFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def select(self, shapes: Shapes, prefix: str = "model.") -> Weights:
-        """The named weights, if each has its shape. The files say `prefix` for "model."."""
+    def select(
+        self, shapes: Shapes, prefix: str = "model.", twins: Mapping[str, str] | None = None
+    ) -> Weights:
+        """The named weights, if each has its shape.
+
+        The files say `prefix` for "model.". Those that were saved from a network with no head
+        leave out its first word. A weight that is missing may be stored as its twin.
+        """
         chosen = {}
         for name, shape in shapes.items():
-            stored = name.replace("model.", prefix, 1)
-            if stored not in self._tensors:
+            usual = name.replace("model.", prefix, 1)
+            names = usual, usual.removeprefix("model."), (twins or {}).get(name)
+            if (stored := next((n for n in names if n in self._tensors), None)) is None:
                 raise InputError(
-                    f"{self._source}: config.json calls for {stored}, which is missing."
+                    f"{self._source}: config.json calls for {usual}, which is missing."
                 )
             tensor = chosen[name] = self._tensors[stored]
             if tensor.shape != shape or tensor.dtype not in _FLOAT_DTYPES:

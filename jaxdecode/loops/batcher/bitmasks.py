@@ -6,21 +6,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxdecode.core.bitmask import PACKED, WORD, check_packed, first_ids
 from jaxdecode.core.checks import Checks
-
-_WORD = 32  # Bits.
 
 
 class Bitmasks(NamedTuple):
     """A row per slot, or one such row alone."""
 
-    words: Any  # uint32[ceil(vocab_size / 32)], all ones where none was given.
+    words: Any  # uint32[ceil(vocab_size / 32)], with every id where none was given.
     given: Any
     only_eos: Any  # Whether it leaves no way to go on, and so overrides `min_new_tokens`.
 
     @classmethod
     def of_slots(cls, rows: Mapping[int, "Bitmasks"], slots: int, vocab_size: int) -> "Bitmasks":
-        words = np.full((slots, -(-vocab_size // _WORD)), 2**_WORD - 1, np.uint32)
+        words = np.tile(first_ids(vocab_size), (slots, 1))
         table = cls(words, np.zeros(slots, bool), np.zeros(slots, bool))
         for slot, row in rows.items():
             for column, value in zip(table, row, strict=True):
@@ -30,25 +29,26 @@ class Bitmasks(NamedTuple):
     @classmethod
     def of_request(cls, name: str, value: Any, eos_ids: np.ndarray, vocab_size: int) -> "Bitmasks":
         """Checks a caller's words, and copies them, since grammar libraries reuse their buffers."""
-        given = _checked(name, value)
-        words = np.zeros(-(-vocab_size // _WORD), np.uint32)
+        given = _checked(name, value, vocab_size)
+        words = np.zeros(-(-vocab_size // WORD), np.uint32)
         words[: given.size] = given[: words.size]
-        words[-1] &= (2**_WORD - 1) >> (-vocab_size % _WORD)
+        words &= first_ids(vocab_size)
         ends = np.unique(eos_ids[eos_ids < vocab_size])
-        allowed_ends = (words[ends // _WORD] >> ends % _WORD & 1).sum()
+        allowed_ends = (words[ends // WORD] >> ends % WORD & 1).sum()
         return cls(words, True, allowed_ends == np.bitwise_count(words).sum())
 
 
-def _checked(name: str, value: Any) -> np.ndarray:
-    check, need = Checks("Batcher.step"), "int32 or uint32 words, with a bit for each id"
+def _checked(name: str, value: Any, vocab_size: int) -> np.ndarray:
+    check, need = Checks("Batcher.step"), PACKED
     try:
         words = np.asarray(jax.device_get(value))
     except ValueError:
         raise check.type_error(name, "a ragged sequence", need) from None
-    if words.size and (words.dtype.kind not in "iu" or words.itemsize < _WORD // 8):
+    if words.size and (words.dtype.kind not in "iu" or words.itemsize < WORD // 8):
         raise check.type_error(name, f"dtype {words.dtype}", need)
     if words.shape not in ((words.size,), (1, words.size)):
         raise check.error(name, f"shape {words.shape}", "one row of words")
-    if (wide := words[(words < -(2 ** (_WORD - 1))) | (words >= 2**_WORD)]).size:
+    if (wide := words[(words < -(2 ** (WORD - 1))) | (words >= 2**WORD)]).size:
         raise check.error(name, str(wide[0]), need)
+    check_packed(check, name, words, vocab_size)
     return words.ravel().astype(np.uint32)

@@ -163,10 +163,8 @@ def _draw(
     wanted: jax.Array,
 ) -> tuple[Output, NextToken]:
     """Draws the token that follows `tokens`. Every argument has a row for each row of `logits`."""
-    sampling, width = slots.sampling, logits.shape[1]
-    if width > config.vocab_size:  # A slice would spoil the width that the head was padded to.
-        known = jnp.arange(width, dtype=jnp.int32)[None] < config.vocab_size
-        logits = jnp.where(known, logits, -jnp.inf)
+    sampling, is_padded = slots.sampling, logits.shape[1] > config.vocab_size
+    if is_padded:
         assert sampling.top_k is not None
         top_k = jnp.where(sampling.top_k < config.vocab_size, sampling.top_k, 0)
         sampling = dataclasses.replace(sampling, top_k=top_k)
@@ -188,6 +186,7 @@ def _draw(
         Sampler(sampling, constraints, None, config.report, config.implementation),
         Rules(slots.eos_ids, slots.stop, slots.limit, minimums),
         bitmask=None if masks is None else masks.words,
+        vocab_size=config.vocab_size if is_padded else None,
         replicate=True,  # The slots are whole on every device, however the head splits its rows.
     )
     return output, drawn

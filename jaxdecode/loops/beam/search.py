@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.settings import suggests_keywords
+from jaxdecode.loops.beam.edits import constrain
 from jaxdecode.loops.beam.reorder import ByAxes, ByFunction, check_axes, repeat_rows
 from jaxdecode.loops.beam.step import (
     BeamResult,
@@ -19,9 +20,10 @@ from jaxdecode.loops.beam.step import (
     beam_step,
     start_beams,
 )
-from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits, jit_when_eager
+from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
 from jaxdecode.loops.carry import never_empty, while_loop
 from jaxdecode.loops.constraints import Constraints, check_constraints
+from jaxdecode.loops.eager import jit_when_eager
 from jaxdecode.loops.rows import check_prefill
 
 
@@ -51,6 +53,7 @@ def beam_search(
     thinking_end: ArrayLike | None = None,
     processor: Processor | None = None,
     processor_state: Any = None,
+    renormalize: bool = False,
     state_axes: Any = 0,
     processor_state_axes: Any = 0,
     reorder_fn: Callable[[Any, jax.Array], Any] | None = None,
@@ -60,12 +63,11 @@ def beam_search(
 
     Requests finish independently. The model sees `B * K` rows, where row `b * K + k` is beam k of
     request b, and is not called after the last step. The constraints act on each beam's logprobs,
-    which are not renormalised. A beam whose every token is banned is dropped.
+    which by default are not renormalised. A beam whose every token is banned is dropped.
 
     Args:
         step_fn: `(state, tokens[B * K]) -> (logits[B * K, V], state)`. A row with no live beam is
-            fed token 0. If it is a pytree, like `jax.tree_util.Partial(fn, weights)`, its arrays
-            are traced. Those it only closes over are compiled in, and later changes go unseen.
+            fed token 0. Its arrays are found as in `generate`.
         state: Any pytree of arrays, as one prefill per request left it. It is expanded to
             `B * K` rows, and reordered before each call of `step_fn`.
         logits: float[B, V], from the prefill.
@@ -91,10 +93,11 @@ def beam_search(
         thinking_limit: As in `generate`.
         thinking_end: As in `generate`.
         processor: `(own_state, logprobs[B * K, V], tokens[B * K, N], lengths[B * K]) ->
-            (logprobs, own_state)`, called before each step, after the constraints. Its result is
-            not renormalised.
+            (logprobs, own_state)`, called before each step, after the constraints.
         processor_state: The processor's first state, with B rows. It follows the beams as `state`
             does.
+        renormalize: Whether a log-softmax follows the constraints and the processor, as with
+            transformers' `renormalize_logits`. Static.
         state_axes: The batch axis of each leaf of `state`, or None for a leaf that has none, as a
             prefix of the tree like `vmap`'s `in_axes`. Scalars never have one.
         processor_state_axes: The same for `processor_state`.
@@ -145,6 +148,7 @@ def beam_search(
         None if processor is None else Callback.of(check, "processor", processor),
         check_axes(check, "processor_state", processor_state, processor_state_axes, len(logits)),
         check.choice("implementation", implementation, IMPLEMENTATIONS),
+        check.flag("renormalize", renormalize),
     )
     return _beam_search(search, beams, logits, state, processor_state)
 
@@ -158,35 +162,29 @@ class _Search:
     processor: Callback | None
     processor_rows: ByAxes
     implementation: Any = dataclasses.field(metadata={"static": True})
+    renormalize: bool = dataclasses.field(metadata={"static": True})
 
     def step(self, beams: BeamState, logits: jax.Array, own_state: Any) -> tuple[BeamState, Any]:
-        if self.processor is None and not self.constraints:
+        if self.processor is None and not self.constraints and not self.renormalize:
             return beam_step(beams, logits, implementation=self.implementation), own_state
         batch, num_beams, size = beams.tokens.shape
-        constraints, lengths, *too_early = jax.tree.map(
-            lambda x: repeat_rows(x, num_beams),
-            (
-                self.constraints.for_each_row(batch),
-                beams.length,
-                beams.eos_ids,
-                beams.min_new_tokens,
-            ),
-        )
-        tokens = beams.tokens.reshape(len(logits), size)
-        edits = constraints.edits(tokens, lengths, *too_early)
-        forced = constraints.forced(tokens, lengths)
-        logprobs = constraints.apply(_log_softmax(logits), edits, forced)
+        logprobs, forced = constrain(_log_softmax(logits), beams, self.constraints)
+        logprobs = logprobs if forced is None else forced.before_processor(logprobs)
         if self.processor is not None:
-            args = own_state, logprobs, tokens, lengths
+            tokens = beams.tokens.reshape(len(logits), size)
+            args = own_state, logprobs, tokens, repeat_rows(beams.length, num_beams)
             logprobs, own_state = call_for_logits(
                 "beam_search", "processor", self.processor, logits.shape, *args
             )
+        logprobs = logprobs if forced is None else forced.after_processor(logprobs)
 
         minimums = beams.min_new_tokens
         if forced is not None:  # Or `beam_step` would drop a forced EOS.
-            forces = (forced >= 0).reshape(batch, num_beams).any(-1)
+            forces = (jnp.maximum(*forced) >= 0).reshape(batch, num_beams).any(-1)
             beams = dataclasses.replace(beams, min_new_tokens=jnp.where(forces, 0, minimums))
-        beams = beam_step(beams, logprobs, normalize=False, implementation=self.implementation)
+        beams = beam_step(
+            beams, logprobs, normalize=self.renormalize, implementation=self.implementation
+        )
         beams = dataclasses.replace(beams, min_new_tokens=minimums)
         if self.processor is not None:
             own_state = self.processor_rows.reorder(own_state, beams.parents)

@@ -1,6 +1,8 @@
 #include "edits.h"
 
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <utility>
 
 #include "passes.h"
@@ -10,6 +12,14 @@ namespace jaxdecode {
 namespace {
 
 bool Holds(Span<float> x, int32_t id) { return id >= 0 && id < x.size; }
+
+// Lists are padded to the longest that a loop allows, so this skips the padding a group at a time.
+Span<const int32_t> Unpadded(Span<const int32_t> ids) {
+  while (ids.size >= kGroup && std::reduce(ids.end() - kGroup, ids.end(), -1, std::bit_and()) < 0) {
+    ids.size -= kGroup;
+  }
+  return ids;
+}
 
 // A number for each id. Only the entries of ids that an edit lists are ever written or read.
 float* Table(Span<float> x) {
@@ -39,7 +49,7 @@ Logits Edits::Apply(const Logits& logits, int64_t row) const {
   passes().Widen(logits, bitmask_[row].data, bitmask_.width, x.data);
   if (bias_.width) AddBiases(x, row);
   if (penalises) Penalise(x, row);
-  for (const int32_t id : banned_ids_[row]) {
+  for (const int32_t id : Unpadded(banned_ids_[row])) {
     if (Holds(x, id)) x[id] += -kInfinity;  // Added, so that a NaN stays in sight.
   }
   if (!PenaltiesInRange(row)) x[0] = kNan;
@@ -70,14 +80,15 @@ void Edits::Penalise(Span<float> x, int64_t row) const {
   constexpr float kDone = -1;  // In place of a count, since a history repeats its ids.
   const float repetition = repetition_.Get(row, 1);
   const float frequency = frequency_.Get(row, 0), presence = presence_.Get(row, 0);
-  const Span<const int32_t> histories[] = {prompt_tokens_[row], output_tokens_[row]};
+  const Span<const int32_t> outputs = Unpadded(output_tokens_[row]);
+  const Span<const int32_t> histories[] = {Unpadded(prompt_tokens_[row]), outputs};
   float* counts = Table(x);
   for (const auto& history : histories) {
     for (const int32_t id : history) {
       if (Holds(x, id)) counts[id] = 0;
     }
   }
-  for (const int32_t id : output_tokens_[row]) {
+  for (const int32_t id : outputs) {
     if (Holds(x, id)) ++counts[id];
   }
   for (const auto& history : histories) {

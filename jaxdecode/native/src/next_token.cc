@@ -98,11 +98,12 @@ class Step {
     }
   }
 
-  // All of the survivors, best first, or none if they do not fit.
+  // All of the survivors, best first, or their number if they do not fit: see kept.py.
   void ListSurvivors(Row& row, const Cutoff& cutoff, int64_t index) const {
     const Span<int32_t> kept = kept_[index];
     std::fill(kept.begin(), kept.end(), -1);
     kept_count_.Set(index, cutoff.survivors);
+    if (cutoff.survivors > kept.size) kept[0] = 2 * (cutoff.survivors - 1) - kIntMax - 1;
     if (cutoff.survivors == 0 || cutoff.survivors > kept.size) return;
     const List best = row.Best(cutoff.survivors, cutoff.cut.ordinal);
     std::copy_n(best.ids, best.size, kept.data);

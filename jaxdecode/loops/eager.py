@@ -1,0 +1,113 @@
+"""Runs a loop that was called outside `jit`, on the arrays that its callbacks see today.
+
+`jit` would keep what a function closed over at its first call, such as a model's old weights. So
+such a loop is traced at every call. The arrays that it read become arguments, and a trace that
+equals an earlier one reuses that one's compiled program.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxdecode.loops.callbacks import Callback, Static
+
+T = TypeVar("T")
+
+
+def jit_when_eager(loop: Callable[..., T]) -> Callable[..., T]:
+    """Compiles `loop` for eager calls, and inlines it into a trace.
+
+    There the callbacks may close over tracers, which `jit`'s cache must not keep alive.
+    """
+    jitted = jax.jit(loop)
+
+    @functools.wraps(loop)
+    def call(*args: Any) -> T:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+            return loop(*args)
+        nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Callback))
+        if all(node.holds_its_arrays for node in nodes if isinstance(node, Callback)):
+            return jitted(*args)
+        return _traced_afresh(loop, args)
+
+    return call
+
+
+def _traced_afresh(loop: Callable[..., T], args: tuple[Any, ...]) -> T:
+    # A new function each time, since JAX keeps the traces of an old one.
+    traced, shapes = jax.make_jaxpr(lambda *args: loop(*args), return_shape=True)(*args)
+    operands = list(traced.consts), jax.tree.leaves(args)
+    # Once more, for a program that holds none of today's arrays.
+    program = jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(traced.jaxpr, c, *x))(*operands)
+    results = _run_loop(_Program(_fingerprint(program, {}), program), *jax.tree.leaves(operands))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    fingerprint: Hashable
+    jaxpr: ClosedJaxpr = dataclasses.field(compare=False)
+
+
+@jax.jit(static_argnums=0)
+def _run_loop(program: _Program, *operands: jax.Array) -> list[jax.Array]:
+    return jax.core.eval_jaxpr(program.jaxpr.jaxpr, program.jaxpr.consts, *operands)
+
+
+def _fingerprint(value: Any, known: dict[int, Hashable]) -> Hashable:
+    """Equal for two traces only if they compute the same. What is opaque must be the same object.
+
+    `known` numbers the jaxprs met so far, since a model's layers often share one.
+    """
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        if id(value) in known:
+            return known[id(value)]
+        known[id(value)] = len(known)
+        is_closed = isinstance(value, ClosedJaxpr)
+        consts = _fingerprint(value.consts, known) if is_closed else ()
+        return consts, _equations(value.jaxpr if is_closed else value, known)
+    if isinstance(value, tuple | list):
+        return tuple(_fingerprint(item, known) for item in value)
+    if isinstance(value, float | np.generic | np.ndarray):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()  # Unlike floats, -0 and NaN compare well.
+    return Static(value)
+
+
+def _equations(jaxpr: Jaxpr, known: dict[int, Hashable]) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def named(*atoms: Any) -> Hashable:
+        return tuple(
+            (
+                atom.aval,
+                _fingerprint(atom.val, known)
+                if isinstance(atom, Literal)
+                else numbers.setdefault(atom, len(numbers)),
+            )
+            for atom in atoms
+        )
+
+    def parameters(equation: Any) -> Hashable:
+        params = equation.params
+        if equation.primitive.name in _WITH_RULES:
+            params = {name: x for name, x in params.items() if isinstance(x, Jaxpr | ClosedJaxpr)}
+        return _fingerprint(sorted(params.items()), known)
+
+    return (
+        named(*jaxpr.constvars, *jaxpr.invars),
+        *(
+            (e.primitive, named(*e.invars, *e.outvars), parameters(e), repr(e.ctx))
+            for e in jaxpr.eqns
+        ),
+        named(*jaxpr.outvars),
+    )
+
+
+# These carry rules for transformations, which are new objects in every trace, and never run here.
+_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "checkpoint")
