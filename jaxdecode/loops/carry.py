@@ -24,7 +24,7 @@ def while_loop(condition: Callable[[T], jax.Array], body: Callable[[T], T], star
         leaves, structure = jax.tree.flatten(start)
         # Not `jit`, which would hide the arrays that `body` closes over from an enclosing trace.
         traced, shapes = jax.make_jaxpr(body, return_shape=True)(start)
-        if jax.tree.flatten(shapes)[1] != structure:
+        if jax.tree.structure(shapes) != structure:  # type: ignore[operator]
             break  # JAX's own error says where they differ.
         moved = list(map(sharded_like, leaves, traced.out_avals))
         if all(new is old for new, old in zip(moved, leaves, strict=True)):
