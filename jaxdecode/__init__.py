@@ -6,8 +6,8 @@ from jaxdecode.loops.batcher.batcher import Batcher
 from jaxdecode.loops.batcher.packing import PackedBatch
 from jaxdecode.loops.batcher.report import StepReport
 from jaxdecode.loops.batcher.request import ItemEncoder, Request
+from jaxdecode.loops.beam.advance import BeamResult, BeamState, beam_finalize, beam_init, beam_step
 from jaxdecode.loops.beam.search import beam_search
-from jaxdecode.loops.beam.step import BeamResult, BeamState, beam_finalize, beam_init, beam_step
 from jaxdecode.loops.generate import Generation, generate
 from jaxdecode.loops.generation_config import from_generation_config
 from jaxdecode.loops.stopping import Finish

@@ -13,10 +13,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdecode.sampling.beams import beam_offset, continuation
+from jaxdecode.sampling.ranking import ABSENT, MIN_ORDINAL, from_ordinal, to_ordinal
 from pallas_kernels import threads, threshold, tiles
 from pallas_kernels.order import Order
-from pallas_kernels.portable.beams import beam_offset, continuation
-from pallas_kernels.portable.ranking import ABSENT, MIN_ORDINAL, from_ordinal, to_ordinal
 from pallas_kernels.selector import Scratch, Selector
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.sweep import Rows

@@ -13,8 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdecode.sampling.padding import BAD, last_row, poison
 from pallas_kernels import tiles
-from pallas_kernels.portable.padding import BAD, last_row, poison
 from pallas_kernels.tiles import THREADS, Ref
 
 _TILE = 2048  # Two to four 16-byte loads in flight for each thread.

@@ -13,10 +13,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdecode.sampling.ranking import Goal, Tally, from_ordinal
 from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.lists import Lister
 from pallas_kernels.order import Bracket, Order
-from pallas_kernels.portable.ranking import Goal, Tally, from_ordinal
 from pallas_kernels.sweep import Slab, Source
 from pallas_kernels.tiles import THREADS, WORD, Ref, smallest, total
 

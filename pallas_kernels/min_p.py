@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdecode.sampling import min_p as rule
+from jaxdecode.sampling.ranking import GROUP, from_ordinal, to_ordinal
 from pallas_kernels import intrinsics, tiles
-from pallas_kernels.portable import min_p as rule
-from pallas_kernels.portable.ranking import GROUP, from_ordinal, to_ordinal
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.tiles import Ref, largest
 

@@ -15,16 +15,17 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxdecode.sampling import noise, sampler
+from jaxdecode.sampling import report as reporting
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.fields import in_range
+from jaxdecode.sampling.ranking import INF_ORDINAL
+from jaxdecode.sampling.report import Report, Step
+from jaxdecode.sampling.sampler import Cutoff
+from jaxdecode.sampling.settings import Settings
 from pallas_kernels import threads, tiles
 from pallas_kernels.overlay import Overlay
 from pallas_kernels.patch import make_patch
-from pallas_kernels.portable import noise, sampler, step
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.fields import in_range
-from pallas_kernels.portable.ranking import INF_ORDINAL
-from pallas_kernels.portable.sampler import Cutoff
-from pallas_kernels.portable.settings import Settings
-from pallas_kernels.portable.step import Report, Step
 from pallas_kernels.row import KernelRow, own_key, own_scalars
 from pallas_kernels.selector import Scratch
 from pallas_kernels.summary import summarise_edited, summarise_for
@@ -54,17 +55,17 @@ def next_token(
         scale, overlay = settings.scale(), overlay.of_row(index)
         row = KernelRow(x, summaries[0], index, scratch, size, scale, weighted, overlay)
         row.top = jnp.where(in_range(penalties), row.top, INF_ORDINAL)  # Which marks a bad row.
-        drawn = step.draw(row, settings, own_key(keys, index), report)
+        drawn = reporting.draw(row, settings, own_key(keys, index), report)
         out.token[index] = drawn.token
 
         def describe(row: KernelRow, cutoff: Cutoff, scale: jax.Array | float) -> None:
-            out.logprob[index] = step.logprob(row, cutoff, scale, drawn.token)
+            out.logprob[index] = reporting.logprob(row, cutoff, scale, drawn.token)
             for ref, value in zip(*map(jax.tree.leaves, (out.cutoff, cutoff)), strict=True):
                 ref[index] = value
 
         def write_top(cutoff: Cutoff, scale: Any, ranks: jax.Array, *entries: jax.Array) -> None:
             ordinals, ids, where = entries
-            columns = step.top(cutoff, scale, ordinals, ids)
+            columns = reporting.top(cutoff, scale, ordinals, ids)
             for ref, column in zip((out.top_tokens, out.top_logprobs), columns, strict=True):
                 threads.scatter(ref.at[index], ranks, column, where & (ranks < report.top_n))
 
@@ -73,7 +74,7 @@ def next_token(
                 write_top(drawn.cutoff, scale, ranks, *entries)
             if report.max_kept:
                 _, ids, where = entries
-                kept = step.kept(drawn, report.max_kept, ranks, ids)
+                kept = reporting.kept(drawn, report.max_kept, ranks, ids)
                 threads.scatter(out.kept.at[index], ranks, kept, where & (ranks < report.max_kept))
 
         if report.of == "filtered":

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable.ranking import Tally, to_ordinal
+from jaxdecode.sampling.ranking import Tally, to_ordinal
 
 
 class Order:

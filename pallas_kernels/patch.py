@@ -16,10 +16,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.ranking import GROUP
 from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.lists import Lister
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.ranking import GROUP
 from pallas_kernels.tiles import THREADS, WORD, Ref
 
 _MOST_TALLIES = 4096  # Slots that are counted at a time. A row with more takes several turns.

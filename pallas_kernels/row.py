@@ -9,11 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import intrinsics, threads, threshold, tiles
-from pallas_kernels.order import Order
-from pallas_kernels.overlay import UNEDITED, Overlay
-from pallas_kernels.portable import noise
-from pallas_kernels.portable.ranking import (
+from jaxdecode.sampling import noise
+from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
     INT_MAX,
@@ -24,8 +21,11 @@ from pallas_kernels.portable.ranking import (
     from_ordinal,
     logit_ordinal,
 )
-from pallas_kernels.portable.row import Groups, Row
-from pallas_kernels.portable.sampler import Cutoff
+from jaxdecode.sampling.row import Groups, Row
+from jaxdecode.sampling.sampler import Cutoff
+from pallas_kernels import intrinsics, threads, threshold, tiles
+from pallas_kernels.order import Order
+from pallas_kernels.overlay import UNEDITED, Overlay
 from pallas_kernels.selector import Found, Scratch, Selector
 from pallas_kernels.summary import load_summary
 from pallas_kernels.sweep import Rows, Slab

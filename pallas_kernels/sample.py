@@ -1,4 +1,4 @@
-"""Sampling in two kernels: the summary, then a block per row that runs `portable.sampler` on it.
+"""Sampling in two kernels: the summary, then a block per row that runs `sampling.sampler` on it.
 
 The summary reads the logits once. The row's block reads its settings and key as the caller has
 them, and makes its own random bits, so nothing is launched to prepare them. With top-k it reads up
@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.sampling import noise, sampler
+from jaxdecode.sampling.ranking import Cut
+from jaxdecode.sampling.row import Row
+from jaxdecode.sampling.settings import Settings
 from pallas_kernels import tiles
-from pallas_kernels.portable import noise, sampler
-from pallas_kernels.portable.ranking import Cut
-from pallas_kernels.portable.row import Row
-from pallas_kernels.portable.settings import Settings
 from pallas_kernels.row import KernelRow, own_key, own_scalars
 from pallas_kernels.selector import Scratch
 from pallas_kernels.summary import summarise_for

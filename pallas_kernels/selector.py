@@ -23,11 +23,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdecode.sampling.ranking import ABSENT, MAX_K, Cut, Goal, Tally, from_ordinal, select
 from pallas_kernels import intrinsics, lists, ranks, threads, tiles
 from pallas_kernels.histogram import Histogram
 from pallas_kernels.lists import Lister
 from pallas_kernels.order import Bracket
-from pallas_kernels.portable.ranking import ABSENT, MAX_K, Cut, Goal, Tally, from_ordinal, select
 from pallas_kernels.sweep import Listed, Rows, Slab, Source
 from pallas_kernels.tiles import THREADS, WORD, Ref, smallest
 

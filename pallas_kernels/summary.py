@@ -17,10 +17,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdecode.sampling.ranking import GROUP, from_ordinal, to_ordinal
+from jaxdecode.sampling.settings import Settings
 from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.overlay import UNEDITED, Overlay
-from pallas_kernels.portable.ranking import GROUP, from_ordinal, to_ordinal
-from pallas_kernels.portable.settings import Settings
 from pallas_kernels.sweep import load_slab
 from pallas_kernels.tiles import THREADS, WORD, Ref
 

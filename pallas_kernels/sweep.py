@@ -14,10 +14,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdecode.sampling.ranking import GROUP
 from pallas_kernels import intrinsics, lists, threads, tiles
 from pallas_kernels.order import Order
 from pallas_kernels.overlay import UNEDITED, Overlay
-from pallas_kernels.portable.ranking import GROUP
 from pallas_kernels.tiles import THREADS, WORD, Ref, traced_once
 
 # A row with more groups than this is listed in parts, so that the list fits in shared memory.

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.sampling.ranking import Goal, from_ordinal, midpoint, select, to_ordinal
 from pallas_kernels.order import Order
-from pallas_kernels.portable.ranking import Goal, from_ordinal, midpoint, select, to_ordinal
 from pallas_kernels.tiles import total
 
 # The 50th best of real logits lies 3 to 19 below the best.

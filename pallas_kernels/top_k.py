@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxdecode.sampling.ranking import ABSENT, INF_ORDINAL, flushed, to_ordinal
 from pallas_kernels import intrinsics, threads, threshold, tiles
 from pallas_kernels.order import Order
-from pallas_kernels.portable.ranking import ABSENT, INF_ORDINAL, flushed, to_ordinal
 from pallas_kernels.selector import Scratch, Selector
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.sweep import Rows

@@ -34,7 +34,7 @@ OPTIMISED = (
     "cli/test_bench.py",
     "demo/test_real_models.py",
     "ops/test_*top_k.py",
-    "ops/test_distribution.py",
+    "sampling/test_distribution.py",
     "ops/test_min_p.py",
     "ops/test_replay.py",
     "ops/test_sample.py",

@@ -22,7 +22,7 @@ LAYERS = [
     ["jaxdecode.xla"],
     ["jaxdecode.core"],
     ["jaxdecode.native"],
-    ["pallas_kernels.portable"],  # The kernels themselves are loaded by name, when they run.
+    ["jaxdecode.sampling"],  # The kernels themselves are loaded by name, when they run.
 ]
 ALLOWED = {
     part: [below for lower in LAYERS[depth + 1 :] for below in lower]
@@ -31,7 +31,7 @@ ALLOWED = {
 }
 ALLOWED["jaxdecode.cli"].append(PUBLIC)
 # The demo and the benchmark show what a user can do, but for reading the list of settings.
-USER = [PUBLIC, "jaxdecode.core.settings", "pallas_kernels.portable.fields"]
+USER = [PUBLIC, "jaxdecode.core.settings", "jaxdecode.sampling.fields"]
 ALLOWED |= {"jaxdecode.demo": USER, "jaxdecode.bench": [*USER, "jaxdecode.demo"]}
 ALLOWED |= {"pallas_kernels": [], "tests.oracles": []}
 

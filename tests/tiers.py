@@ -15,7 +15,7 @@ TIERS = ("quick", "usual", "ci", "full")
 TIER = os.getenv("JAXDECODE_TEST_TIER", "usual")
 
 _QUICK = """
-    core/test_errors core/test_implementation core/test_settings test_api test_released
+    core/test_errors core/test_backend core/test_settings test_api test_released
     core/test_sharding*shard_map_draws_2 core/test_sharding*explicit*2 core/test_sharding*export
     core/test_transforms*_sample_native core/test_transforms*_next_token_native
     core/test_transforms*_entropy_native core/test_transforms*mesh_min_p_filter_interpret
@@ -25,7 +25,7 @@ _QUICK = """
     ops/test_min_p*inclusive ops/test_replay*kept_matches*_native ops/test_padding*_xla
     ops/test_overflow*2_native ops/test_penalties ops/test_schedule loops/test_eager
     loops/test_long*copies
-    loops/test_meshes loops/test_batcher.py*one_request_native loops/test_constraints*oracle
+    loops/test_meshes loops/test_batcher.py*one_request_native constraints/test_loops*oracle
     kernels/test_compiled*program_sample_151936 kernels/test_ptx*sample_8323 kernels/test_threads
     test_setups*SavedProgram test_setups*short_drafts xla/test_lowered*one_device
 """
@@ -35,9 +35,9 @@ _RULES = {
         ops/test_sample*cases_usual ops/test_next_token*bad_row*_xla ops/test_top_k*special
         ops/test_beam_top_k*dead ops/test_min_p*inclusive ops/test_padding
         ops/test_next_token*mixes_every_edit_xla ops/test_next_token*overturn*_xla
-        ops/test_sample*every_path ops/test_distribution*chi_square
+        ops/test_sample*every_path sampling/test_distribution*chi_square
         kernels/test_compiled*program_sample_151936 kernels/test_ptx*sample_8323
-        kernels/test_noise kernels/test_threads
+        kernels/test_threads
         demo/test_real_models*test_demo_config
     """,
     "full": """
@@ -56,8 +56,8 @@ _RULES = {
         *_interpret kernels/ demo/test_real_models
         ops/test_selection*XlaTest ops/test_selection*KernelTest ops/test_selection*EmulatorTest
         ops/test_sample*_xla ops/test_next_token*_xla ops/test_next_token*separate_ops
-        ops/test_distribution*_xla ops/test_overflow*_xla ops/test_overflow*split
-        ops/test_replay*_xla loops/test_forcing*padded*1 core/test_transforms*_xla
+        sampling/test_distribution*_xla ops/test_overflow*_xla ops/test_overflow*split
+        ops/test_replay*_xla constraints/test_forcing*padded*1 core/test_transforms*_xla
         loops/*_xla loops/test_generation_config*batch_[123]? loops/test_batcher_properties*shapes
         loops/test_batcher_properties*more_slots loops/test_batcher_serving*after_warmup1
         loops/test_batcher_serving*lone_draft paddle/*_xla

@@ -18,7 +18,7 @@ from jaxdecode.bench.case import TARGET_VOCAB, Case, Setup
 from jaxdecode.bench.measure import Result, measure
 from jaxdecode.bench.suites import SUITES
 from jaxdecode.cli import serving
-from jaxdecode.core.implementation import path_taken
+from jaxdecode.core.backend import path_taken
 from jaxdecode.demo.errors import InputError
 
 # The batch sizes that the targets are set for.

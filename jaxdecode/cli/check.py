@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode
-from jaxdecode.bench.suites.step import every_edit
-from jaxdecode.core.implementation import choose
+from jaxdecode.bench.suites.next_token import every_edit
+from jaxdecode.core.backend import choose
 from jaxdecode.native import library
 
 _DTYPES = ("float32", "bfloat16", "float16")

@@ -15,7 +15,7 @@ from jaxdecode.cli.cache import keep_compiled_programs
 from jaxdecode.cli.stream import stream
 from jaxdecode.cli.terminal import Stopwatch, note, progress
 from jaxdecode.cli.trace import draw_trace
-from jaxdecode.core.implementation import IMPLEMENTATIONS, path_taken
+from jaxdecode.core.backend import IMPLEMENTATIONS, path_taken
 from jaxdecode.demo import runner
 from jaxdecode.demo.config import (
     DTYPES,

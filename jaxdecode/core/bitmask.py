@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxdecode.core.checks import Checks
+from jaxdecode.sampling.edits import WORD
 
-WORD = 32  # Bits.
 PACKED = (
     "int32 or uint32 words, in which bit id % 32 of word id // 32 allows an id. To pack booleans: "
     "np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder='little').view(np.uint32)"

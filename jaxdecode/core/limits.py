@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.portable.edits import Edits
-from pallas_kernels.portable.ranking import MAX_K
+from jaxdecode.sampling.edits import Edits
+from jaxdecode.sampling.ranking import MAX_K
 
 # A block keeps the summary of its row in registers, 64 to a thread at this width.
 _MAX_WIDTH = 2**20

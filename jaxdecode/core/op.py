@@ -24,11 +24,12 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdecode.core import launch
-from jaxdecode.core.implementation import choose
+from jaxdecode.core.backend import choose
 from jaxdecode.core.native_call import native_or_xla
-from jaxdecode.core.rules import differentiated_as
-from jaxdecode.core.vocabulary import AxisName, Vocabulary, check_axis, vary
+from jaxdecode.core.sharding import check_axis
 from jaxdecode.native import library
+from jaxdecode.sampling.transforms import differentiated_as
+from jaxdecode.sampling.vocabulary import AxisName, Vocabulary, vary
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

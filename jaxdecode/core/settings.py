@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 import jax
 
 from jaxdecode.core.checks import Checks
-from pallas_kernels.portable.edits import Penalties
-from pallas_kernels.portable.fields import Range, declared
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling.edits import Penalties
+from jaxdecode.sampling.fields import Range, declared
+from jaxdecode.sampling.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 

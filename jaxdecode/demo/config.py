@@ -14,7 +14,7 @@ from jaxdecode.demo.errors import InputError, suggest
 from jaxdecode.demo.keys import BEAM_KEYS, PENALTY_KEYS, PROMPT_KEYS, REQUEST_KEYS, SAMPLING_KEYS
 from jaxdecode.demo.models.llama import Llama
 from jaxdecode.demo.table import PAST_LIMITS, SHOWN_CHARS, Table
-from pallas_kernels.portable.fields import Range
+from jaxdecode.sampling.fields import Range
 
 DTYPES = ("float32", "bfloat16", "float16")
 _BATCHER_KEYS = ("token_budget", "max_slots", "max_draft")

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from jaxdecode.core.settings import PENALTIES, SAMPLING
-from pallas_kernels.portable.fields import Range
+from jaxdecode.sampling.fields import Range
 
 
 class Key(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxdecode.core.vocabulary import vary
+from jaxdecode.sampling.vocabulary import vary
 
 T = TypeVar("T")
 

@@ -10,12 +10,12 @@ from jax import lax
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
-from jaxdecode.core.rules import any_row
 from jaxdecode.core.settings import check_penalties, is_literal
 from jaxdecode.loops.forcing import Forced
 from jaxdecode.ops.bans import MAX_NGRAM, bad_word_ends, newest_first, ngram_ends
 from jaxdecode.ops.penalties import check_optional_bias, needed_edits
-from pallas_kernels.portable.edits import Edits, Penalties
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.transforms import any_row
 
 # An output with room for more than this is searched only as far as it has got, in strides of 8.
 _SHORT_OUTPUT = 4096

@@ -13,16 +13,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.op import Op
-from jaxdecode.core.rules import any_row
-from jaxdecode.core.vocabulary import WHOLE, Vocabulary
 from jaxdecode.loops.rows import each_row
 from jaxdecode.ops.logprobs import logprobs
 from jaxdecode.ops.next_token import NextToken
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.fields import in_range
+from jaxdecode.sampling.ranking import select
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.transforms import any_row
+from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
 from jaxdecode.xla.edits import edit, is_set
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.fields import in_range
-from pallas_kernels.portable.ranking import select
-from pallas_kernels.portable.settings import Settings
 
 
 class Forced(NamedTuple):

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.settings import check_sampling, is_literal, suggests_keywords
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
 from jaxdecode.loops.carry import never_empty, while_loop
 from jaxdecode.loops.constraints import check_constraints
+from jaxdecode.loops.draw import Output, Rules, Sampler, step
 from jaxdecode.loops.eager import jit_when_eager
 from jaxdecode.loops.rows import check_eos_ids, check_prefill, each_row
-from jaxdecode.loops.step import Output, Rules, Sampler, step
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.next_token import Reported, check_report
-from pallas_kernels.portable.settings import Sampling
-from pallas_kernels.portable.step import Report
+from jaxdecode.sampling.report import Report
+from jaxdecode.sampling.settings import Sampling
 
 
 @jax.tree_util.register_dataclass

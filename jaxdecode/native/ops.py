@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.native.custom_call import custom_call
-from pallas_kernels.portable import noise
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.ranking import Cut
-from pallas_kernels.portable.sampler import Cutoff
-from pallas_kernels.portable.settings import Settings
-from pallas_kernels.portable.step import Report, Step
+from jaxdecode.sampling import noise
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.ranking import Cut
+from jaxdecode.sampling.report import Report, Step
+from jaxdecode.sampling.sampler import Cutoff
+from jaxdecode.sampling.settings import Settings
 
 
 def sample(logits: jax.Array, keys: noise.Key, settings: Settings) -> jax.Array:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.ops.penalties import edit_rows, needed_edits
-from pallas_kernels.portable.edits import Edits, Penalties
+from jaxdecode.sampling.edits import Edits, Penalties
 
 MAX_NGRAM = 128  # Each token of an n-gram may take a pass over the history.
 

@@ -1,19 +1,20 @@
 """The best continuations of a set of beams."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.core.backend import Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.vocabulary import AxisName, Vocabulary
-from jaxdecode.xla import selector, summary
-from pallas_kernels.portable.beams import beam_offset, continuation
-from pallas_kernels.portable.ranking import ABSENT, INF_ORDINAL, from_ordinal, to_ordinal
+from jaxdecode.ops.shard_summary import of_shard
+from jaxdecode.sampling.beams import beam_offset
+from jaxdecode.sampling.ranking import INF_ORDINAL, from_ordinal, to_ordinal
+from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
+from jaxdecode.xla import beam_top_k as xla
 
 # The kernel numbers a request's candidates in int32, with each beam's rounded up to 16,384.
 _MAX_KERNEL_BEAMS = 1024
@@ -76,54 +77,6 @@ def beam_top_k(
     return BeamCandidates(*result)
 
 
-def _beam_top_k_xla(
-    logits: jax.Array,
-    beam_scores: jax.Array,
-    shifts: jax.Array | None = None,
-    *,
-    k: int,
-    normalize: bool,
-) -> tuple[jax.Array, ...]:
-    source = summary.in_groups(logits)
-    groups = source.astype(jnp.float32)
-    maxima = summary.maxima(groups)
-    top, log_mass = maxima.max(-1), jnp.zeros_like(beam_scores)
-    if normalize:
-        shifts, log_mass = top, jnp.log(_merge_masses(maxima, summary.masses(groups, maxima, 1.0)))
-    elif shifts is None:
-        shifts = jnp.zeros_like(beam_scores)
-    offsets, bad = beam_offset(beam_scores, to_ordinal(top), log_mass)
-
-    def one(x: jax.Array, maxima: jax.Array, shifts: jax.Array, offsets: jax.Array) -> Any:
-        def to_ordinals(values: jax.Array, beams: jax.Array) -> jax.Array:
-            return to_ordinal(continuation(values, shifts[beams], offsets[beams]))
-
-        group_maxima = to_ordinal(continuation(maxima, shifts[:, None], offsets[:, None]))
-        return selector.best_tokens(x, group_maxima, k, to_ordinals)
-
-    ordinals, parents, tokens = jax.vmap(one)(source, maxima, shifts, offsets)
-    return _finish(ordinals, parents, tokens, bad.any(-1), k)
-
-
-def _merge_masses(maxima: jax.Array, masses: jax.Array) -> jax.Array:
-    """Sums the masses of parts, each relative to its own maximum, relative to the best of them."""
-    top = maxima.max(-1, keepdims=True)
-    return (masses * jnp.exp(maxima - jnp.where(top == -jnp.inf, 0.0, top))).sum(-1)
-
-
-def _finish(
-    ordinals: jax.Array, parents: jax.Array, tokens: jax.Array, bad: jax.Array, k: int
-) -> tuple[jax.Array, ...]:
-    """Cuts or pads ranked candidates to `k`, and marks the unfilled and the bad."""
-    ordinals, parents, tokens = (
-        lax.pad(x, jnp.int32(ABSENT), [(0, 0, 0), (0, k - x.shape[1], 0)])
-        for x in (ordinals, parents, tokens)
-    )
-    filled = (ordinals > -INF_ORDINAL) & ~bad[:, None]
-    scores = jnp.where(bad[:, None], jnp.nan, jnp.where(filled, from_ordinal(ordinals), -jnp.inf))
-    return scores, jnp.where(filled, parents, -1), jnp.where(filled, tokens, -1)
-
-
 def _beam_top_k_sharded(
     logits: jax.Array,
     beam_scores: jax.Array,
@@ -135,13 +88,13 @@ def _beam_top_k_sharded(
 ) -> tuple[jax.Array, ...]:
     shifts = jnp.zeros_like(beam_scores)
     if normalize:
-        maxima, masses = summary.of_shard(logits, implementation)
+        maxima, masses = of_shard(logits, implementation)
         maxima, masses = vocabulary.concatenate(
-            maxima.max(-1, keepdims=True), _merge_masses(maxima, masses)[..., None]
+            maxima.max(-1, keepdims=True), xla.merge_masses(maxima, masses)[..., None]
         )
         shifts = maxima.max(-1)
         offsets, bad = beam_offset(
-            beam_scores, to_ordinal(shifts), jnp.log(_merge_masses(maxima, masses))
+            beam_scores, to_ordinal(shifts), jnp.log(xla.merge_masses(maxima, masses))
         )
         beam_scores = jnp.where(bad, jnp.nan, offsets)
     scores, parents, tokens = _shifted_beam_top_k(
@@ -151,7 +104,7 @@ def _beam_top_k_sharded(
         to_ordinal(scores), parents, tokens + vocabulary.offset(logits.shape[-1])
     )
     negated, parents, tokens = lax.sort((-ordinals, parents, tokens), num_keys=3)
-    return _finish(-negated, parents, tokens, (ordinals > INF_ORDINAL).any(-1), k)
+    return xla.finish(-negated, parents, tokens, (ordinals > INF_ORDINAL).any(-1), k)
 
 
 def _differentiable(
@@ -188,7 +141,7 @@ _KERNEL = "pallas_kernels.beam_top_k:beam_top_k"
 _beam_top_k = Op(
     "beam_top_k",
     ranks=(2, 1),
-    xla=_beam_top_k_xla,
+    xla=xla.beam_top_k,
     kernel=_KERNEL,
     limit=_limit,
     differentiable=_differentiable,
@@ -196,4 +149,4 @@ _beam_top_k = Op(
     native=_NATIVE,
 )
 # For a shard, whose logits are shifted by the maximum over all shards.
-_shifted_beam_top_k = Op("beam_top_k", (2, 1, 1), _beam_top_k_xla, _KERNEL, _limit, native=_NATIVE)
+_shifted_beam_top_k = Op("beam_top_k", (2, 1, 1), xla.beam_top_k, _KERNEL, _limit, native=_NATIVE)

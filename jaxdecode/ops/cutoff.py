@@ -7,12 +7,12 @@ import jax.numpy as jnp
 
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.vocabulary import Vocabulary
+from jaxdecode.sampling import sampler
+from jaxdecode.sampling.ranking import Cut, logit_ordinal
+from jaxdecode.sampling.sampler import Cutoff
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.vocabulary import Vocabulary
 from jaxdecode.xla.row import map_rows
-from pallas_kernels.portable import sampler
-from pallas_kernels.portable.ranking import Cut, logit_ordinal
-from pallas_kernels.portable.sampler import Cutoff
-from pallas_kernels.portable.settings import Settings
 
 _NO_WEIGHT = -104.0  # exp of anything lower is 0 in float32.
 

@@ -5,15 +5,16 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.core.backend import Implementation, choose
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation, choose
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, shard_count
+from jaxdecode.core.sharding import shard_count
 from jaxdecode.ops.replay import check_kept
 from jaxdecode.ops.sums import sums
-from pallas_kernels.portable.settings import Sampling, Settings
+from jaxdecode.sampling.settings import Sampling, Settings
+from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary
 
 
 @suggests_keywords

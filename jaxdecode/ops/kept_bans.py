@@ -11,21 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.bitmask import WORD
-from jaxdecode.core.implementation import choose
+from jaxdecode.core.backend import choose
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.rules import any_row
-from jaxdecode.core.vocabulary import WHOLE, AxisName, Vocabulary, vary
 from jaxdecode.ops.cutoff import find_cutoff
 from jaxdecode.ops.top_k import largest
+from jaxdecode.sampling.edits import WORD, Edits, Penalties
+from jaxdecode.sampling.kept import Overflow
+from jaxdecode.sampling.ranking import ABSENT, GROUP, Cut, flushed, to_ordinal
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.transforms import any_row
+from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary, vary
 from jaxdecode.xla import summary
 from jaxdecode.xla.batch import among_all_groups, shard_phase
 from jaxdecode.xla.edits import edit
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.kept import Overflow
-from pallas_kernels.portable.ranking import ABSENT, GROUP, Cut, flushed, to_ordinal
-from pallas_kernels.portable.settings import Settings
 
 # Bans that weigh no more than this share of the survivors move no logprob by more.
 _NEGLIGIBLE = 1e-5

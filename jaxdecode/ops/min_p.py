@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.core.backend import Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.vocabulary import AxisName, Vocabulary
-from jaxdecode.xla import summary
-from pallas_kernels.portable import min_p as rule
-from pallas_kernels.portable.ranking import from_ordinal, to_ordinal
+from jaxdecode.ops.shard_summary import of_shard
+from jaxdecode.sampling import min_p as rule
+from jaxdecode.sampling.ranking import from_ordinal, to_ordinal
+from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
+from jaxdecode.xla import min_p as xla
 
 
 def min_p_filter(
@@ -48,15 +49,10 @@ def min_p_filter(
     return _min_p_filter(probs, min_p, axis_name=axis_name, implementation=implementation)
 
 
-def _min_p_xla(probs: jax.Array, min_p: jax.Array) -> jax.Array:
-    top = summary.maxima(probs)
-    return rule.apply(probs, rule.threshold(top, min_p)[:, None])
-
-
 def _min_p_sharded(
     probs: jax.Array, min_p: jax.Array, *, vocabulary: Vocabulary, implementation: str
 ) -> jax.Array:
-    maxima, _ = summary.of_shard(probs, implementation)
+    maxima, _ = of_shard(probs, implementation)
     top = from_ordinal(vocabulary.max(to_ordinal(maxima.max(-1))))
     return rule.apply(probs, rule.threshold(top, min_p)[:, None])
 
@@ -70,7 +66,7 @@ def _differentiable(known: jax.Array, probs: jax.Array, min_p: jax.Array, **_: A
 _min_p_filter = Op(
     "min_p_filter",
     ranks=(1, 0),
-    xla=_min_p_xla,
+    xla=xla.min_p_filter,
     kernel="pallas_kernels.min_p:min_p_filter",
     native="jaxdecode.native.ops:min_p_filter",
     limit=too_wide,

@@ -6,23 +6,24 @@ from typing import Any, Literal, TypeAlias, Unpack
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.core.backend import Implementation, choose
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation, choose
 from jaxdecode.core.limits import too_many_edits, too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_penalties, check_sampling, suggests_keywords
-from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
+from jaxdecode.core.sharding import shard_count
 from jaxdecode.ops.cutoff import differentiable_cutoff, normalised, scaled_logits
 from jaxdecode.ops.kept_bans import with_bans
 from jaxdecode.ops.logprobs import logprobs, top_logprobs
 from jaxdecode.ops.penalties import check_bitmask, check_optional_bias, edit_rows, needed_edits
 from jaxdecode.ops.sample import row_keys
+from jaxdecode.sampling import noise
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.report import Report, Step
+from jaxdecode.sampling.settings import Sampling, Settings
+from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
 from jaxdecode.xla import next_token as xla
 from jaxdecode.xla.edits import edit
-from pallas_kernels.portable import noise
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.settings import Sampling, Settings
-from pallas_kernels.portable.step import Report, Step
 
 Reported: TypeAlias = Literal["filtered", "raw"] | None
 

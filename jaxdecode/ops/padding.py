@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jaxdecode.core.backend import Implementation, choose
 from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation, choose
 from jaxdecode.core.op import Op
-from pallas_kernels.portable.padding import BAD, EMPTY, last_row, poison
-from pallas_kernels.portable.ranking import GROUP
+from jaxdecode.sampling.padding import BAD, EMPTY, last_row
+from jaxdecode.sampling.ranking import GROUP
+from jaxdecode.xla import padding as xla
 
 # The kernel adds up a capped sum of lengths from each of 128 threads, in int32.
 _MAX_KERNEL_TOKENS = 2**24 - 2
@@ -155,29 +155,6 @@ def _check_rows(check: Checks, name: str, rows: int) -> None:
         raise check.error(name, f"{rows} tokens in all", "small enough for under 2**30 tokens")
 
 
-def _ends(seq_lens: jax.Array, tokens: int) -> jax.Array:
-    """Where each sequence ends. The sum stops just past `tokens`, so it cannot overflow."""
-    lengths = jnp.clip(seq_lens, 0, tokens + 1)
-    if seq_lens.shape[-1] * (tokens + 1) <= INT32_MAX:
-        return jnp.cumsum(lengths, axis=-1, dtype=jnp.int32)
-    return lax.associative_scan(lambda a, b: jnp.minimum(a + b, tokens + 1), lengths, axis=-1)
-
-
-def _gather_xla(table: jax.Array, index: jax.Array) -> jax.Array:
-    rows, tokens, width = table.shape
-    blank = jnp.where(index == BAD, poison(table.dtype), jnp.zeros((), table.dtype))[..., None]
-    if tokens == 0:
-        return jnp.broadcast_to(blank, (rows, index.shape[1], width))
-    found = (index >= 0) & (index < tokens)
-    values = jax.vmap(lambda t, i: t[i])(table, jnp.where(found, index, 0))
-    return jnp.where(found[..., None], values, blank)
-
-
-def _rebuild_xla(packed: jax.Array, seq_lens: jax.Array) -> jax.Array:
-    tokens = packed.shape[1]
-    return _gather_xla(packed, last_row(seq_lens, _ends(seq_lens, tokens), tokens))
-
-
 def _remove_rows(
     padded: jax.Array, seq_lens: jax.Array, *, capacity: int, implementation: str
 ) -> Packed:
@@ -212,7 +189,7 @@ def _restore_rows(
 ) -> jax.Array:
     rows, tokens, *features = packed.shape
     batch = seq_lens.shape[1]
-    last = last_row(seq_lens, _ends(seq_lens, tokens), tokens)[..., None]
+    last = last_row(seq_lens, xla.ends(seq_lens, tokens), tokens)[..., None]
     lengths = seq_lens[..., None]
     position = jnp.arange(max_len, dtype=jnp.int32)[None, None]
     index = jnp.where(position < lengths, last + 1 - lengths + position, EMPTY)
@@ -237,9 +214,9 @@ def _rebuild_limit(packed: jax.Array, seq_lens: jax.Array) -> str | None:
     return _dtype_limit(packed)
 
 
-_gather_rows = Op("gather_rows", (2, 1), _gather_xla, "pallas_kernels.gather:gather", _dtype_limit)
+_gather_rows = Op("gather_rows", (2, 1), xla.gather, "pallas_kernels.gather:gather", _dtype_limit)
 _rebuild_padding = Op(
-    "rebuild_padding", (2, 1), _rebuild_xla, "pallas_kernels.gather:last_rows", _rebuild_limit
+    "rebuild_padding", (2, 1), xla.last_rows, "pallas_kernels.gather:last_rows", _rebuild_limit
 )
 _remove_padding = Op("remove_padding", (2, 1), _remove_rows)
 _restore_padding = Op("restore_padding", (1, 1), _restore_rows)

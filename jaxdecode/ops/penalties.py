@@ -11,8 +11,8 @@ from jaxdecode.core.bitmask import PACKED, check_packed
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_penalties, suggests_keywords
+from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.xla.edits import edit
-from pallas_kernels.portable.edits import Edits, Penalties
 
 
 @suggests_keywords

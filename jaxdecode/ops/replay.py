@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.rules import any_row
-from jaxdecode.core.vocabulary import Vocabulary, vary
 from jaxdecode.ops.cutoff import find_cutoff
+from jaxdecode.sampling.fields import declared
+from jaxdecode.sampling.kept import Overflow
+from jaxdecode.sampling.ranking import INT_MAX, Cut, logit_ordinal
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.transforms import any_row
+from jaxdecode.sampling.vocabulary import Vocabulary, vary
 from jaxdecode.xla import edits, summary
-from pallas_kernels.portable.fields import declared
-from pallas_kernels.portable.kept import Overflow
-from pallas_kernels.portable.ranking import INT_MAX, Cut, logit_ordinal
-from pallas_kernels.portable.settings import Settings
 
 
 class Members(NamedTuple):

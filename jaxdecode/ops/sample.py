@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdecode.core.backend import Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.core.vocabulary import AxisName, shard_count
+from jaxdecode.core.sharding import shard_count
+from jaxdecode.sampling import noise, sampler
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.vocabulary import AxisName
 from jaxdecode.xla.row import map_rows
-from pallas_kernels.portable import noise, sampler
-from pallas_kernels.portable.settings import Settings
 
 
 @suggests_keywords

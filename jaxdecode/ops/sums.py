@@ -11,13 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.rules import any_row, differentiated_as
-from jaxdecode.core.vocabulary import Vocabulary, vary
 from jaxdecode.ops.cutoff import find_cutoff, scaled_logits, weigh
 from jaxdecode.ops.replay import Members, best_members
-from jaxdecode.xla import summary
-from pallas_kernels.portable.fields import in_range
-from pallas_kernels.portable.ranking import (
+from jaxdecode.sampling.fields import in_range
+from jaxdecode.sampling.ranking import (
     INF_ORDINAL,
     INT_MAX,
     MIN_ORDINAL,
@@ -28,8 +25,11 @@ from pallas_kernels.portable.ranking import (
     select,
     to_ordinal,
 )
-from pallas_kernels.portable.sampler import Cutoff
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling.sampler import Cutoff
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.transforms import any_row, differentiated_as
+from jaxdecode.sampling.vocabulary import Vocabulary, vary
+from jaxdecode.xla import summary
 
 
 class Sums(NamedTuple):

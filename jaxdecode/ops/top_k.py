@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.core.backend import Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.vocabulary import AxisName, Vocabulary, shard_count
-from jaxdecode.xla import selector, summary
-from pallas_kernels.portable.ranking import flushed, to_ordinal
+from jaxdecode.core.sharding import shard_count
+from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
+from jaxdecode.xla import selector
+from jaxdecode.xla import top_k as xla
 
 
 class TopK(NamedTuple):
@@ -57,29 +58,13 @@ def largest(x: jax.Array, k: int, *, flush: bool = False, **how: Any) -> TopK:
     return TopK(*(result if k else (part[..., :0] for part in result)))
 
 
-def _top_k_xla(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
-    def one(row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        groups = summary.in_groups(row)[None]
-        maxima = _ranked(groups, flush).max(-1)
-        *_, ids = selector.best_tokens(
-            groups, maxima, k, lambda v, _: _ranked(v, flush), rank=selector.best_exactly
-        )
-        return row[ids], ids
-
-    return jax.vmap(one)(x)
-
-
-def _ranked(values: jax.Array, flush: bool) -> jax.Array:
-    return to_ordinal(flushed(values) if flush else values)
-
-
 def _top_k_sharded(
     x: jax.Array, *, k: int, flush: bool, vocabulary: Vocabulary, implementation: str
 ) -> tuple[jax.Array, jax.Array]:
     width = x.shape[-1]
     values, ids = _top_k(x, k=min(k, width), flush=flush, implementation=implementation)
     values, ids = vocabulary.concatenate(values.astype(jnp.float32), ids + vocabulary.offset(width))
-    _, found = jax.vmap(lambda row: selector.best_exactly(_ranked(row, flush), k))(values)
+    _, found = jax.vmap(lambda row: selector.best_exactly(xla.ranked(row, flush), k))(values)
     values, ids = (jnp.take_along_axis(part, found, axis=-1) for part in (values, ids))
     return values.astype(x.dtype), ids
 
@@ -93,7 +78,7 @@ def _differentiable(
 _top_k = Op(
     "top_k",
     ranks=(1,),
-    xla=_top_k_xla,
+    xla=xla.top_k,
     kernel="pallas_kernels.top_k:top_k",
     limit=too_wide,
     differentiable=_differentiable,

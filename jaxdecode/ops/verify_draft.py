@@ -5,16 +5,16 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.core.backend import Implementation, choose
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import Implementation, choose
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.core.vocabulary import WHOLE
 from jaxdecode.ops.logprobs import filter_rows
 from jaxdecode.ops.sample import row_keys, sample_rows
-from pallas_kernels.portable import noise
-from pallas_kernels.portable.settings import Sampling, Settings
+from jaxdecode.sampling import noise
+from jaxdecode.sampling.settings import Sampling, Settings
+from jaxdecode.sampling.vocabulary import WHOLE
 
 _KEY_STREAM, _COIN_STREAM = range(2)
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.ops.top_k import top_k
 from jaxdecode.paddle.arguments import check_scalar, drop_column, final_size, is_concrete
 

@@ -2,8 +2,8 @@
 
 import jax
 
+from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.ops.min_p import min_p_filter
 from jaxdecode.paddle.arguments import drop_column
 

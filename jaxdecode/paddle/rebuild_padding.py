@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
-from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.ops.padding import BAD, EMPTY, gather_rows
 from jaxdecode.paddle.arguments import check_scalar, drop_column
 

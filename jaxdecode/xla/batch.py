@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.vocabulary import WHOLE, Vocabulary
-from jaxdecode.xla import selector, summary
-from pallas_kernels.portable.ranking import (
+from jaxdecode.ops.shard_summary import of_shard
+from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
     INF_ORDINAL,
     logit_ordinal,
 )
-from pallas_kernels.portable.sampler import MAX_RACE
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling.sampler import MAX_RACE
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
+from jaxdecode.xla import selector, summary
 
 # Shapes are static, so a batch whose every list is this short gets a cheaper selection.
 SHORT_LIST = 64
@@ -49,7 +50,7 @@ def summarise_batch(
         maxima = summary.maxima(groups)
     else:
         scale = jnp.asarray(settings.scale(), jnp.float32)
-        maxima, masses = summary.of_shard(logits, implementation, scale, phase)
+        maxima, masses = of_shard(logits, implementation, scale, phase)
     group_maxima = vocabulary.max(
         among_all_groups(logit_ordinal(maxima), ABSENT, vocabulary, width)
     )

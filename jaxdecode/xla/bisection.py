@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.portable.ranking import (
+from jaxdecode.sampling.ranking import (
     Cut,
     Goal,
     Tally,

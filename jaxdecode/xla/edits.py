@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.bitmask import WORD
-from jaxdecode.core.vocabulary import WHOLE, Vocabulary
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.fields import in_range
-from pallas_kernels.portable.ranking import GROUP
+from jaxdecode.sampling.edits import WORD, Edits, Penalties
+from jaxdecode.sampling.fields import in_range
+from jaxdecode.sampling.ranking import GROUP
+from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
 
 # A history is long if it has an id for every so many logits. From there on, a CPU takes less time
 # for another pass over the row than for the scatters that it saves.

@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.vocabulary import WHOLE, Vocabulary
+from jaxdecode.sampling import noise, sampler
+from jaxdecode.sampling import report as reporting
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.report import Report, Step
+from jaxdecode.sampling.sampler import Cutoff
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
 from jaxdecode.xla.edits import edit
 from jaxdecode.xla.row import XlaRow, map_rows
-from pallas_kernels.portable import noise, sampler, step
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.sampler import Cutoff
-from pallas_kernels.portable.settings import Settings
-from pallas_kernels.portable.step import Report, Step
 
 
 def next_token(
@@ -27,18 +28,18 @@ def next_token(
     **how: Any,
 ) -> Step:
     def describe(row: XlaRow, cutoff: Cutoff, result: Step) -> Step:
-        logprob = step.logprob(row, cutoff, row.scale, result.token)
+        logprob = reporting.logprob(row, cutoff, row.scale, result.token)
         result = result._replace(logprob=logprob, cutoff=cutoff)
         if not report.top_n:
             return result
-        tokens, logprobs = step.top(cutoff, row.scale, *row.best(report.top_n))
+        tokens, logprobs = reporting.top(cutoff, row.scale, *row.best(report.top_n))
         return result._replace(top_tokens=tokens, top_logprobs=logprobs)
 
     def draw(row: XlaRow, settings: Settings, key: noise.Key) -> Step:
-        drawn = step.draw(row, settings, key, report)
+        drawn = reporting.draw(row, settings, key, report)
         result = Step(drawn.token)
         if size := report.max_kept:
-            kept = step.kept(drawn, size, jnp.arange(size, dtype=jnp.int32), row.best(size)[1])
+            kept = reporting.kept(drawn, size, jnp.arange(size, dtype=jnp.int32), row.best(size)[1])
             result = result._replace(kept=kept, kept_count=drawn.survivors)
         return describe(row, drawn.cutoff, result) if report.of == "filtered" else result
 

@@ -7,18 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.rules import any_row
-from jaxdecode.core.vocabulary import WHOLE, Vocabulary, vary
-from jaxdecode.xla import bisection, selector, summary
-from jaxdecode.xla.batch import (
-    SHORT_LIST,
-    BatchSummary,
-    among_all_groups,
-    as_tiles,
-    shortlist,
-    summarise_batch,
-)
-from pallas_kernels.portable.ranking import (
+from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
     INF_ORDINAL,
@@ -29,9 +18,20 @@ from pallas_kernels.portable.ranking import (
     logit_ordinal,
     select,
 )
-from pallas_kernels.portable.row import Groups, Row
-from pallas_kernels.portable.sampler import MAX_RACE
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling.row import Groups, Row
+from jaxdecode.sampling.sampler import MAX_RACE
+from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.transforms import any_row
+from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary, vary
+from jaxdecode.xla import bisection, selector, summary
+from jaxdecode.xla.batch import (
+    SHORT_LIST,
+    BatchSummary,
+    among_all_groups,
+    as_tiles,
+    shortlist,
+    summarise_batch,
+)
 
 
 class Found(NamedTuple):

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.rules import any_row
-from pallas_kernels.portable.ranking import (
+from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
     INF_ORDINAL,
@@ -21,6 +20,7 @@ from pallas_kernels.portable.ranking import (
     from_ordinal,
     to_ordinal,
 )
+from jaxdecode.sampling.transforms import any_row
 
 Ranked: TypeAlias = tuple[jax.Array, jax.Array]  # Ordinals, best first, and their positions.
 

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdecode.core.limits import too_wide
-from jaxdecode.core.op import Op
-from pallas_kernels.portable.ranking import GROUP, INT_MAX, INT_MIN, Tally, select
+from jaxdecode.sampling.ranking import GROUP, INT_MAX, INT_MIN, Tally, select
 
 
 def grouped(x: jax.Array, phase: jax.Array | None = None, *, blank: float = -np.inf) -> jax.Array:
@@ -78,30 +76,3 @@ def masses(groups: jax.Array, best: jax.Array, scale: jax.Array | float) -> jax.
     """Each group's sum of `exp((logit - best) * scale)`."""
     tokens, mass = tally(groups > -jnp.inf, jnp.exp((groups - best[..., None]) * scale))
     return jnp.where(tokens > 0, mass, 0.0)
-
-
-def of_shard(
-    logits: jax.Array,
-    implementation: str,
-    scale: jax.Array | None = None,
-    phase: jax.Array | None = None,
-) -> tuple[jax.Array, jax.Array]:
-    """Maxima and masses. A shard does its one pass over the logits here, and finishes in XLA."""
-    return _of_shard(
-        logits,
-        jnp.float32(1) if scale is None else scale,
-        jnp.int32(0) if phase is None else phase,
-        shifted=phase is not None,
-        implementation=implementation,
-    )
-
-
-def _summarise(
-    logits: jax.Array, scale: jax.Array, phase: jax.Array, *, shifted: bool
-) -> tuple[jax.Array, jax.Array]:
-    groups = jax.vmap(grouped)(logits, phase if shifted else None)
-    top = maxima(groups)
-    return top, masses(groups, top, scale[:, None, None])
-
-
-_of_shard = Op("summarise", (1, 0, 0), _summarise, "pallas_kernels.summary:of_shard", too_wide)

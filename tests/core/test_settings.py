@@ -8,7 +8,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.core.settings import ORDER_FLAGS, PENALTIES, SAMPLING
-from pallas_kernels.portable.settings import Sampling
+from jaxdecode.sampling.settings import Sampling
 
 FLAGS = dict.fromkeys(ORDER_FLAGS, False)
 

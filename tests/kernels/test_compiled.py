@@ -25,8 +25,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdecode
 from jaxdecode.bench import compiled, machine_code
+from jaxdecode.bench.suites.next_token import every_edit
 from jaxdecode.bench.suites.sample import row_params
-from jaxdecode.bench.suites.step import every_edit
 from tests.ptx.machine import Kernel
 from tests.ptx.memory import GlobalMemory
 from tests.util import FULL

@@ -12,10 +12,10 @@ import jaxdecode
 from jaxdecode.bench import compiled
 from jaxdecode.ops.next_token import draw
 from jaxdecode.ops.sample import row_keys
-from jaxdecode.xla import summary
-from pallas_kernels.portable.edits import Edits, Penalties
-from pallas_kernels.portable.settings import Settings
-from pallas_kernels.portable.step import Report
+from jaxdecode.ops.shard_summary import of_shard
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.report import Report
+from jaxdecode.sampling.settings import Settings
 from tests.ptx.launch import compile_kernel, emulated
 from tests.ptx.memory import Fault
 from tests.step_cases import BIAS, EVERY_EDIT, random_case
@@ -206,9 +206,7 @@ class KernelsTest(parameterized.TestCase):
         phase = jnp.array([0, 1, 127, 64, 96, 5, 33, 2, 100])
 
         def summarise(implementation):
-            maxima, masses = summary.of_shard(
-                logits, implementation, scale, phase if shifted else None
-            )
+            maxima, masses = of_shard(logits, implementation, scale, phase if shifted else None)
             return maxima, jnp.where(maxima == jnp.inf, 0, masses)  # A bad group has no mass.
 
         self.assert_agrees(summarise, tolerance=1e-5)

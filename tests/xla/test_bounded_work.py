@@ -9,8 +9,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
+from jaxdecode.sampling import ranking, sampler
 from jaxdecode.xla import bisection
-from pallas_kernels.portable import ranking, sampler
 
 
 class BoundedWorkTest(parameterized.TestCase):

@@ -9,8 +9,8 @@ from jax import lax
 
 import jaxdecode
 from jaxdecode.bench import lowered
+from jaxdecode.bench.suites.next_token import every_edit
 from jaxdecode.bench.suites.sample import row_params
-from jaxdecode.bench.suites.step import every_edit
 
 ROWS, WIDTH, LONGEST_SORT = 64, 151936, 2048
 

@@ -6,20 +6,20 @@ from jaxdecode.bench.case import Case, Setup
 from jaxdecode.bench.suites import (
     constraints,
     growth,
+    next_token,
     packing,
     reads,
     sample,
     sampling,
     selection,
-    step,
 )
 
 SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "sample": sample.sample,
     "reads": reads.reads,
-    "next_token": step.next_token,
+    "next_token": next_token.next_token,
     "logprobs": sampling.logprobs,
-    "replay": step.replay,
+    "replay": next_token.replay,
     "penalties": sampling.penalties,
     "generate": sampling.generate,
     "verify_draft": sampling.draft,

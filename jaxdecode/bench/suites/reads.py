@@ -11,8 +11,8 @@ import numpy as np
 import jaxdecode
 from jaxdecode.bench import baselines, inputs
 from jaxdecode.bench.case import Case, Rival, Setup
+from jaxdecode.bench.suites.next_token import every_edit
 from jaxdecode.bench.suites.sample import LARGE_K, MIN_P, TOP_K, TOP_P, label, row_params
-from jaxdecode.bench.suites.step import every_edit
 
 _HUGE_K = 20_000
 _FIRST_CALL_SECONDS = 0.3

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from absl import logging
 
+from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.checks import Checks
-from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.device import Device
@@ -22,7 +22,7 @@ from jaxdecode.loops.batcher.request import ItemEncoder, Request, idle_row, requ
 from jaxdecode.loops.batcher.slots import Progress
 from jaxdecode.loops.callbacks import Callback
 from jaxdecode.ops.next_token import Reported, check_report
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling.settings import Settings
 
 
 class Batcher:

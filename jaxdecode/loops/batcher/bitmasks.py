@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdecode.core.bitmask import PACKED, WORD, check_packed, first_ids
+from jaxdecode.core.bitmask import PACKED, check_packed, first_ids
 from jaxdecode.core.checks import Checks
+from jaxdecode.sampling.edits import WORD
 
 
 class Bitmasks(NamedTuple):

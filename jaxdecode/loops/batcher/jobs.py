@@ -18,7 +18,7 @@ from jaxdecode.loops.batcher.report import (
 )
 from jaxdecode.loops.batcher.slots import Slots
 from jaxdecode.loops.stopping import Finish
-from pallas_kernels.portable.step import Report
+from jaxdecode.sampling.report import Report
 
 
 @dataclasses.dataclass

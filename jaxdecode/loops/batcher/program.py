@@ -9,20 +9,20 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.core.backend import Implementation
 from jaxdecode.core.checks import Checks
-from jaxdecode.core.implementation import Implementation
 from jaxdecode.loops.batcher import drafts
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.packing import PackedBatch, pack
 from jaxdecode.loops.batcher.slots import Progress, Slots
 from jaxdecode.loops.callbacks import Callback
 from jaxdecode.loops.constraints import Constraints
-from jaxdecode.loops.step import Output, Rules, Sampler, step
+from jaxdecode.loops.draw import Output, Rules, Sampler, step
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.next_token import NextToken
 from jaxdecode.ops.padding import rebuild_padding
 from jaxdecode.ops.schedule import StepPlan, schedule_step
-from pallas_kernels.portable.step import Report
+from jaxdecode.sampling.report import Report
 
 ModelFn: TypeAlias = Callable[[Any, Any, PackedBatch], tuple[jax.Array, Any]]
 HeadFn: TypeAlias = Callable[[Any, jax.Array], jax.Array]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.next_token import NextToken
-from pallas_kernels.portable.step import Report
+from jaxdecode.sampling.report import Report
 
 
 class TokenEvent(NamedTuple):

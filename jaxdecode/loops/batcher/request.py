@@ -14,8 +14,8 @@ from jaxdecode.loops.batcher.constraints import no_constraints, request_constrai
 from jaxdecode.loops.batcher.limits import Limits
 from jaxdecode.loops.batcher.slots import Slots
 from jaxdecode.ops.split_fuse import locate_items
-from pallas_kernels.portable.edits import Penalties
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling.edits import Penalties
+from jaxdecode.sampling.settings import Settings
 
 _SEEDS = 2**64  # A negative seed stands for the unsigned one with the same bits.
 

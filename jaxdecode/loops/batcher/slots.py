@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxdecode.loops.batcher.limits import Limits
 from jaxdecode.loops.constraints import Constraints
-from pallas_kernels.portable.edits import Penalties
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling.edits import Penalties
+from jaxdecode.sampling.settings import Settings
 
 
 class Slots(NamedTuple):

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.op import Op
-from jaxdecode.core.vocabulary import WHOLE, Vocabulary
+from jaxdecode.loops.beam.advance import BeamState
 from jaxdecode.loops.beam.reorder import repeat_rows
-from jaxdecode.loops.beam.step import BeamState
 from jaxdecode.loops.constraints import Constraints
 from jaxdecode.loops.forcing import Forced
 from jaxdecode.ops.bans import MAX_NGRAM, newest_first, ngram_ends
+from jaxdecode.sampling.edits import Edits, Penalties
+from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
 from jaxdecode.xla.edits import edit
-from pallas_kernels.portable.edits import Edits, Penalties
 
 _CHUNK = 1024  # The most of a prompt that each beam holds at one time.
 

@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.settings import suggests_keywords
-from jaxdecode.loops.beam.edits import constrain
-from jaxdecode.loops.beam.reorder import ByAxes, ByFunction, check_axes, repeat_rows
-from jaxdecode.loops.beam.step import (
+from jaxdecode.loops.beam.advance import (
     BeamResult,
     BeamState,
     EarlyStopping,
@@ -20,6 +18,8 @@ from jaxdecode.loops.beam.step import (
     beam_step,
     start_beams,
 )
+from jaxdecode.loops.beam.edits import constrain
+from jaxdecode.loops.beam.reorder import ByAxes, ByFunction, check_axes, repeat_rows
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
 from jaxdecode.loops.carry import never_empty, while_loop
 from jaxdecode.loops.constraints import Constraints, check_constraints

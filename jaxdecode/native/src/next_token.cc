@@ -1,4 +1,4 @@
-// The whole step: the edits, the draw and its report. See step.py.
+// The whole step: the edits, the draw and its report. See report.py.
 //
 // It does only what its results call for, so it is also `sample`, which has only a token, and the
 // exact cut, which has no token.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.implementation import IMPLEMENTATIONS, Implementation
 from jaxdecode.loops.rows import check_eos_ids, each_row
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
 

@@ -57,7 +57,7 @@ class Vocabulary:
 
     def row_axes(self, *arrays: jax.Array) -> frozenset[Hashable]:
         """The manual mesh axes that any of `arrays` varies over, less the vocabulary's own."""
-        return frozenset().union(*map(_varying_axes, arrays)) - set(_names(self.axis_name))
+        return frozenset().union(*map(varying_axes, arrays)) - set(axis_names(self.axis_name))
 
 
 WHOLE = Vocabulary()
@@ -67,45 +67,17 @@ def vary(tree: Any, axes: frozenset[Hashable]) -> Any:
     """Types every array in `tree` as varying over `axes`, as loop carries and kernels need."""
 
     def cast(x: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes - _varying_axes(x), key=str))
+        missing = tuple(sorted(axes - varying_axes(x), key=str))
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
 
 
-def check_axis(op: str, axis_name: AxisName, x: jax.Array, *others: jax.Array) -> None:
-    """Raises unless an enclosing `shard_map` splits `x`, and only `x`, over `axis_name`."""
-    mesh = jax.sharding.get_abstract_mesh()
-    for name in _names(axis_name):
-        if any(name in _varying_axes(other) for other in others):
-            raise ValueError(
-                f"{op}: every argument but the logits must be the same on all shards of "
-                f"axis_name={name!r}, and one varies over it. Pass it in with in_specs=P()."
-            )
-        if name not in mesh.manual_axes:
-            problem = f"is not an axis of an enclosing shard_map, which has {mesh.manual_axes}"
-        elif name in _varying_axes(lax.axis_index(name)) - _varying_axes(x):
-            problem = "does not split the input, which is the same on all of its devices"
-        else:
-            continue
-        raise ValueError(
-            f"{op}: axis_name={name!r} {problem}. Call it inside jax.shard_map with the last axis "
-            "split evenly over that mesh axis. If V does not divide, first pad the logits with "
-            "-inf: jnp.pad(logits, ((0, 0), (0, -V % shards)), constant_values=-jnp.inf)."
-        )
-
-
-def shard_count(op: str, axis_name: AxisName, x: jax.Array) -> int:
-    """How many shards the last axis of `x` is one of."""
-    check_axis(op, axis_name, x)
-    return Vocabulary(axis_name).shards
-
-
-def _names(axis_name: AxisName) -> tuple[Hashable, ...]:
+def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     if axis_name is None:
         return ()
     return axis_name if isinstance(axis_name, tuple) else (axis_name,)
 
 
-def _varying_axes(x: jax.Array) -> frozenset[Hashable]:
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying

@@ -11,7 +11,7 @@ import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode.core import implementation as dispatch
+from jaxdecode.core import backend as dispatch
 from jaxdecode.native import library
 
 X = jnp.zeros((4, 300))

@@ -9,7 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from pallas_kernels.portable import noise
+from jaxdecode.sampling import noise
 
 
 class NoiseTest(parameterized.TestCase):

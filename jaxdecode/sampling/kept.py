@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable.ranking import INT_MIN
+from jaxdecode.sampling.ranking import INT_MIN
 
 
 class Overflow(NamedTuple):

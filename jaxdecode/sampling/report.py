@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable import noise, sampler
-from pallas_kernels.portable.kept import overflow_mark
-from pallas_kernels.portable.ranking import GROUP, Cut, from_ordinal
-from pallas_kernels.portable.row import Row
-from pallas_kernels.portable.sampler import Cutoff, Draw
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling import noise, sampler
+from jaxdecode.sampling.kept import overflow_mark
+from jaxdecode.sampling.ranking import GROUP, Cut, from_ordinal
+from jaxdecode.sampling.row import Row
+from jaxdecode.sampling.sampler import Cutoff, Draw
+from jaxdecode.sampling.settings import Settings
 
 
 class Report(NamedTuple):

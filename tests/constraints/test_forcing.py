@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode import Finish
-from tests.loops.test_constraints import outputs, unchanged
+from tests.constraints.test_loops import outputs, unchanged
 from tests.oracles.constraints import unpadded
 
 ROWS, VOCAB, STEPS, EOS = 48, 7, 6, 0

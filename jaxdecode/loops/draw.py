@@ -16,8 +16,8 @@ from jaxdecode.ops.kept_bans import bitmask_of
 from jaxdecode.ops.next_token import NextToken, draw, draw_edited, with_bans_listed
 from jaxdecode.ops.penalties import edit_rows
 from jaxdecode.ops.sample import row_keys
-from pallas_kernels.portable.settings import Settings
-from pallas_kernels.portable.step import Report
+from jaxdecode.sampling.report import Report
+from jaxdecode.sampling.settings import Settings
 
 
 @jax.tree_util.register_dataclass

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable.ranking import INF_ORDINAL
+from jaxdecode.sampling.ranking import INF_ORDINAL
 
 
 def beam_offset(

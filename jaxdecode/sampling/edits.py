@@ -5,7 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable.fields import per_row
+from jaxdecode.sampling.fields import per_row
+
+WORD = 32  # The bits in a word of a bitmask.
 
 
 @jax.tree_util.register_dataclass

@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable import noise
-from pallas_kernels.portable.fields import in_range
-from pallas_kernels.portable.ranking import (
+from jaxdecode.sampling import noise
+from jaxdecode.sampling.fields import in_range
+from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
     INF_ORDINAL,
@@ -36,8 +36,8 @@ from pallas_kernels.portable.ranking import (
     from_ordinal,
     select,
 )
-from pallas_kernels.portable.row import Groups, Row
-from pallas_kernels.portable.settings import Settings
+from jaxdecode.sampling.row import Groups, Row
+from jaxdecode.sampling.settings import Settings
 
 MAX_RACE = 256  # Each shard of a vocabulary sends the others this many candidates.
 # Each rejection discards half of the remaining mass on average. After this many draws, finding the

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias, TypedDict
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable.fields import flag, per_row
-from pallas_kernels.portable.ranking import INT_MAX, MIN_ORDINAL, TINY, from_ordinal, to_ordinal
+from jaxdecode.sampling.fields import flag, per_row
+from jaxdecode.sampling.ranking import INT_MAX, MIN_ORDINAL, TINY, from_ordinal, to_ordinal
 
 # Keeps min-p inclusive for a token exactly on its threshold, when the logarithm rounds up.
 _LOG_SLACK = 1 + 2.0**-21

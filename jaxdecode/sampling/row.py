@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.portable.ranking import Cut, Goal, Tally
+from jaxdecode.sampling.ranking import Cut, Goal, Tally
 
 
 class Groups(NamedTuple):
