@@ -54,6 +54,7 @@ lint: $(TEST_VENV)/.ready
 	$(TEST_VENV)/bin/ruff check .
 	$(TEST_VENV)/bin/ruff format --check .
 	$(TEST_VENV)/bin/mypy
+	$(TEST_VENV)/bin/lint-imports --no-cache
 	$(TEST_VENV)/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(WARNINGS) -isystem $(TEST_VENV)/lib/*/site-packages/jaxlib/include $(filter %.cc,$(CXX_SOURCES))
 ifeq ($(shell uname -m),x86_64)
@@ -77,7 +78,7 @@ define install
 	@rm -f jaxdecode/native/*.so
 	$(@D)/bin/uv pip install -q --compile-bytecode -p $(@D) --reinstall-package jaxdecode \
 	  '$(JAX)' -e '.[$(call extras,$(1))]' $(2)
-	@test -f jaxdecode/native/libjaxdecode.so || echo "The C++ did not build, so XLA serves the CPU." >&2
+	@test -f jaxdecode/native/libjaxdecode.so || echo "The C++ did not build, so XLA serves the CPU. To try again, run make clean." >&2
 endef
 
 $(DEMO_VENV)/.ready: $(BUILT_FROM)

@@ -8,19 +8,17 @@
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxdecode.sampling import noise, sampler
-from jaxdecode.sampling import report as reporting
+from jaxdecode.sampling import noise
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import INF_ORDINAL
-from jaxdecode.sampling.report import Report, Step
+from jaxdecode.sampling.report import Entries, Report, Step, Writer, draw_and_report, report_raw
 from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import Settings
 from pallas_kernels import threads, tiles
@@ -55,46 +53,36 @@ def next_token(
         scale, overlay = settings.scale(), overlay.of_row(index)
         row = KernelRow(x, summaries[0], index, scratch, size, scale, weighted, overlay)
         row.top = jnp.where(in_range(penalties), row.top, INF_ORDINAL)  # Which marks a bad row.
-        drawn = reporting.draw(row, settings, own_key(keys, index), report)
-        out.token[index] = drawn.token
-
-        def describe(row: KernelRow, cutoff: Cutoff, scale: jax.Array | float) -> None:
-            out.logprob[index] = reporting.logprob(row, cutoff, scale, drawn.token)
-            for ref, value in zip(*map(jax.tree.leaves, (out.cutoff, cutoff)), strict=True):
-                ref[index] = value
-
-        def write_top(cutoff: Cutoff, scale: Any, ranks: jax.Array, *entries: jax.Array) -> None:
-            ordinals, ids, where = entries
-            columns = reporting.top(cutoff, scale, ordinals, ids)
-            for ref, column in zip((out.top_tokens, out.top_logprobs), columns, strict=True):
-                threads.scatter(ref.at[index], ranks, column, where & (ranks < report.top_n))
-
-        def write_survivors(ranks: jax.Array, *entries: jax.Array) -> None:
-            if report.top_survivors:
-                write_top(drawn.cutoff, scale, ranks, *entries)
-            if report.max_kept:
-                _, ids, where = entries
-                kept = reporting.kept(drawn, report.max_kept, ranks, ids)
-                threads.scatter(out.kept.at[index], ranks, kept, where & (ranks < report.max_kept))
-
-        if report.of == "filtered":
-            describe(row, drawn.cutoff, scale)
-        if report.max_kept:
-            out.kept_count[index] = drawn.survivors
-        if report.survivors:
-            wanted = jnp.maximum(report.top_survivors, drawn.listed(report.max_kept))
-            row.best(wanted, report.survivors, drawn.cutoff, write_survivors)
+        key = own_key(keys, index)
+        token = draw_and_report(row, settings, key, report, _Stores(row, out, index))
         if report.of == "raw":
             row = KernelRow(x, summaries[-1], index, scratch, size, 1.0, weighted=False)
-            cutoff = sampler.cutoff(row, Settings())
-            describe(row, cutoff, 1.0)
-            if n := report.top_n:
-                row.best(jnp.int32(n), n, cutoff, functools.partial(write_top, cutoff, 1.0))
+            report_raw(row, token, report, _Stores(row, out, index))
 
     blocks = pl.cdiv(max(report.top_n, report.max_kept, 1), THREADS)
     scratch = Scratch.of(summaries[0][0].shape[1], blocks=blocks)
     kernel = tiles.launch(select_step, Step.types(report, len(x)), {"row": len(x)}, [scratch])
     return kernel(x, (overlay, summaries, keys, (settings, penalties)))
+
+
+class _Stores(Writer):
+    """Writes to row `index` of `out`, whose arrays are refs."""
+
+    def __init__(self, row: KernelRow, out: Step, index: jax.Array) -> None:
+        self.row, self.refs, self.index = row, out._asdict(), index
+
+    def write(self, **fields: jax.Array | Cutoff) -> None:
+        for name, field in fields.items():
+            for ref, value in zip(*map(jax.tree.leaves, (self.refs[name], field)), strict=True):
+                ref[self.index] = value
+
+    def write_ranked(self, count: jax.Array, room: int, cutoff: Cutoff, entries: Entries) -> None:
+        def store(ranks: jax.Array, ordinals: jax.Array, ids: jax.Array, where: jax.Array) -> None:
+            for name, values in entries(ranks, ordinals, ids).items():
+                ref = self.refs[name].at[self.index]
+                threads.scatter(ref, ranks, values, where & (ranks < ref.shape[0]))
+
+        self.row.best(count, room, cutoff, store)
 
 
 def _summaries(x: jax.Array, overlay: Overlay, settings: Settings, raw: bool) -> list[Any]:

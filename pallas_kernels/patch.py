@@ -8,7 +8,7 @@ and 4 for each entry of a list.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +31,9 @@ _IN_PROMPT, _BIASED, _BANNED, _COUNT = range(4)
 class Patch(NamedTuple):
     """New logits for some ids, as arrays over rows or as one row's refs."""
 
-    marked: Any  # A bitmask of those ids.
-    starts: Any  # For each of its words, how many ids are marked in the words before it.
-    values: Any  # Their logits, in order of id.
+    marked: Ref  # A bitmask of those ids.
+    starts: Ref  # For each of its words, how many ids are marked in the words before it.
+    values: Ref  # Their logits, in order of id.
 
     def slots(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Whether each id is marked, and how many before it are."""
@@ -49,7 +49,7 @@ def make_patch(x: jax.Array, size: int, edits: Edits, penalties: Penalties) -> P
     entries = sum(ids.shape[1] for ids in edits.id_lists)
     slots = (min(entries, size) // THREADS + 1) * THREADS  # Readers may touch one past the last.
 
-    def patch_row(row: jax.Array, x: Ref, edits: Edits, penalties: Penalties, *refs: Any) -> None:
+    def patch_row(row: jax.Array, x: Ref, edits: Edits, penalties: Penalties, *refs: Ref) -> None:
         *outputs, marked, starts, tallies, lister = refs
         out, own = Patch(*(ref.at[row] for ref in outputs)), Patch(marked, starts, None)
         edits = jax.tree.map(lambda ref: tiles.own_row(ref, row), edits)
@@ -70,6 +70,9 @@ def make_patch(x: jax.Array, size: int, edits: Edits, penalties: Penalties) -> P
             window.tally(edits)
             window.write(x.at[row], edits, penalties, out.values)
 
+        if edits.added_ids is not None:
+            _add_amounts(own, size, edits.added_ids, edits.added, out.values)
+
         @pl.loop(lax.div(count, THREADS), slots // THREADS)
         def _(block: jax.Array) -> None:
             spare = block * THREADS + tiles.lanes()
@@ -89,17 +92,32 @@ def _clear(ref: Ref) -> None:
     threads.barrier()
 
 
-def _each_id(ids: Ref, size: int, visit: Callable[[jax.Array, jax.Array], None]) -> None:
-    """Calls `visit(ids, valid)` on tiles of a list. An id that is not valid becomes 0."""
+def _each_id(ids: Ref, size: int, visit: Callable[..., None], *beside: Ref) -> None:
+    """Calls `visit(ids, valid, *entries)` on tiles of a list, and of the lists `beside` it.
+
+    An id that is not valid becomes 0.
+    """
     [length] = ids.shape
     rows = min(_LOADS, pl.cdiv(length, THREADS))
 
     @pl.loop(0, pl.cdiv(length, rows * THREADS))
     def _(step: jax.Array) -> None:
         places = step * (rows * THREADS) + intrinsics.positions(rows)
-        tile = threads.gather(ids, jnp.minimum(places, length - 1))
+        inside = jnp.minimum(places, length - 1)
+        tile, *entries = (threads.gather(ref, inside) for ref in (ids, *beside))
         valid = (places < length) & (tile >= 0) & (tile < size)
-        visit(jnp.where(valid, tile, 0), valid)
+        visit(jnp.where(valid, tile, 0), valid, *entries)
+
+
+def _add_amounts(patch: Patch, size: int, ids: Ref, amounts: Ref, values: Ref) -> None:
+    """The ids are distinct, so no two threads meet at a slot. A ban's -inf stays as it is."""
+
+    def add(ids: jax.Array, valid: jax.Array, amounts: jax.Array) -> None:
+        slots = patch.slots(ids)[1]
+        threads.scatter(values, slots, threads.gather(values, slots) + amounts, valid)
+
+    threads.barrier()
+    _each_id(ids, size, add, amounts)
 
 
 def _number_slots(patch: Patch, lister: Lister) -> jax.Array:
@@ -158,7 +176,7 @@ class _Window(NamedTuple):
                 logits = jnp.where(tally & (1 << _BANNED) != 0, logits - jnp.inf, logits)
             threads.scatter(values, places + self.first, logits, inside)
 
-        for ids in (*edits.histories, edits.banned_ids):
+        for ids in (*edits.histories, edits.added_ids, edits.banned_ids):
             self._each(ids, functools.partial(store, False))
         self._each(edits.bias_ids, functools.partial(store, True))
 

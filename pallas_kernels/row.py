@@ -21,7 +21,7 @@ from jaxdecode.sampling.ranking import (
     from_ordinal,
     logit_ordinal,
 )
-from jaxdecode.sampling.row import Groups, Row
+from jaxdecode.sampling.row import Groups, Prefix, Row, T
 from jaxdecode.sampling.sampler import Cutoff
 from pallas_kernels import intrinsics, threads, threshold, tiles
 from pallas_kernels.order import Order
@@ -146,7 +146,8 @@ class KernelRow(Row):
     def nothing_found(self) -> Found:
         return Found.nothing()
 
-    def find(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
+    def find(self, goal: Goal, earlier: Prefix, wanted: jax.Array) -> Found:
+        assert isinstance(earlier, Found)
         return self._selector().find(goal, earlier)
 
     def best(self, count: jax.Array, room: int, cutoff: Cutoff, write: Callable[..., None]) -> None:
@@ -179,7 +180,8 @@ class KernelRow(Row):
 
         return Selector(self.rows, self.scratch, guess)
 
-    def best_listed(self, found: Found, score: Callable[..., jax.Array]) -> jax.Array:
+    def best_listed(self, found: Prefix, score: Callable[..., jax.Array]) -> jax.Array:
+        assert isinstance(found, Found)
         s, length = self.scratch, found.listed.tokens
 
         def one(block: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
@@ -209,8 +211,8 @@ class KernelRow(Row):
         bits = lax.bitcast_convert_type(scores, jnp.int32)  # None is negative.
         return smallest(jnp.where(bits == largest(bits), ids, INT_MAX))
 
-    def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
+    def when(self, condition: jax.Array, then: Callable[[], T], otherwise: T) -> T:
         return lax.cond(condition, then, lambda: otherwise)
 
-    def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
+    def while_loop(self, condition: Callable[[T], jax.Array], body: Callable[[T], T], init: T) -> T:
         return lax.while_loop(condition, body, init)

@@ -15,7 +15,7 @@ therefore sweeps a row at most twice to list, and once for each byte of a logit.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,8 +72,8 @@ class Found(NamedTuple):
 
     cut: Cut
     tally: Tally
-    listed: Bracket
-    ranked: Bracket
+    listed: Bracket  # The tokens in `ids` and `values`.
+    ranked: Bracket  # The finalists, in `slots`, `ordinals` and `masses`.
 
     @classmethod
     def nothing(cls) -> "Found":
@@ -82,25 +82,42 @@ class Found(NamedTuple):
         return cls(Cut.at(ABSENT), Tally.empty(), empty, empty)
 
 
+class _Attempt(NamedTuple):
+    """To list a bracket that holds the cut. One that narrows always succeeds."""
+
+    bracket: Bracket
+    narrows: jax.Array  # Whether the next attempt first narrows the bracket on the row itself.
+    done: jax.Array
+
+
+class _Narrowing(NamedTuple):
+    bracket: Bracket
+    too_wide: jax.Array
+
+
 class Selector:
     """Selects from `rows`. `guess` is `threshold.guess`, given all but the goal."""
 
-    def __init__(self, rows: Rows, scratch: Scratch, guess: Callable[[Goal], Any]) -> None:
+    def __init__(
+        self, rows: Rows, scratch: Scratch, guess: Callable[[Goal], tuple[jax.Array, jax.Array]]
+    ) -> None:
         self.rows, self.order, self.scratch, self.guess = rows, rows.order, scratch, guess
 
     def find(self, goal: Goal, earlier: Found) -> Found:
         """The shortest prefix that meets `goal`, which must be no longer than an `earlier` one."""
 
-        def unless_from_top(bracket: Bracket, make: Callable[[], Bracket]) -> Bracket:
-            return lax.cond(
-                (bracket.tokens == 0) | (bracket.above.tokens > 0), make, lambda: bracket
-            )
+        def reused(bracket: Bracket, make: Callable[[], Bracket]) -> Bracket:
+            """An earlier bracket that starts at the best token holds any shorter prefix too."""
+            is_of_no_use = (bracket.tokens == 0) | (bracket.above.tokens > 0)
+            return lax.cond(is_of_no_use, make, lambda: bracket)
 
-        listed = unless_from_top(earlier.listed, lambda: self._list(goal))
-        ranked = unless_from_top(earlier.ranked, lambda: self._rank(listed, goal))
+        listed = reused(earlier.listed, lambda: self._list(goal))
+        ranked = reused(earlier.ranked, lambda: self._rank(listed, goal))
         return Found(*self._read_cut(ranked, goal), listed, ranked)
 
-    def best(self, k: Any, floor: Any, write: Callable[..., None]) -> jax.Array:
+    def best(
+        self, k: jax.Array | int, floor: jax.Array | int, write: Callable[..., None]
+    ) -> jax.Array:
         """Calls `write(ranks, ids, values, where)` to cover the `k` best ordinals from `floor` up.
 
         Returns how many there are, or more if there are more than `k`.
@@ -149,24 +166,23 @@ class Selector:
             from_top = Bracket.from_top(order, bracket.low), jnp.int32(0)
             return select(goal.tokens <= MAX_K, from_top, self._skip_ties(bracket, goal))
 
-        def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            bracket, second, _ = state
+        def attempt(last: _Attempt) -> _Attempt:
             bracket, skip = lax.cond(
-                second, lambda: narrowed(bracket), lambda: (bracket, jnp.int32(0))
+                last.narrows, lambda: narrowed(last.bracket), lambda: (last.bracket, jnp.int32(0))
             )
             tokens = self._collect(self.rows, bracket, goal, skip, s.ids)
             enough = (tokens >= goal.tokens) | (goal.mass < jnp.inf) | (bracket.low <= floor)
-            done = second | (enough & (tokens <= CAPACITY))
-            low = jnp.where(second | enough, bracket.low, floor)
-            return bracket._replace(low=low, tokens=tokens), jnp.bool_(True), done
+            done = last.narrows | (enough & (tokens <= CAPACITY))
+            low = jnp.where(last.narrows | enough, bracket.low, floor)
+            return _Attempt(bracket._replace(low=low, tokens=tokens), jnp.bool_(True), done)
 
         low, groups = self.guess(goal)
         # A list that overflows late has wasted a sweep. If that is likely, start at step 3.
         by_mass = goal.mass < jnp.inf
         crowded = (groups > _CROWDED_GROUPS) & (goal.tokens > jnp.where(by_mass, MAX_K, CAPACITY))
         low = jnp.where(crowded & ~by_mass, floor, low)
-        start = Bracket.from_top(order, low), crowded, jnp.bool_(False)
-        bracket, _, _ = lax.while_loop(lambda state: ~state[2], attempt, start)
+        start = _Attempt(Bracket.from_top(order, low), narrows=crowded, done=jnp.bool_(False))
+        bracket = lax.while_loop(lambda last: ~last.done, attempt, start).bracket
         length = jnp.minimum(bracket.tokens, CAPACITY)
 
         @pl.loop(0, tiles.steps(length, _FETCHES * THREADS))
@@ -202,6 +218,7 @@ class Selector:
         return ranked
 
     def _read_cut(self, ranked: Bracket, goal: Goal) -> tuple[Cut, Tally]:
+        """The first finalist at which `goal` is met, or else the last one."""
         s, rank, weighted = self.scratch, tiles.lanes(), self.order.mass is not None
         masses = tiles.load_lanes(s.masses, 0) if weighted else jnp.float32(0)
         following = threads.gather(s.ordinals, jnp.minimum(rank + 1, THREADS - 1))
@@ -214,11 +231,12 @@ class Selector:
         """Counts `bracket`, and narrows it to `room` tokens or to one ordinal."""
         s = self.scratch
 
-        def step(state: tuple[Bracket, jax.Array]) -> tuple[Bracket, jax.Array]:
-            bracket = s.histogram.narrow(source, self.order, s.lister, state[0], goal)
-            return bracket, (bracket.tokens > room) & (bracket.low < bracket.high)
+        def step(last: _Narrowing) -> _Narrowing:
+            bracket = s.histogram.narrow(source, self.order, s.lister, last.bracket, goal)
+            return _Narrowing(bracket, (bracket.tokens > room) & (bracket.low < bracket.high))
 
-        return lax.while_loop(lambda state: state[1], step, (bracket, jnp.bool_(True)))[0]
+        start = _Narrowing(bracket, too_wide=jnp.bool_(True))
+        return lax.while_loop(lambda last: last.too_wide, step, start).bracket
 
     def _skip_ties(self, bracket: Bracket, goal: Goal) -> tuple[Bracket, jax.Array]:
         """If `bracket` is one value, counts the ties well ahead of the cut as above it."""
@@ -261,7 +279,7 @@ class Selector:
         threads.barrier()
         return listed.tokens
 
-    def _sort_block(self, start: Any, count: jax.Array) -> None:
+    def _sort_block(self, start: jax.Array | int, count: jax.Array) -> None:
         """Puts 128 of the `count` finalists' slots and ordinals in order of rank."""
         s = self.scratch
         present = start + tiles.lanes() < count

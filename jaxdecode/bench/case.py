@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypedDict, TypeVar
+
+from jaxdecode.core.backend import Implementation
 
 # The width that the speed targets are set for: the vocabulary of Qwen 2 and 3.
 TARGET_VOCAB = 151936
@@ -15,6 +17,12 @@ Inputs: TypeAlias = Callable[[], tuple[Any, ...]]
 T = TypeVar("T")
 
 
+class Choice(TypedDict):
+    """The keyword that picks an op's implementation."""
+
+    implementation: Implementation
+
+
 @dataclasses.dataclass(frozen=True)
 class Setup:
     """The sizes of a run, and the platform ("cpu", "gpu" or "tpu") whose targets apply."""
@@ -23,7 +31,7 @@ class Setup:
     vocab: int
     batches: tuple[int, ...]
     dtypes: tuple[str, ...]
-    implementation: Any
+    implementation: Implementation
     has_targets: bool
 
     @property

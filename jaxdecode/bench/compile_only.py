@@ -11,6 +11,7 @@ from jaxdecode.bench import compiled, lowered, machine_code
 from jaxdecode.bench.case import Case, Setup
 from jaxdecode.bench.output import Table
 from jaxdecode.bench.suites import SUITES
+from jaxdecode.core.backend import Implementation
 
 _OURS, _OUR_XLA = "jaxdecode", "jaxdecode, XLA"
 _H100_FIGURES = ("launches", "loops", "host_reads", "scratch", "registers", "spills", "widest_load")
@@ -65,7 +66,7 @@ class Row:
 def programs(suite: str, setup: Setup, target: Target) -> list[Program]:
     """A suite's distinct programs. A traced setting appears only if it brings a new one."""
 
-    def each(implementation: str, ours: str) -> Iterator[Program]:
+    def each(implementation: Implementation, ours: str) -> Iterator[Program]:
         how = dataclasses.replace(setup, platform=target.platform, implementation=implementation)
         for case in SUITES[suite](how):
             yield Program(case, ours, case.fn)

@@ -18,7 +18,8 @@ from jaxdecode.bench.case import TARGET_VOCAB, Case, Setup
 from jaxdecode.bench.measure import Result, measure
 from jaxdecode.bench.suites import SUITES
 from jaxdecode.cli import serving
-from jaxdecode.core.backend import path_taken
+from jaxdecode.core.backend import Backend
+from jaxdecode.core.checks import Checks
 from jaxdecode.demo.errors import InputError
 
 # The batch sizes that the targets are set for.
@@ -117,7 +118,7 @@ def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
     effort = _QUICK if args.quick else timing.Effort()
     bandwidth = timing.copy_bandwidth(effort)
     about = _about(setup) | {
-        "path": path_taken(setup.implementation),
+        "path": Backend.resolve(Checks("bench"), setup.implementation).path,
         "copy_bytes_per_second": bandwidth,
     }
     results: list[Result] = []
@@ -180,7 +181,7 @@ def _problem(args: argparse.Namespace) -> str | None:
     if args.compile_only:
         return None
     try:
-        path_taken(args.implementation)
+        Backend.resolve(Checks("bench"), args.implementation)
     except ValueError as error:
         return str(error)
     if args.plot:

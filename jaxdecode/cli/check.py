@@ -13,7 +13,8 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench.suites.next_token import every_edit
-from jaxdecode.core.backend import choose
+from jaxdecode.core.backend import Backend, Implementation
+from jaxdecode.core.checks import Checks
 from jaxdecode.native import library
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -123,7 +124,7 @@ def _round_trip(x: jax.Array, **how: Any) -> Any:
 class _Side(NamedTuple):
     """One of the two that are compared."""
 
-    implementation: Any
+    implementation: Implementation
     device: Any
 
     def run(self, call: Callable[..., Any], x: np.ndarray) -> Any:
@@ -243,14 +244,15 @@ def _compare(args: argparse.Namespace, title: str, ours: _Side, reference: _Side
 def _native() -> tuple[str, _Side, _Side]:
     cpu = _cpu()
     with jax.default_device(cpu):
-        choose("the native call", "native", jnp.zeros(()), None)
+        Backend.resolve(Checks("the native call"), "native")
     title = f"The native call on the CPU, with {library.vector_bits()}-bit vectors, against XLA"
     return title, _Side("native", cpu), _Side("xla", cpu)
 
 
 def _kernels() -> tuple[str, _Side, _Side]:
     device, has_gpu = jax.local_devices()[0], jax.default_backend() == "gpu"
-    kernel = choose("the kernels", "pallas" if has_gpu else "interpret", jnp.zeros(()), None)
+    kernel: Implementation = "pallas" if has_gpu else "interpret"
+    Backend.resolve(Checks("the kernels"), kernel)
     where = f"on {device.device_kind}" if has_gpu else "in the interpreter (no GPU)"
     return f"Kernels {where}, against XLA", _Side(kernel, device), _Side("xla", device)
 

@@ -15,7 +15,8 @@ from jaxdecode.cli.cache import keep_compiled_programs
 from jaxdecode.cli.stream import stream
 from jaxdecode.cli.terminal import Stopwatch, note, progress
 from jaxdecode.cli.trace import draw_trace
-from jaxdecode.core.backend import IMPLEMENTATIONS, path_taken
+from jaxdecode.core.backend import IMPLEMENTATIONS, Backend, Implementation
+from jaxdecode.core.checks import Checks
 from jaxdecode.demo import runner
 from jaxdecode.demo.config import (
     DTYPES,
@@ -165,7 +166,7 @@ def _serve(
     return 2 if "refused" in finishes else 1 if "error" in finishes else 0
 
 
-def _check_implementation(implementation: Any) -> None:
+def _check_implementation(implementation: Implementation) -> None:
     """Fails now, and not after a download, if it cannot run here."""
     try:
         jax.jit(lambda x: jaxdecode.min_p_filter(x, 0.0, implementation=implementation)).lower(
@@ -182,9 +183,10 @@ def _note_error(index: int, result: Result) -> None:
 
 
 def _describe_speed(tokens: int, watch: Stopwatch, implementation: str) -> str:
+    path = Backend.resolve(Checks("run"), implementation).path
     running = max(watch.seconds - watch.compile_seconds, 1e-3)
     return (
         f"{tokens} tokens in {running:.1f} s on {jax.devices()[0].device_kind} "
-        f"({path_taken(implementation)}): "
+        f"({path}): "
         f"{tokens / running:.1f} tokens per second, plus {watch.compile_seconds:.1f} s to compile"
     )

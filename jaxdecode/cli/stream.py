@@ -1,9 +1,8 @@
 """Prints one request's text as it comes."""
 
-from typing import Any
-
 import jaxdecode
 from jaxdecode.cli.terminal import printable, progress
+from jaxdecode.core.backend import Implementation
 from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.result import Result
@@ -11,7 +10,7 @@ from jaxdecode.demo.sampled import SampledRequests
 
 
 def stream(
-    model: Model, params: Params, job: Job, implementation: Any
+    model: Model, params: Params, job: Job, implementation: Implementation
 ) -> tuple[dict[int, Result], list[jaxdecode.StepReport]]:
     """Returns what `runner.serve` does."""
     with progress("Compiling, and reading the prompt", len(job.ids)) as show:

@@ -1,13 +1,16 @@
-"""Decides which backend a call runs on, from `implementation` and the target device."""
+"""Resolves `implementation`, once for each public call, into the backend that serves it."""
 
+import dataclasses
+import enum
 import os
 import re
-from typing import Literal, TypeAlias, cast, get_args
+from typing import Literal, TypeAlias, get_args
 
 import jax
 
 from jaxdecode.core.checks import Checks
 from jaxdecode.native import library
+from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary
 
 Implementation: TypeAlias = Literal["auto", "xla", "native", "pallas", "interpret"]
 IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation)
@@ -23,48 +26,73 @@ _ARCHITECTURES = {
 }
 
 
-def choose(op: str, implementation: str, operand: jax.Array, limit: str | None) -> Implementation:
-    """Resolves `implementation`. It stays `"auto"` only where the kernel suits the target.
+class Path(enum.StrEnum):
+    XLA = "xla"
+    NATIVE = "native"
+    PALLAS = "pallas"
+    INTERPRET = "interpret"
 
-    Args:
-      op: The op's name, for errors.
-      implementation: What the caller asked for.
-      operand: Any operand, whose mesh may name the target.
-      limit: Why the kernel does not cover this call, if it does not.
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """Where a call runs. It is a static argument of every op that the call makes.
+
+    Attributes:
+      path: The code that runs.
+      required: Whether the caller named that path, so that falling back on XLA is an error.
+      vocabulary: How the logits' last axis is split over devices.
+      caller: The public function, for errors.
     """
-    check = Checks(op)
-    check.choice("implementation", implementation, IMPLEMENTATIONS)
-    if implementation == "auto":
-        implementation = check.choice(_OVERRIDE, os.getenv(_OVERRIDE) or "auto", IMPLEMENTATIONS)
-    if implementation == "xla":
-        return "xla"
 
-    kind = target(operand)
-    if implementation == "native" or (implementation == "auto" and kind == "cpu"):
-        chosen: Implementation = "native"
-        obstacle = library.MISSING if kind == "cpu" else f"the target device is {kind!r}, not a CPU"
-    else:
-        chosen = cast(Implementation, implementation)
-        obstacle = _jax_obstacle(_OLDEST_JAX, "the kernels need") or limit
-        if implementation != "interpret":
-            obstacle = obstacle or _device_obstacle(kind)
-    if obstacle and implementation != "auto":
-        raise ValueError(
-            f"{op}: implementation={implementation!r} cannot run, because {obstacle}. "
-            "Use implementation='auto' or 'xla'."
-        )
-    return "xla" if obstacle else chosen
+    path: Path
+    required: bool = True
+    vocabulary: Vocabulary = WHOLE
+    caller: str = dataclasses.field(default="jaxdecode", compare=False)
+
+    @classmethod
+    def resolve(
+        cls,
+        check: Checks,
+        implementation: str,
+        operand: jax.Array | None = None,
+        axis_name: AxisName = None,
+    ) -> "Backend":
+        """For the device that `operand`'s mesh names, or else for the default one."""
+        asked = check.choice("implementation", implementation, IMPLEMENTATIONS)
+        if asked == "auto":
+            asked = check.choice(_OVERRIDE, os.getenv(_OVERRIDE) or "auto", IMPLEMENTATIONS)
+        kind = target(operand)
+        best = Path.NATIVE if kind == "cpu" else Path.PALLAS
+        path = best if asked == "auto" else Path(asked)
+        backend = cls(path, asked != "auto", Vocabulary(axis_name), check.op)
+        return backend._unless(_obstacle(path, kind))
+
+    @property
+    def runs_kernels(self) -> bool:
+        return self.path in (Path.PALLAS, Path.INTERPRET)
+
+    @property
+    def local(self) -> "Backend":
+        """For work on one shard of the vocabulary alone."""
+        return dataclasses.replace(self, vocabulary=WHOLE)
+
+    def within(self, limit: str | None) -> "Backend":
+        """For a call that may be past the kernels' limits. `limit` says why, if it is."""
+        return self._unless(limit if self.runs_kernels else None)
+
+    def _unless(self, obstacle: str | None) -> "Backend":
+        if obstacle and self.required:
+            raise ValueError(
+                f"{self.caller}: implementation='{self.path}' cannot run, because {obstacle}. "
+                "Use implementation='auto' or 'xla'."
+            )
+        return dataclasses.replace(self, path=Path.XLA, required=True) if obstacle else self
 
 
-def path_taken(implementation: str) -> str:
-    """What `implementation` runs on the default device, for a call within the kernels' limits."""
-    chosen = choose("jaxdecode", implementation, jax.numpy.zeros(()), None)
-    return "pallas" if chosen == "auto" else chosen
-
-
-def target(operand: jax.Array) -> str:
+def target(operand: jax.Array | None) -> str:
     """The kind of device being compiled for, which need not be present."""
-    for mesh in (jax.sharding.get_abstract_mesh(), jax.typeof(operand).sharding.mesh):
+    own = [] if operand is None else [jax.typeof(operand).sharding.mesh]
+    for mesh in (jax.sharding.get_abstract_mesh(), *own):
         if mesh.abstract_device is not None:
             return mesh.abstract_device.device_kind
     device = jax.config.values["jax_default_device"]
@@ -73,17 +101,24 @@ def target(operand: jax.Array) -> str:
     return device.device_kind
 
 
-def _device_obstacle(kind: str) -> str | None:
+def _obstacle(path: Path, kind: str) -> str | None:
+    """Why `path` cannot run on a kind of device, if it cannot."""
+    if path is Path.XLA:
+        return None
+    if path is Path.NATIVE:
+        return library.MISSING if kind == "cpu" else f"the target device is {kind!r}, not a CPU"
+    if (old := _too_old(_OLDEST_JAX, "the kernels need")) or path is Path.INTERPRET:
+        return old
     for pattern, version in _ARCHITECTURES.items():
         if re.match(rf"NVIDIA {pattern}\b", kind):
-            return _jax_obstacle(version, f"on {kind} the kernels need")
+            return _too_old(version, f"on {kind} the kernels need")
     return (
         f"the target device is {kind!r}, and the kernels need an NVIDIA GPU such as the H100 "
         "(implementation='interpret' runs them on a CPU)"
     )
 
 
-def _jax_obstacle(version: tuple[int, ...], subject: str) -> str | None:
+def _too_old(version: tuple[int, ...], subject: str) -> str | None:
     if jax.__version_info__ >= version:
         return None
     return f"{subject} JAX {'.'.join(map(str, version))} or newer, and this is {jax.__version__}"

@@ -25,10 +25,11 @@ class Checks:
     Ranges are checked on Python and NumPy values only: reading a JAX array would sync the device.
     """
 
-    def __init__(self, op: str) -> None:
+    def __init__(self, op: str, batch: tuple[int, ...] | None = None) -> None:
+        """`batch` fixes what `...` stands for, which the first argument would otherwise do."""
         self.op = op
         self.sizes: dict[str, int] = {}
-        self._batch: tuple[int, ...] | None = None
+        self._batch = batch
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -206,6 +207,13 @@ class Checks:
             bad = ~((np.abs(wide) <= np.finfo(np.float32).max) & (wide >= low) & (wide <= high))
             if bad.any():
                 raise self.error(name, str(x[bad][0]), _describe_range(low, high))
+
+
+def never_empty(ids: jax.Array) -> jax.Array:
+    """A -1 in place of no ids: on a mesh, JAX 0.11.2 crashes on a loop's empty array."""
+    if ids.size:
+        return ids
+    return jax.device_put(np.full([max(size, 1) for size in ids.shape], -1, ids.dtype))
 
 
 def _longest(value: Any) -> tuple[int, ...]:

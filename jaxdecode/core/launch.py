@@ -6,7 +6,7 @@ import math
 import pkgutil
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -18,6 +18,10 @@ from jaxdecode.sampling.vocabulary import WHOLE, vary
 _INTERPRETER_LOCK = threading.Lock()
 
 
+# A tree's structure. JAX's own name for it does not work as a type.
+Tree: TypeAlias = Any
+
+
 def fold(x: jax.Array, batch_rank: int) -> jax.Array:
     return x.reshape(math.prod(x.shape[:batch_rank]), *x.shape[batch_rank:])
 
@@ -25,7 +29,7 @@ def fold(x: jax.Array, batch_rank: int) -> jax.Array:
 class Layout(NamedTuple):
     """How an op's operands nest, and how many trailing axes of each leaf belong to one row."""
 
-    tree: Any
+    tree: Tree
     ranks: tuple[int, ...]
 
     def on_rows(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,12 +9,13 @@ From the outside in, a call passes through:
     custom_vmap              a mapped axis becomes one more batch axis, and the call starts over
     fold, then the kernel, the native call or the XLA function
 
-An op with no kernel is plain JAX, and skips the two custom rules.
+An op with no kernel is plain JAX, and as a rule skips the two custom rules.
 """
 
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,68 +25,72 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdecode.core import launch
-from jaxdecode.core.backend import choose
+from jaxdecode.core.backend import Backend, Path
 from jaxdecode.core.native_call import native_or_xla
 from jaxdecode.core.sharding import check_axis
 from jaxdecode.native import library
 from jaxdecode.sampling.transforms import differentiated_as
-from jaxdecode.sampling.vocabulary import AxisName, Vocabulary, vary
+from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary, vary
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
     """An operation on independent rows.
 
-    Call it as `op(*operands, **static)`, with checked arrays whose leading axes broadcast. An
-    operand after the first may be a pytree of arrays of one rank. The functions below get
-    `[rows, *core]` operands and `static`, and return a pytree of `[rows, ...]` arrays.
+    Call it as `op(*operands, backend=backend, **static)`, with checked arrays whose leading axes
+    broadcast. An operand after the first may be a pytree of arrays of one rank. The functions below
+    get `[rows, *core]` operands and `static`, and return a pytree of `[rows, ...]` arrays.
 
     Attributes:
       name: Shown in errors and profiles.
-      ranks: How many trailing axes of each operand belong to one row.
-      xla: The plain JAX implementation. Without a kernel it may call other ops, and it gets
-        `implementation` if the caller passes one.
+      operands: Each operand's name, and the axes of one row of it: `"logits[V] temperature[]"`.
+      xla: The plain JAX implementation. If the op has no kernel and is called with a `backend`, it
+        gets that too, to call other ops with.
       kernel: `"module:function"`, imported on first use because Pallas is slow to load.
       native: `"module:function"` of the CPU's custom call, for an op that has a kernel too.
         Without one, `"native"` runs `xla`.
       limit: Given the operands and `static`, why the kernel does not cover them, or None.
-      differentiable: Given the result and the operands, the result again as a cheap function
-        that JAX can differentiate. The default is to differentiate `xla`.
-      sharded: Runs in place of both implementations when the last axis of the first operand is
-        split over devices. It gets `vocabulary` and `implementation` too; `differentiable` gets
-        `vocabulary`, split or not.
+      differentiable: Given the result, the operands and a `vocabulary`, the result again as a cheap
+        function that JAX can differentiate. The default is to differentiate `xla`.
+      sharded: Runs in place of the others when the last axis of the first operand is split over
+        devices. It gets the `backend`, or only its `vocabulary` if the op is called with none.
       keeps_vocabulary: Whether the result has the core axes of the first operand.
       shares: Whether an array that is the same for all rows comes as `[1, *core]`. To broadcast it
         for a kernel would take a launch.
+      folds_vmap: For an op with no kernel and no gradient, whether a mapped axis joins its rows all
+        the same. JAX cannot batch its gathers over a sharded axis.
     """
 
     name: str
-    ranks: tuple[int, ...]
+    operands: str
     xla: Callable[..., Any]
+    _: dataclasses.KW_ONLY
     kernel: str | None = None
     limit: Callable[..., str | None] | None = None
     differentiable: Callable[..., Any] | None = None
     sharded: Callable[..., Any] | None = None
     keeps_vocabulary: bool = False
     shares: bool = False
+    folds_vmap: bool = False
     native: str | None = None
 
-    def __call__(self, *operands: Any, axis_name: AxisName = None, **static: Any) -> Any:
+    def __call__(self, *operands: Any, backend: Backend | None = None, **static: Hashable) -> Any:
         arrays, tree = jax.tree.flatten(operands)
-        if axis_name is not None:
-            check_axis(self.name, axis_name, *arrays)
-        implementation = None
-        if self.kernel:
-            asked = static.pop("implementation")
-            limit = self.limit(*operands, **static) if self.limit else None
-            implementation = choose(self.name, asked, operands[0], limit)
-        call = _Call(self, tree, implementation, axis_name, tuple(static.items()))
-        return self._jitted(call, *arrays)
+        vocabulary = backend.vocabulary if backend else WHOLE
+        if backend and vocabulary != WHOLE:
+            check_axis(backend.caller, vocabulary.axis_name, *arrays)
+        if backend and self.limit:
+            backend = backend.within(self.limit(*operands, **static))
+        return self._jitted(_Call(self, tree, backend, vocabulary, tuple(static.items())), *arrays)
+
+    @functools.cached_property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(len(axes.split()) for axes in re.findall(r"\[(.*?)\]", self.operands))
 
     @functools.cache  # noqa: B019  # Ops live as long as their module.
-    def with_ranks(self, *ranks: int) -> "Op":
+    def with_operands(self, operands: str) -> "Op":
         """The same op for operands of other core ranks."""
-        return dataclasses.replace(self, ranks=ranks)
+        return dataclasses.replace(self, operands=operands)
 
     @functools.cached_property
     def _jitted(self) -> Callable[..., Any]:
@@ -101,9 +106,9 @@ class _Call:
     """An op with its static arguments. Each method is one layer, and calls the next."""
 
     op: Op
-    tree: Any  # The methods take the operands' leaves.
-    implementation: str | None
-    axis_name: AxisName
+    tree: launch.Tree  # The methods take the operands' leaves.
+    backend: Backend | None
+    vocabulary: Vocabulary  # The backend's, or the split that an Explicit mesh shows.
     static: tuple[tuple[str, Hashable], ...]
 
     @property
@@ -118,7 +123,8 @@ class _Call:
             return self.aligned(*operands)
 
         # The vocabulary stays split if the op knows how; any other core axis is gathered.
-        vocabulary = shardings[0].spec[-1] if self.op.sharded and not self.axis_name else None
+        is_whole = self.vocabulary == WHOLE
+        vocabulary = shardings[0].spec[-1] if self.op.sharded and is_whole else None
         rows = _batch_spec(operands, self.layout.ranks, taken=vocabulary)
         specs = [
             PartitionSpec(*(a if n > 1 else None for n, a in _trailing(x, rank, rows)))
@@ -133,7 +139,9 @@ class _Call:
         if not axes:
             return self.aligned(*operands)
         return jax.shard_map(
-            dataclasses.replace(self, axis_name=self.axis_name or vocabulary).aligned,
+            dataclasses.replace(
+                self, vocabulary=Vocabulary(vocabulary) if is_whole else self.vocabulary
+            ).aligned,
             mesh=mesh,
             # Callbacks need every axis mapped. An empty set asks for all that no vmap has taken.
             axis_names=axes if mesh.auto_axes or mesh.manual_axes else set(),
@@ -150,7 +158,7 @@ class _Call:
             operands = (differentiated_as(lambda x: x, stored, operands[0]), *operands[1:])
         pairs = list(zip(operands, self.layout.ranks, strict=True))
         batch = jnp.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))
-        axes = Vocabulary(self.axis_name).row_axes(*operands)
+        axes = self.vocabulary.row_axes(*operands)
 
         def align(index: int, x: jax.Array, rank: int) -> jax.Array:
             core = x.shape[x.ndim - rank :]
@@ -158,11 +166,13 @@ class _Call:
             return vary(x.reshape(core) if shared else jnp.broadcast_to(x, batch + core), axes)
 
         operands = tuple(align(index, *pair) for index, pair in enumerate(pairs))
-        if not self.op.kernel:
+        if not self.op.kernel and not self.op.folds_vmap:
             return self.folded(*operands)
 
         batched = jax.custom_batching.custom_vmap(self.folded)
         batched.def_vmap(self.vmap_rule)
+        if not self.op.kernel:
+            return batched(*operands)
         differentiable = jax.custom_jvp(batched)
         differentiable.defjvp(functools.partial(self.jvp_rule, differentiable))
         return differentiable(*operands)
@@ -183,29 +193,34 @@ class _Call:
         if self.op.differentiable:
             rank = primals[0].ndim - self.op.ranks[0]
             known = jax.tree.map(lambda x: launch.fold(lax.stop_gradient(x), rank), result)
-            extra = {"vocabulary": Vocabulary(self.axis_name)} if self.op.sharded else {}
+            extra = {"vocabulary": self.vocabulary} if self.op.sharded else {}
             function = functools.partial(
                 self.op.differentiable, known, **extra, **dict(self.static)
             )
         return result, jax.jvp(self.layout.on_rows(function), primals, tangents)[1]
 
     def folded(self, *operands: jax.Array) -> Any:
-        op, static = self.op, dict(self.static)
-        if self.axis_name is not None and op.sharded:
-            if op.kernel:
-                static["implementation"] = self.implementation
-            sharded = functools.partial(op.sharded, vocabulary=Vocabulary(self.axis_name), **static)
-            return self.layout.on_rows(sharded)(*operands)
+        op, backend, static = self.op, self.backend, dict(self.static)
+        if self.vocabulary != WHOLE and op.sharded:
+            if backend:
+                static["backend"] = dataclasses.replace(backend, vocabulary=self.vocabulary)
+            else:
+                static["vocabulary"] = self.vocabulary
+            return self.layout.on_rows(functools.partial(op.sharded, **static))(*operands)
+        if backend and not op.kernel:
+            return self.layout.on_rows(functools.partial(op.xla, backend=backend, **static))(
+                *operands
+            )
 
         empty = any(math.prod(x.shape) == 0 for x in operands)
-        if not op.kernel or self.implementation == "xla" or empty:
+        if not op.kernel or not backend or backend.path is Path.XLA or empty:
             return self.xla(*operands)
-        if self.implementation == "native":
+        if backend.path is Path.NATIVE:
             return self.native(*operands)
         kernel = launch.Kernel(op.name, op.kernel, self.layout, self.static)
-        if self.implementation == "interpret":
+        if backend.path is Path.INTERPRET:
             return kernel.interpreted(*operands)
-        if self.implementation == "pallas":
+        if backend.required:
             return kernel.compiled(*operands)
         if not launch.can_partition():
             return self.xla(*operands)

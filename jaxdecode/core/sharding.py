@@ -3,7 +3,8 @@
 import jax
 from jax import lax
 
-from jaxdecode.sampling.vocabulary import AxisName, Vocabulary, axis_names, varying_axes
+from jaxdecode.core.backend import Backend
+from jaxdecode.sampling.vocabulary import AxisName, axis_names, varying_axes
 
 
 def check_axis(op: str, axis_name: AxisName, x: jax.Array, *others: jax.Array) -> None:
@@ -28,7 +29,7 @@ def check_axis(op: str, axis_name: AxisName, x: jax.Array, *others: jax.Array) -
         )
 
 
-def shard_count(op: str, axis_name: AxisName, x: jax.Array) -> int:
-    """How many shards the last axis of `x` is one of."""
-    check_axis(op, axis_name, x)
-    return Vocabulary(axis_name).shards
+def vocabulary_size(backend: Backend, logits: jax.Array) -> int:
+    """Over all the shards that the last axis of `logits` is one of."""
+    check_axis(backend.caller, backend.vocabulary.axis_name, logits)
+    return logits.shape[-1] * backend.vocabulary.shards

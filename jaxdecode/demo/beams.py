@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode
+from jaxdecode.core.backend import Implementation
 from jaxdecode.core.settings import PENALTIES
 from jaxdecode.demo.constraints import Constraints
 from jaxdecode.demo.model import Job, Model
@@ -38,7 +39,7 @@ def beam_batches(model: Model, jobs: Sequence[Job]) -> Iterator[list[Job]]:
 
 
 def search(
-    model: Model, params: Params, jobs: Sequence[Job], implementation: Any
+    model: Model, params: Params, jobs: Sequence[Job], implementation: Implementation
 ) -> dict[int, Result]:
     """The results of one group from `beam_batches`, by position in the config."""
     hidden, cache = _prefill(model, params, jobs, implementation)
@@ -73,7 +74,7 @@ def search(
 
 
 def _prefill(
-    model: Model, params: Params, jobs: Sequence[Job], implementation: Any
+    model: Model, params: Params, jobs: Sequence[Job], implementation: Implementation
 ) -> tuple[jax.Array, Cache]:
     """Each prompt's last hidden row, and a cache with a slot per prompt."""
     llama = model.llama
@@ -132,7 +133,7 @@ def _prefill_chunk(
     slots: jax.Array,
     positions: jax.Array,
     *,
-    implementation: Any,
+    implementation: Implementation,
 ) -> tuple[jax.Array, Cache]:
     owns = slots[None] == jnp.arange(len(last_hidden), dtype=jnp.int32)[:, None]
     seq_lens = owns.sum(1, dtype=jnp.int32)

@@ -5,67 +5,67 @@ import math
 import re
 from typing import Any
 
+import jax
+
+from jaxdecode.constraints.keyword import Keyword, Kind
+from jaxdecode.constraints.registry import CONSTRAINTS, KEYWORDS, REQUEST_DEFAULTS
 from jaxdecode.demo.table import INT32_MAX, Table
 
-_MAX_NGRAM = 128  # The loops refuse more.
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Constraints:
-    """The keys of these names. They are hashable, so that a compiled search can hold them."""
+    """The keys that were given, with hashable values, so that a compiled search can hold them."""
 
-    bias: tuple[tuple[int, float], ...]
-    min_new_tokens: int
-    no_repeat_ngram: int
-    bad_words: tuple[tuple[int, ...], ...]
-    forced_tokens: tuple[int, ...]
-    banned_tokens: tuple[tuple[int, ...], ...]
-    thinking_limit: int
-    thinking_end: int
+    given: tuple[tuple[str, Any], ...]
 
     @classmethod
     def from_table(cls, table: Table) -> "Constraints":
-        thinking_limit = table.integer("thinking_limit", -1, low=-1)
-        if thinking_limit >= 0 and "thinking_end" not in table:
-            limit, end = map(table.name, ("thinking_limit", "thinking_end"))
-            raise table.error(f"{limit} needs {end}, the id that ends the thinking.")
-        return cls(
-            bias=_parse_bias(table.table("bias", {})),
-            min_new_tokens=table.integer("min_new_tokens", 0, low=0),
-            no_repeat_ngram=table.integer("no_repeat_ngram", 0, low=0, high=_MAX_NGRAM),
-            bad_words=table.token_lists("bad_words"),
-            forced_tokens=table.token_ids("forced_tokens", low=-1),
-            banned_tokens=table.token_lists("banned_tokens"),
-            thinking_limit=thinking_limit,
-            thinking_end=table.integer("thinking_end", low=0) if "thinking_end" in table else -1,
-        )
+        return cls(tuple((key, _parse(table, key)) for key in REQUEST_DEFAULTS if key in table))
 
-    def ids(self) -> dict[str, list[int]]:
-        """The token ids that each key names."""
-        return {
-            "bias": [token for token, _ in self.bias],
-            "bad_words": [token for word in self.bad_words for token in word],
-            "forced_tokens": list(self.forced_tokens),
-            "banned_tokens": [token for step in self.banned_tokens for token in step],
-            "thinking_end": [self.thinking_end],
-        }
+    def __getitem__(self, key: str) -> Any:
+        return dict(self.given).get(key, REQUEST_DEFAULTS[key])
+
+    def with_defaults(self, **values: int) -> "Constraints":
+        return Constraints(tuple((values | dict(self.given)).items()))
+
+    def missing(self) -> list[tuple[str, str]]:
+        """Each key that needs another, with that other, if it was not given."""
+        on = [key for key, value in self.given if not KEYWORDS[key].is_off(value)]
+        return [(key, other) for key in on if (other := KEYWORDS[key].needs) and other not in on]
+
+    def largest_ids(self) -> dict[str, int]:
+        """Of each key that names tokens."""
+        ids = self.for_request() | {"bias": list(dict(self["bias"] or ()))}
+        named = [
+            key for key in ids if key == "bias" or KEYWORDS[key].kind in (Kind.TOKEN, Kind.IDS)
+        ]
+        return {key: max(jax.tree.leaves(ids[key]), default=0) for key in named}
 
     def room(self) -> dict[str, int]:
-        """The capacities that a `jaxdecode.Batcher` needs for them."""
-        return {
-            "max_biases": len(self.bias),
-            "max_bad_words": len(self.bad_words),
-            "max_bad_word_len": max(map(len, self.bad_words), default=0),
-            "max_banned_tokens": sum(map(len, self.banned_tokens)),
-        }
+        """The sizes that a `jaxdecode.Batcher` needs for them."""
+        request = self.for_request()
+        return {name: n for rule in CONSTRAINTS for name, n in rule.sizes_for(request).items()}
 
     def for_request(self) -> dict[str, Any]:
-        return vars(self) | {"bias": dict(self.bias)}
+        return dict(self.given) | {"bias": dict(self["bias"] or ())}
 
     def for_beam_search(self) -> dict[str, Any]:
-        bias = dict(self.bias)
-        return vars(self) | {"bias_ids": list(bias), "bias": list(bias.values())}
+        bias = dict(self["bias"] or ())
+        return dict(self.given) | {"bias_ids": list(bias), "bias": list(bias.values())}
+
+
+def _parse(table: Table, key: str) -> object:
+    if key == "bias":
+        return _parse_bias(table.table(key))
+    keyword: Keyword = KEYWORDS[key]
+    if keyword.rank:
+        return table.token_ids(key, low=-1) if keyword.rank == 1 else table.token_lists(key)
+    if keyword.kind is Kind.REAL:
+        return table.number(key, low=keyword.low, high=keyword.high)
+    low = 0 if keyword.kind is Kind.TOKEN else int(keyword.low)
+    return table.integer(key, low=low, high=int(min(keyword.high, INT32_MAX)))
 
 
 def _parse_bias(table: Table) -> tuple[tuple[int, float], ...]:

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from jaxdecode.constraints.keyword import Keyword, Kind
+from jaxdecode.constraints.registry import KEYWORDS, REQUEST_DEFAULTS
 from jaxdecode.core.settings import PENALTIES, SAMPLING
 from jaxdecode.sampling.fields import Range
 
@@ -15,6 +17,13 @@ class Key(NamedTuple):
 
 def _setting(limits: Range) -> Key:
     return Key("integer" if limits.is_integer else "number", f"{limits.off:g} is off")
+
+
+def _constraint(keyword: Keyword) -> Key:
+    purpose = keyword.doc[0].lower() + keyword.doc[1:].rstrip(".").replace("`", "")
+    return Key(
+        "toml" if keyword.rank else "number" if keyword.kind is Kind.REAL else "integer", purpose
+    )
 
 
 PENALTY_KEYS = {name: f"{name}_penalty" for name in PENALTIES}
@@ -43,14 +52,8 @@ REQUEST_KEYS = {
     "temperature": Key("number", "0 is greedy"),
     **SAMPLING_KEYS,
     **{key: _setting(PENALTIES[name]) for name, key in PENALTY_KEYS.items()},
+    **{name: _constraint(KEYWORDS[name]) for name in REQUEST_DEFAULTS},
     "bias": Key("toml", "what to add to logits, by token id, like {5 = 2.0, 7 = -inf}"),
-    "min_new_tokens": Key("integer", "hold off the EOS and stops for this many tokens"),
-    "no_repeat_ngram": Key("integer", "never repeat this many tokens in a row"),
-    "bad_words": Key("toml", "sequences of ids never to complete, like [[1], [2, 3]]"),
-    "forced_tokens": Key("toml", "an id for each step, or -1 for a free one, like [5, -1, 7]"),
-    "banned_tokens": Key("toml", "the ids to ban at each step, like [[], [2, 3]]"),
-    "thinking_limit": Key("integer", "force the end of thinking after this many tokens"),
-    "thinking_end": Key("integer", "the id that ends thinking"),
     "num_beams": Key("integer", "search this many beams, in place of sampling"),
     **BEAM_KEYS,
 }

@@ -13,7 +13,7 @@ from jaxdecode.demo.config import Config, RequestConfig
 from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.models.layers import Weights
 from jaxdecode.demo.models.llama import Llama
-from jaxdecode.demo.text import Text
+from jaxdecode.demo.text import Text, Thinking
 
 if TYPE_CHECKING:
     from jaxdecode.demo.models.pretrained import Pretrained
@@ -87,8 +87,11 @@ class Model:
         ids, tiles = prompt or self.encode(index, request)
         self.check_length(len(ids), request.max_new_tokens)
         self._check_memory("the model with its cache", self._request_bytes(request, len(ids)))
-        for key, tokens in ({"": ids} | request.constraints.ids()).items():
-            if (largest := max(tokens, default=0)) >= self.llama.vocab_size:
+        request = self._with_thinking(request)
+        for key, other in request.constraints.missing():
+            raise InputError(f"{name(key)} needs {name(other)}.")
+        for key, largest in ({"": max(ids)} | request.constraints.largest_ids()).items():
+            if largest >= self.llama.vocab_size:
                 raise InputError(
                     f"the token id {largest}{key and f' in {name(key)}'} is outside the "
                     f"vocabulary of {self.llama.vocab_size}."
@@ -150,8 +153,9 @@ class Model:
             return self.pretrained.decode(tokens, keep, after=prompt) if self.pretrained else ""
 
         special_tokens = self.pretrained.special_tokens.values() if self.pretrained else ()
-        request = job.request
-        return Text(decode, special_tokens, request.stop, request.constraints.min_new_tokens)
+        rules = job.request.constraints
+        thinking = Thinking.of(job.ids, rules["thinking_start"], rules["thinking_end"])
+        return Text(decode, special_tokens, job.request.stop, rules["min_new_tokens"], thinking)
 
     def check_length(self, prompt_len: int, max_new_tokens: int) -> None:
         if prompt_len == 0:
@@ -161,6 +165,18 @@ class Model:
                 f"too long for the model: the prompt's {prompt_len} tokens and max_new_tokens = "
                 f"{max_new_tokens} must add up to at most {self.context_len}."
             )
+
+    def _with_thinking(self, request: RequestConfig) -> RequestConfig:
+        """Gives the request the model's own marks of thinking, if it has any use for them."""
+        rules = request.constraints
+        has_use = (
+            request.stop or rules["thinking_limit"] >= 0 or rules["thinking_start"] is not None
+        )
+        if not (has_use and self.pretrained and self.pretrained.thinking_ids):
+            return request
+        start, end = self.pretrained.thinking_ids
+        rules = rules.with_defaults(thinking_start=start, thinking_end=end)
+        return dataclasses.replace(request, constraints=rules)
 
     def _eos_ids(self, request: RequestConfig) -> tuple[int, ...]:
         if not self.pretrained:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import jaxdecode
+from jaxdecode.core.backend import Implementation
 from jaxdecode.core.settings import ORDER_FLAGS, SAMPLING
 from jaxdecode.demo.errors import first_line, suggest
 from jaxdecode.demo.table import Table
@@ -38,7 +39,7 @@ _NOT_FROM_A_FILE = ("key", "implementation", "axis_name")
 _DIGITS = 4
 
 
-def run_ops(config: Table, *, as_json: bool, implementation: Any) -> None:
+def run_ops(config: Table, *, as_json: bool, implementation: Implementation) -> None:
     config.allow_only(["op"])
     calls = [(table, *_read_call(table, implementation)) for table in config.tables("op")]
     for table, name, arguments in calls:
@@ -56,7 +57,7 @@ def run_ops(config: Table, *, as_json: bool, implementation: Any) -> None:
         print(*(f" -> {part} = {_rounded(value)}" for part, value in values.items()), "", sep="\n")
 
 
-def _read_call(table: Table, implementation: Any) -> tuple[str, dict[str, Any]]:
+def _read_call(table: Table, implementation: Implementation) -> tuple[str, dict[str, Any]]:
     name = table.string("name")
     if name not in OPS:
         raise table.error(f"unknown op {name!r}. {suggest(name, OPS, 'ops')}")

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jaxdecode
+from jaxdecode.core.backend import Implementation
 from jaxdecode.demo import beams
 from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models.layers import Params
@@ -16,7 +17,11 @@ Progress: TypeAlias = Callable[[str, int | None], AbstractContextManager[Callabl
 
 
 def serve(
-    model: Model, params: Params, jobs: Sequence[Job], implementation: Any, progress: Progress
+    model: Model,
+    params: Params,
+    jobs: Sequence[Job],
+    implementation: Implementation,
+    progress: Progress,
 ) -> tuple[dict[int, Result], list[jaxdecode.StepReport]]:
     """The jobs' results, by position in the config, and the batching loop's steps."""
     results: dict[int, Result] = {}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxdecode
+from jaxdecode.core.backend import Implementation
 from jaxdecode.demo.config import Config
 from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models import attention
@@ -44,7 +45,7 @@ def new_batcher(
     params: Params,
     jobs: Sequence[Job],
     config: Config,
-    implementation: Any = "auto",
+    implementation: Implementation = "auto",
 ) -> jaxdecode.Batcher:
     """A batcher with no more slots, cache or budget than `jobs` can use, or `config` allows."""
     llama, max_len = model.llama, model.cache_length(jobs)
@@ -100,7 +101,7 @@ class SampledRequests:
         model: Model,
         params: Params,
         jobs: Sequence[Job],
-        implementation: Any,
+        implementation: Implementation,
         *,
         streams: bool = False,
     ) -> None:

@@ -1,6 +1,7 @@
 """The caller's functions: their types, and how a loop passes them through `jit`."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxdecode.core.checks import Checks
+from jaxdecode.core.launch import Tree
 
 # (state, tokens[rows]) -> (logits[rows, V], state)
 StepFn: TypeAlias = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
@@ -45,7 +47,7 @@ class Callback:
     """
 
     leaves: list[Any]
-    structure: Any = dataclasses.field(metadata={"static": True})
+    structure: Tree = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, check: Checks, name: str, fn: Callable[..., Any]) -> "Callback":
@@ -63,12 +65,31 @@ class Callback:
         """
         static = [x.value for x in self.leaves if isinstance(x, Static)]
         if len(static) == len(self.leaves):
-            return len(static) == 1 and isinstance(static[0], jax.stages.Wrapped)
-        return all(isinstance(x, int | float | str) or callable(x) for x in static)
+            return len(static) == 1 and _is_jitted(static[0])
+        fn = self._rebuilt()
+        if isinstance(fn, jax.tree_util.Partial):
+            static.append(fn.func)
+        return all(map(_cannot_change, static))
 
     def __call__(self, *args: Any) -> Any:
+        return self._rebuilt()(*args)
+
+    def _rebuilt(self) -> Callable[..., Any]:
         leaves = [x.value if isinstance(x, Static) else x for x in self.leaves]
-        return jax.tree.unflatten(self.structure, leaves)(*args)
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def _is_jitted(fn: object) -> bool:
+    """A jitted method is not: its object is an argument, which it reads afresh at each call."""
+    return isinstance(fn, jax.stages.Wrapped) and not inspect.ismethod(fn)
+
+
+def _cannot_change(leaf: object) -> bool:
+    if inspect.ismethod(
+        leaf
+    ):  # Such as the `apply` of a Flax Linen module, which is hashed by value.
+        return type(leaf.__self__).__hash__ not in (None, object.__hash__)
+    return isinstance(leaf, int | float | str) or callable(leaf)
 
 
 def call_for_logits(

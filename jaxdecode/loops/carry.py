@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
 from jaxdecode.sampling.vocabulary import vary
 
@@ -38,13 +37,6 @@ def while_loop(condition: Callable[[T], jax.Array], body: Callable[[T], T], star
 def _replayed(traced: Any, carry: T) -> T:
     leaves, structure = jax.tree.flatten(carry)
     return jax.tree.unflatten(structure, jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves))
-
-
-def never_empty(ids: jax.Array) -> jax.Array:
-    """A -1 in place of no ids: on a mesh, JAX 0.11.2 crashes on a loop's empty array."""
-    if ids.size:
-        return ids
-    return jax.device_put(np.full([max(size, 1) for size in ids.shape], -1, ids.dtype))
 
 
 def replicated(x: jax.Array) -> jax.Array:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.constraints.combined import Constraints, Effects
+from jaxdecode.core.backend import Backend
 from jaxdecode.core.bitmask import first_ids
+from jaxdecode.core.rows import each_row
 from jaxdecode.loops.callbacks import Callback, call_for_logits
 from jaxdecode.loops.carry import replicated
-from jaxdecode.loops.constraints import Constraints
-from jaxdecode.loops.rows import each_row
-from jaxdecode.loops.stopping import Finish, finish_reason
+from jaxdecode.loops.stopping import Finish, StopRules
 from jaxdecode.ops.kept_bans import bitmask_of
 from jaxdecode.ops.next_token import NextToken, draw, draw_edited, with_bans_listed
 from jaxdecode.ops.penalties import edit_rows
@@ -29,24 +30,22 @@ class Sampler:
     constraints: Constraints
     processor: Callback | None
     report: Report = dataclasses.field(metadata={"static": True})
-    implementation: Any = dataclasses.field(metadata={"static": True})
+    backend: Backend = dataclasses.field(metadata={"static": True})
 
 
-class Rules(NamedTuple):
-    """When each row stops."""
+class Grammar(NamedTuple):
+    """The tokens that each row may take on one step. No forced token overrides it."""
 
-    eos_ids: jax.Array
-    stop: jax.Array
-    limits: jax.Array
-    min_new_tokens: jax.Array | None = None
+    bitmask: jax.Array  # [rows, words]
+    must_end: jax.Array  # [rows], whether it allows only EOS ids.
 
 
 class Output(NamedTuple):
-    """Each row's new tokens, padded with -1. A row takes a step only if `finish` is `RUNNING`."""
+    """Each row's new tokens. A row takes a step only if `finish` is `RUNNING`."""
 
-    tokens: jax.Array
-    lengths: jax.Array
-    finish: jax.Array
+    tokens: jax.Array  # [rows, N], padded with -1.
+    lengths: jax.Array  # [rows]
+    finish: jax.Array  # [rows]
 
 
 def step(
@@ -54,76 +53,77 @@ def step(
     logits: jax.Array,
     output: Output,
     sampler: Sampler,
-    rules: Rules,
+    stops: StopRules,
     processor_state: Any = None,
     *,
-    bitmask: jax.Array | None = None,
-    vocab_size: int | None = None,
+    grammar: Grammar | None = None,
     replicate: bool = False,
 ) -> tuple[Output, NextToken, Any]:
     """The longer output, the draw, and the processor's state.
 
-    They take on the sharding of the logits' rows, unless `replicate`. If the logits are wider than
-    `vocab_size`, the ids from there on are banned, and `bitmask` must not allow them.
+    They take on the sharding of the logits' rows, unless `replicate`. Logits past the constraints'
+    vocabulary are banned, and `grammar` must not allow them.
     """
-    padded = logits
-    if vocab_size is not None:  # A slice would spoil the width that the head was padded to.
-        known = jnp.arange(logits.shape[1], dtype=jnp.int32)[None] < vocab_size
-        logits = jnp.where(known, logits, -jnp.inf)
-    settings = sampler.settings
+    settings, constraints, report = sampler.settings, sampler.constraints, sampler.report
+    penalties, backend = constraints.penalties, sampler.backend
     if settings.temperature is not None:  # Rows whose token is thrown away take the cheapest path.
         running = output.finish == Finish.RUNNING.value
         temperature = jnp.where(running, settings.temperature, 0.0)
         settings = dataclasses.replace(settings, temperature=temperature)
 
-    constraints, report, penalties = (
-        sampler.constraints,
-        sampler.report,
-        sampler.constraints.penalties,
-    )
-    edits = constraints.edits(output.tokens, output.lengths, rules.eos_ids, rules.min_new_tokens)
-    edits = dataclasses.replace(edits, bitmask=bitmask)
-    forced = constraints.forced(output.tokens, output.lengths)
+    of_rows = constraints.for_each_row(len(logits))
+    effects = each_row(_effects, of_rows, output, stops.eos_ids, grammar and grammar.must_end)
+    edits, forced = constraints.edits(effects, output.tokens), effects.forced
+    edits = dataclasses.replace(edits, bitmask=grammar and grammar.bitmask)
+    # A trainer has the model's logits. `bans` are the edits that a replay must be told of.
+    model_logits, bans, reranked = logits, edits, None
+    if logits.shape[1] > constraints.vocab_size:  # A slice would spoil the head's padded width.
+        known = jnp.arange(logits.shape[1], dtype=jnp.int32)[None] < constraints.vocab_size
+        logits = jnp.where(known, logits, -jnp.inf)
+        if grammar is None:
+            bans = dataclasses.replace(
+                edits, bitmask=jnp.asarray(first_ids(constraints.vocab_size))
+            )
+
     keys = row_keys(key, logits.shape[:1])
-    how: Any = {"implementation": sampler.implementation}
     if sampler.processor is None:
-        drawn = draw(keys, logits, settings, edits, penalties, report, **how)
+        drawn = draw(keys, logits, settings, edits, penalties, report, backend)
         if forced is not None:
-            raw = report.of == "raw"
-            drawn = forced.override(drawn, logits, settings, edits, penalties, raw=raw, **how)
+            drawn = forced.override(drawn, logits, settings, edits, penalties, report, backend)
     else:  # It must see the edited logits, so they are stored.
-        edited = (
-            edit_rows(logits, edits, penalties) if jax.tree.leaves((edits, penalties)) else logits
-        )
+        has_edits = jax.tree.leaves((edits, penalties))
+        edited = edit_rows(logits, edits, penalties) if has_edits else logits
         edited = edited if forced is None else forced.before_processor(edited)
         arguments = processor_state, edited, output.tokens, output.lengths
-        edited, processor_state = call_for_logits(
+        processed, processor_state = call_for_logits(
             "generate", "processor", sampler.processor, logits.shape, *arguments
         )
-        edited = edited if forced is None else forced.after_processor(edited)
-        drawn = draw_edited(keys, logits, edited, settings, report, **how)
-        if report.max_kept:  # Whatever it has left at -inf is a ban.
-            edits = dataclasses.replace(edits, bitmask=bitmask_of(edited), banned_ids=None)
-    if vocab_size is not None and bitmask is None:
-        edits = dataclasses.replace(edits, bitmask=jnp.asarray(first_ids(vocab_size)))
-    drawn = with_bans_listed(drawn, padded, settings, edits, penalties, **how)
+        processed = processed if forced is None else forced.after_processor(processed)
+        drawn = draw_edited(keys, logits, processed, settings, report, backend)
+        if report.max_kept:
+            bans = dataclasses.replace(edits, bitmask=bitmask_of(processed), banned_ids=None)
+            changed = jnp.float32(processed) != jnp.float32(edited)
+            reranked = (changed & (processed > -jnp.inf)).any(1)
+    drawn = with_bans_listed(drawn, model_logits, settings, bans, penalties, backend, reranked)
 
     if replicate:
         drawn = jax.tree.map(replicated, drawn)
-    return each_row(_append, output, rules, drawn.token), drawn, processor_state
+    return each_row(_append, output, stops, of_rows, drawn.token), drawn, processor_state
 
 
-def _append(row: Output, rules: Rules, token: jax.Array) -> Output:
+def _effects(
+    constraints: Constraints, row: Output, eos_ids: jax.Array, must_end: jax.Array | None
+) -> Effects:
+    running = row.finish == Finish.RUNNING.value
+    history = constraints.history(row.tokens, row.lengths, eos_ids, must_end)
+    return constraints.effects(dataclasses.replace(history, wanted=running))
+
+
+def _append(row: Output, stops: StopRules, constraints: Constraints, token: jax.Array) -> Output:
     """Adds a token to one row, unless it has finished."""
     running = row.finish == Finish.RUNNING.value
     drew = running & (token >= 0)
     tokens = row.tokens.at[jnp.where(drew, row.lengths, len(row.tokens))].set(token, mode="drop")
-    reason = finish_reason(
-        tokens[None],
-        row.lengths[None] + 1,
-        eos_ids=rules.eos_ids[None],
-        stop=rules.stop[None],
-        limits=rules.limits,
-        min_new_tokens=0 if rules.min_new_tokens is None else rules.min_new_tokens,
-    )
-    return Output(tokens, row.lengths + jnp.int32(drew), jnp.where(running, reason[0], row.finish))
+    may_stop = constraints.may_stop(constraints.history(tokens, row.lengths + 1, stops.eos_ids))
+    reason = stops.reason(tokens, row.lengths + 1, may_stop)
+    return Output(tokens, row.lengths + jnp.int32(drew), jnp.where(running, reason, row.finish))

@@ -7,7 +7,8 @@ equals an earlier one reuses that one's compiled program.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+import types
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +18,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxdecode.loops.callbacks import Callback, Static
 
 T = TypeVar("T")
+
+_WRAPPERS = 4  # How deep to look into a host callback.
 
 
 def jit_when_eager(loop: Callable[..., T]) -> Callable[..., T]:
@@ -76,6 +79,29 @@ def _fingerprint(value: Any, known: dict[int, Hashable]) -> Hashable:
     if isinstance(value, float | np.generic | np.ndarray):
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()  # Unlike floats, -0 and NaN compare well.
+    return _host_object(value)
+
+
+def _host_object(value: Any, depth: int = _WRAPPERS) -> Hashable:
+    """A host callback is often a new `lambda` in each trace, inside new wrappers of JAX's.
+
+    It does the same as an earlier one that has the same code, and closes over the same objects.
+    """
+
+    def parts(values: Iterable[Any], *, by_value: bool) -> Hashable:
+        if by_value:
+            values = (tuple(x.items()) if isinstance(x, dict) else x for x in values)
+        return tuple(_host_object(x, depth - 1) for x in values)
+
+    is_from_jax = str(getattr(value, "__module__", "")).startswith("jax.")
+    if depth and type(value) is tuple:
+        return parts(value, by_value=False)
+    if depth and isinstance(value, types.FunctionType):
+        cells = (cell.cell_contents for cell in value.__closure__ or ())
+        defaults = value.__defaults__, *(value.__kwdefaults__ or {}).values()
+        return Static(value.__code__), parts([*cells, *defaults], by_value=is_from_jax)
+    if depth and is_from_jax and dataclasses.is_dataclass(value) and callable(value):
+        return Static(type(value)), parts(vars(value).values(), by_value=True)
     return Static(value)
 
 

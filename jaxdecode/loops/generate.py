@@ -5,20 +5,21 @@ from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.settings import check_sampling, is_literal, suggests_keywords
+from jaxdecode.constraints.combined import Constraints
+from jaxdecode.constraints.registry import LoopKeywords
+from jaxdecode.constraints.signatures import takes_constraints
+from jaxdecode.core.backend import Backend, Implementation
+from jaxdecode.core.checks import ArrayLike, Checks, never_empty
+from jaxdecode.core.rows import each_row
+from jaxdecode.core.settings import check_sampling, suggests_keywords
+from jaxdecode.loops.arguments import check_eos_ids, check_prefill
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
-from jaxdecode.loops.carry import never_empty, while_loop
-from jaxdecode.loops.constraints import check_constraints
-from jaxdecode.loops.draw import Output, Rules, Sampler, step
+from jaxdecode.loops.carry import while_loop
+from jaxdecode.loops.draw import Output, Sampler, step
 from jaxdecode.loops.eager import jit_when_eager
-from jaxdecode.loops.rows import check_eos_ids, check_prefill, each_row
-from jaxdecode.loops.stopping import Finish
+from jaxdecode.loops.stopping import Finish, StopRules
 from jaxdecode.ops.next_token import Reported, check_report
-from jaxdecode.sampling.report import Report
 from jaxdecode.sampling.settings import Sampling
 
 
@@ -54,7 +55,12 @@ class Generation:
     kept_count: jax.Array | None = None
 
 
+class GenerateKeywords(Sampling, LoopKeywords):
+    """For type checkers."""
+
+
 @suggests_keywords
+@takes_constraints
 def generate(
     key: jax.Array,
     step_fn: StepFn,
@@ -65,19 +71,10 @@ def generate(
     eos_ids: ArrayLike = (),
     stop: ArrayLike | None = None,
     token_limits: ArrayLike | None = None,
-    min_new_tokens: ArrayLike = 0,
     prompt_tokens: ArrayLike | None = None,
     repetition: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     presence: ArrayLike | None = None,
-    bias_ids: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    no_repeat_ngram: ArrayLike | None = 0,
-    bad_words: ArrayLike | None = None,
-    forced_tokens: ArrayLike | None = None,
-    banned_tokens: ArrayLike | None = None,
-    thinking_limit: ArrayLike | None = -1,
-    thinking_end: ArrayLike | None = None,
     processor: Processor | None = None,
     processor_state: Any = None,
     report: Reported = "filtered",
@@ -85,12 +82,12 @@ def generate(
     max_kept: int = 0,
     pad_id: ArrayLike = -1,
     implementation: Implementation = "auto",
-    **sampling: Unpack[Sampling],
+    **sampling: Unpack[GenerateKeywords],
 ) -> Generation:
     """Samples from a model until every row has finished, in one compiled loop.
 
-    Each step applies the bias, the penalties, the bans, a forced token and the processor, in that
-    order, and then draws as `next_token` does. The model is not called after the last draw. Every
+    Each step applies the bias, the penalties, DRY, the bans, a forced token and the processor, in
+    turn, and then draws as `next_token` does. The model is not called after the last draw. Every
     array below is traced, and may be one value for all rows. So a new value of the same shape never
     recompiles, unless it is a Python number that moves to or from off or greedy.
 
@@ -107,24 +104,11 @@ def generate(
         stop: int[B, S, L], each row's stop sequences, ragged or padded with -1. They match new
             tokens only.
         token_limits: int[B], a lower limit than N for some rows.
-        min_new_tokens: int[B], the tokens that must come before an EOS, or before the end of a
-            stop sequence. The token limit overrides it.
-        prompt_tokens: int[B, P], padded with -1, for `repetition`, `no_repeat_ngram` and
-            `bad_words`.
+        prompt_tokens: int[B, P], padded with -1, for `repetition` and the constraints.
         repetition: As in `apply_penalties`.
         frequency: As in `apply_penalties`.
         presence: As in `apply_penalties`.
-        bias_ids: int[B, M], as in `apply_logit_bias`.
-        bias: float[B, M], or a scalar for all.
-        no_repeat_ngram: int[B], as in `apply_no_repeat_ngram`, over the prompt and the output.
-        bad_words: int[B, W, L], as in `apply_bad_words`, likewise.
-        forced_tokens: int[B, F]. New token i is `forced_tokens[i]` unless that is -1, whatever the
-            bans. Its filtered logprob is 0. If the processor bans it, that is an error.
-        banned_tokens: int[B, F, M], ragged or padded with -1. New token i is none of
-            `banned_tokens[i]`.
-        thinking_limit: int[B]. If this many new tokens hold no `thinking_end`, the next is forced
-            to be it, or else the first at which the processor allows it. -1 is off.
-        thinking_end: int[B], the id that ends a model's thinking.
+        **constraints
         processor: `(own_state, logits[B, V], tokens[B, N], lengths[B]) -> (logits, own_state)`,
             called before each draw with the output so far.
         processor_state: The processor's first state.
@@ -156,41 +140,25 @@ def generate(
     check = Checks("generate")
     logits = check_prefill(check, logits)
     size = check.static_int("max_new_tokens", max_new_tokens, low=1)
-    rules = Rules(
+    stops = StopRules(
         never_empty(check_eos_ids(check, eos_ids)),
         never_empty(check.sequences("stop", () if stop is None else stop, "... S L")),
         check.ints("token_limits", size if token_limits is None else token_limits, low=0),
-        None
-        if is_literal(min_new_tokens, 0)
-        else check.ints("min_new_tokens", min_new_tokens, low=0),
     )
-    constraints = check_constraints(
-        check,
-        prompt_tokens=prompt_tokens,
-        repetition=repetition,
-        frequency=frequency,
-        presence=presence,
-        bias_ids=bias_ids,
-        bias=bias,
-        no_repeat_ngram=no_repeat_ngram,
-        bad_words=bad_words,
-        forced_tokens=forced_tokens,
-        banned_tokens=banned_tokens,
-        thinking_limit=thinking_limit,
-        thinking_end=thinking_end,
-    )
+    penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
+    constraints = Constraints.checked(check, sampling, prompt_tokens, **penalties)
     sampler = Sampler(
         check_sampling(check, logits.shape[-1], sampling),
         constraints,
         None if processor is None else Callback.of(check, "processor", processor),
         check_report(check, logits.shape[-1], report, top_n, max_kept),
-        check.choice("implementation", implementation, IMPLEMENTATIONS),
+        Backend.resolve(check, implementation, logits),
     )
     loop = _Loop(
         check.keys("key", key),
         Callback.of(check, "step_fn", step_fn),
         sampler,
-        rules,
+        stops,
         check.ints("pad_id", pad_id),
         size,
     )
@@ -205,39 +173,15 @@ class _Loop:
     key: jax.Array
     model: Callback
     sampler: Sampler
-    rules: Rules
+    stops: StopRules
     pad_id: jax.Array
     size: int = dataclasses.field(metadata={"static": True})
-
-
-class _Reports(NamedTuple):
-    """What `Generation` holds for each token besides its id, or None."""
-
-    logprobs: Any
-    top_tokens: Any
-    top_logprobs: Any
-    kept: Any
-    kept_count: Any
-
-    @classmethod
-    def padding(cls, report: Report, *shape: int) -> "_Reports":
-        def full(wanted: Any, value: np.number, *trailing: int) -> jax.Array | None:
-            return jnp.full((*shape, *trailing), value) if wanted else None
-
-        _, n, kept = report
-        return cls(
-            full(report.of, np.float32(0)),
-            full(n, np.int32(-1), n),
-            full(n, np.float32(-np.inf), n),
-            full(kept, np.int32(-1), kept),
-            full(kept, np.int32(0)),
-        )
 
 
 class _Carry(NamedTuple):
     steps: jax.Array
     output: Output
-    reports: _Reports
+    reports: dict[str, jax.Array]  # The fields of `NextToken` but the token, each [B, N, ...].
     fed: jax.Array  # The tokens that the model gets next.
     state: Any
     processor_state: Any
@@ -246,28 +190,25 @@ class _Carry(NamedTuple):
 @jit_when_eager
 def _generate(loop: _Loop, logits: jax.Array, state: Any, processor_state: Any) -> Generation:
     batch, size = len(logits), loop.size
-    eos_ids, stop, limits, minimums = loop.rules
-    rules = Rules(
+    eos_ids, stop, limits = loop.stops
+    stops = StopRules(
         jnp.broadcast_to(eos_ids, (batch, *eos_ids.shape[-1:])),
         jnp.broadcast_to(stop, (batch, *stop.shape[-2:])),
         jnp.broadcast_to(jnp.minimum(limits, size), (batch,)),
-        None if minimums is None else jnp.broadcast_to(minimums, (batch,)),
     )
-    finish = jnp.where(rules.limits > 0, Finish.RUNNING.value, Finish.LENGTH.value)
-    invalid = (rules.limits < 0) | (minimums is not None and minimums < 0)
-    invalid |= jnp.logical_not(loop.sampler.constraints.in_range(logits.shape[1]))
+    finish = jnp.where(stops.limits > 0, Finish.RUNNING.value, Finish.LENGTH.value)
+    invalid = (stops.limits < 0) | jnp.logical_not(loop.sampler.constraints.is_valid())
     finish = jnp.where(invalid, Finish.ERROR.value, finish).astype(jnp.int32)
     fold_in = jax.vmap(jax.random.fold_in, (0, None)) if loop.key.ndim else jax.random.fold_in
 
     def draw(c: _Carry, logits: jax.Array) -> _Carry:
         key = fold_in(loop.key, c.steps)
-        output, drawn, own = step(key, logits, c.output, loop.sampler, rules, c.processor_state)
-        new = _Reports(
-            drawn.logprob, drawn.top_tokens, drawn.top_logprobs, drawn.kept, drawn.kept_count
-        )
+        output, drawn, own = step(key, logits, c.output, loop.sampler, stops, c.processor_state)
+        new = {name: getattr(drawn, name) for name in c.reports}
         place = jnp.where(output.lengths > c.output.lengths, c.output.lengths, size)
         fed = jnp.where(output.finish == Finish.RUNNING.value, drawn.token, 0)
-        return _Carry(c.steps + 1, output, each_row(_put, c.reports, new, place), fed, c.state, own)
+        reports = each_row(_put, c.reports, new, place)
+        return _Carry(c.steps + 1, output, reports, fed, c.state, own)
 
     def advance(c: _Carry) -> _Carry:
         new_logits, state = call_for_logits(
@@ -277,7 +218,8 @@ def _generate(loop: _Loop, logits: jax.Array, state: Any, processor_state: Any) 
 
     zeros = jnp.zeros(batch, jnp.int32)
     output = Output(jnp.full((batch, size), -1, jnp.int32), zeros, finish)
-    reports = _Reports.padding(loop.sampler.report, batch, size)
+    blank = {name: x for name, x in loop.sampler.report.blank().items() if name != "token"}
+    reports = {name: jnp.full((batch, size, *x.shape), x.flat[0]) for name, x in blank.items()}
     # With the first draw outside it, the loop ends on a draw, and carries no logits.
     start = draw(_Carry(jnp.int32(0), output, reports, zeros, state, processor_state), logits)
     end = while_loop(lambda c: (c.output.finish == Finish.RUNNING.value).any(), advance, start)
@@ -285,13 +227,16 @@ def _generate(loop: _Loop, logits: jax.Array, state: Any, processor_state: Any) 
     return Generation(
         tokens=jnp.where(tokens >= 0, tokens, loop.pad_id.reshape(-1, 1)),
         lengths=lengths,
+        logprobs=end.reports.pop("logprob", None),
         finish=finish,
         state=end.state,
         processor_state=end.processor_state,
-        **end.reports._asdict(),
+        **end.reports,
     )
 
 
-def _put(reports: _Reports, new: _Reports, place: jax.Array) -> _Reports:
+def _put(
+    reports: dict[str, jax.Array], new: dict[str, jax.Array], place: jax.Array
+) -> dict[str, jax.Array]:
     """Writes one row's newest entries, unless `place` is past its end."""
     return jax.tree.map(lambda rows, row: rows.at[place].set(row, mode="drop"), reports, new)

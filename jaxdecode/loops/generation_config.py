@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
-from jaxdecode.ops.bans import MAX_NGRAM
+from jaxdecode.xla.history import LONGEST_REPEAT
 
 _DEFAULT_NEW_TOKENS = 20
 _DEFAULT_TOP_K = 50
@@ -170,7 +170,7 @@ def _mode(read: _Reader) -> dict[str, Any]:
 
 def _lengths(read: _Reader, width: int) -> dict[str, Any]:
     """Where both are given, a count of new tokens overrides a length."""
-    room = read.integer("max_length", width + _DEFAULT_NEW_TOKENS) - width
+    room = read.count("max_length", width + _DEFAULT_NEW_TOKENS) - width
     if (most := read.integer("max_new_tokens", room, low=1)) < 1:
         raise read.wrong("max_length", f"over the prompt's {width} tokens, or give max_new_tokens")
     fewest = read.count("min_new_tokens", read.count("min_length", 0) - width)
@@ -181,7 +181,7 @@ def _edits(read: _Reader, eos_ids: list[int]) -> dict[str, Any]:
     keywords: dict[str, Any] = {}
     if (repetition := read.number("repetition_penalty", 1.0, 1e-6)) != 1:
         keywords["repetition"] = repetition
-    if size := read.count("no_repeat_ngram_size", 0, MAX_NGRAM):
+    if size := read.count("no_repeat_ngram_size", 0, LONGEST_REPEAT):
         keywords["no_repeat_ngram"] = size
     if biases := _biases(read):
         keywords |= {"bias_ids": list(biases), "bias": list(biases.values())}

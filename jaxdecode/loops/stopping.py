@@ -1,6 +1,7 @@
 """When a row stops generating, and why."""
 
 import enum
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,54 +30,38 @@ class Finish(enum.IntEnum):
     ERROR = 4
 
 
-def finish_reason(
-    tokens: jax.Array,
-    lengths: jax.Array,
-    *,
-    eos_ids: jax.Array,
-    stop: jax.Array,
-    limits: jax.Array,
-    min_new_tokens: jax.Array | int = 0,
-) -> jax.Array:
-    """Whether the token just written finishes each row, as `Finish` values in int32[rows].
+class StopRules(NamedTuple):
+    """When each row stops."""
 
-    The first that applies wins: ERROR, EOS, STOP, LENGTH. A limit therefore never hides a stop.
+    eos_ids: jax.Array  # [rows, E], padded with -1.
+    stop: jax.Array  # [rows, S, L], padded with -1 at either end.
+    limits: jax.Array  # [rows], the most tokens that a row may hold.
 
-    Args:
-        tokens: int32[rows, N], each row's output, with the newest at `lengths - 1`. A failed
-            draw is written there as -1. Whatever lies beyond is never read.
-        lengths: int32[rows], counting the newest token. A row of length 0 reports ERROR.
-        eos_ids: int32[rows, E], padded with -1.
-        stop: int32[rows, S, L], padded with -1 at either end. S or L may be 0.
-        limits: int32[rows] or a scalar, the most tokens that a row may hold.
-        min_new_tokens: A stop sequence counts only once the row is longer than this.
-    """
-    newest = _from_the_end(tokens, lengths, jnp.zeros_like(lengths))
-    is_eos = (newest[:, None] == eos_ids).any(-1)
-    is_stop = _ends_with_any(tokens, lengths, stop) & (lengths > min_new_tokens)
-    reason = jnp.zeros_like(lengths)
-    for applies, finish in (
-        (lengths >= limits, Finish.LENGTH),
-        (is_stop, Finish.STOP),
-        (is_eos, Finish.EOS),
-        (newest < 0, Finish.ERROR),
-    ):
-        reason = jnp.where(applies, finish.value, reason)
-    return reason
+    def reason(self, tokens: jax.Array, length: jax.Array, may_stop: jax.Array) -> jax.Array:
+        """Whether the token just written finishes one row, as the value of a `Finish`.
 
+        The first that applies wins: ERROR, EOS, STOP, LENGTH. A limit therefore never hides a stop.
 
-def _ends_with_any(tokens: jax.Array, lengths: jax.Array, stop: jax.Array) -> jax.Array:
-    used = stop >= 0
-    ids_after = used.sum(-1, jnp.int32, keepdims=True) - used.cumsum(-1, jnp.int32)
-    matches = _from_the_end(tokens, lengths, ids_after) == stop
-    return ((matches | ~used).all(-1) & used.any(-1)).any(-1)
+        Args:
+            tokens: int32[N], the output, with the newest at `length - 1`. A failed draw is written
+                there as -1. Whatever lies beyond is never read.
+            length: Counting the newest token.
+            may_stop: Whether a stop sequence counts.
+        """
 
+        def from_the_end(distance: jax.Array | int) -> jax.Array:
+            at = tokens.at[length - 1 - distance]
+            return at.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
 
-def _from_the_end(tokens: jax.Array, lengths: jax.Array, distance: jax.Array) -> jax.Array:
-    """Each row's tokens `distance[rows, ...]` before its newest, or -1 before its first."""
-
-    def one_row(row: jax.Array, length: jax.Array, distance: jax.Array) -> jax.Array:
-        at = row.at[length - 1 - distance]
-        return at.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-
-    return jax.vmap(one_row)(tokens, lengths, distance)
+        newest, used = from_the_end(0), self.stop >= 0
+        ids_after = used.sum(-1, jnp.int32, keepdims=True) - used.cumsum(-1, jnp.int32)
+        matches = ((from_the_end(ids_after) == self.stop) | ~used).all(-1) & used.any(-1)
+        reason = jnp.zeros_like(length)
+        for applies, finish in (
+            (length >= self.limits, Finish.LENGTH),
+            (may_stop & matches.any(), Finish.STOP),
+            ((newest == self.eos_ids).any(), Finish.EOS),
+            (newest < 0, Finish.ERROR),
+        ):
+            reason = jnp.where(applies, finish.value, reason)
+        return reason

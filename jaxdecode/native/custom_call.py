@@ -21,7 +21,7 @@ def custom_call(
     handler: str,
     logits: jax.Array,
     arguments: Mapping[str, jax.Array | bool | None],
-    results: Mapping[str, Any],
+    results: Mapping[str, jax.ShapeDtypeStruct | jax.Array | None],
 ) -> dict[str, jax.Array]:
     """Runs a handler of `src/handlers.cc` on `logits[rows, ...]`.
 
@@ -36,7 +36,7 @@ def custom_call(
         if isinstance(x, bool):
             attributes[name] = x
         elif x is not None:
-            operands[name] = jnp.broadcast_to(x, (len(logits), *x.shape[1:]))
+            operands[name] = jnp.broadcast_to(x, (logits.shape[0], *x.shape[1:]))
     types = {name: (x.shape, x.dtype) for name, x in results.items() if x is not None}
     attributes["operands"] = "".join(f"{name} " for name in operands)
     attributes["results"] = "".join(f"{name} " for name in types)

@@ -12,7 +12,8 @@ try:
 except OSError as error:
     MISSING: str | None = (
         f"its C++ library did not load ({error}). It is built when jaxdecode is installed, so "
-        "install a C++17 compiler, such as g++ or clang++, and then install jaxdecode again"
+        "install a C++17 compiler, such as g++ or clang++, and then install jaxdecode again, with "
+        "pip's --force-reinstall --no-cache-dir or uv's --reinstall --no-cache"
     )
 else:
     MISSING = None

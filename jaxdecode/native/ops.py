@@ -19,7 +19,8 @@ def sample(logits: jax.Array, keys: noise.Key, settings: Settings) -> jax.Array:
 
 
 def cutoff(logits: jax.Array, settings: Settings) -> Cutoff:
-    types = Step.types(Report("filtered"), len(logits)).cutoff
+    types = Step.types(Report("filtered"), logits.shape[0]).cutoff
+    assert types is not None
     return _as_cutoff(custom_call("next_token", logits, vars(settings), _cutoff_fields(types)))
 
 
@@ -37,16 +38,16 @@ def next_token(
         edits = dataclasses.replace(edits, bias=jnp.broadcast_to(jnp.float32(edits.bias), shape))
     arguments = keys._asdict() | vars(settings) | vars(edits) | vars(penalties)
     arguments["reports_raw"] = report.of == "raw"
-    types = Step.types(report, len(logits))._asdict()
+    types = Step.types(report, logits.shape[0])._asdict()
     if cutoff_types := types.pop("cutoff"):
         types |= _cutoff_fields(cutoff_types)
     results = custom_call("next_token", logits, arguments, types)
-    step = Step(*map(results.get, Step._fields))
+    step = Step._make(map(results.get, Step._fields))
     return step._replace(cutoff=_as_cutoff(results)) if cutoff_types else step
 
 
 def top_k(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, ...]:
-    types = _with_k(len(x), k, values=x.dtype, indices=jnp.int32)
+    types = _with_k(x.shape[0], k, values=x.dtype, indices=jnp.int32)
     return tuple(custom_call("top_k", x, {"flush": flush}, types).values())
 
 
@@ -58,7 +59,7 @@ def beam_top_k(
     k: int,
     normalize: bool,
 ) -> tuple[jax.Array, ...]:
-    types = _with_k(len(logits), k, scores=jnp.float32, parents=jnp.int32, tokens=jnp.int32)
+    types = _with_k(logits.shape[0], k, scores=jnp.float32, parents=jnp.int32, tokens=jnp.int32)
     arrays = {"beam_scores": beam_scores, "shifts": shifts}
     results = custom_call("beam_top_k", logits, {**arrays, "normalize": normalize}, types)
     return tuple(results.values())

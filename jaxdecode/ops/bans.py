@@ -5,14 +5,12 @@ Each is found as a list of ids, so its cost follows the history's length and not
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.ops.penalties import edit_rows, needed_edits
 from jaxdecode.sampling.edits import Edits, Penalties
-
-MAX_NGRAM = 128  # Each token of an n-gram may take a pass over the history.
+from jaxdecode.xla.history import LONGEST_REPEAT, bad_word_ends, newest_first, repeats
 
 
 def apply_no_repeat_ngram(logits: ArrayLike, tokens: ArrayLike, n: ArrayLike) -> jax.Array:
@@ -34,8 +32,8 @@ def apply_no_repeat_ngram(logits: ArrayLike, tokens: ArrayLike, n: ArrayLike) ->
     """
     check = Checks("apply_no_repeat_ngram")
     logits, tokens = check.logits("logits", logits), check.ints("tokens", tokens, "... N")
-    n = check.ints("n", n, low=0, high=MAX_NGRAM)
-    return _spoil_rows(_ban(logits, _ngram_ends(tokens, n)), (n < 0) | (n > MAX_NGRAM))
+    n = check.ints("n", n, low=0, high=LONGEST_REPEAT)
+    return _spoil_rows(_ban(logits, _ngram_ends(tokens, n)), (n < 0) | (n > LONGEST_REPEAT))
 
 
 def apply_bad_words(logits: ArrayLike, tokens: ArrayLike, words: ArrayLike) -> jax.Array:
@@ -67,57 +65,15 @@ def _as_nan(logits: jax.Array, bad: jax.Array, **_: object) -> jax.Array:
     return jnp.where(bad[:, None], jnp.nan, logits)
 
 
-def newest_first(tokens: jax.Array) -> jax.Array:
-    """Each row's tokens from its last to its first, without the padding, and then -1."""
-
-    def one_row(row: jax.Array) -> jax.Array:
-        places = jnp.where(row >= 0, jnp.cumsum(row >= 0, dtype=jnp.int32) - 1, len(row))
-        return jnp.full_like(row, -1).at[places].set(row, mode="drop")
-
-    # The padding gives an empty history something to index.
-    return jax.vmap(one_row)(jnp.pad(tokens[:, ::-1], ((0, 0), (0, 1)), constant_values=-1))
+def _ngram_ends_of_row(tokens: jax.Array, n: jax.Array) -> jax.Array:
+    history = newest_first(tokens)
+    return repeats(history, history, n - 1).ending_ngrams(n)
 
 
-def ngram_ends(history: jax.Array, n: jax.Array, newest: jax.Array | None = None) -> jax.Array:
-    """The ids in `history[rows, H]` that came after what are now the newest `n - 1`, and else -1.
-
-    Here and below, `history` is from `newest_first`, and other operands may have one row for all.
-    `newest` has those tokens, if `history` is only an earlier part.
-    """
-    newest = history if newest is None else newest
-    n = jnp.where(n <= MAX_NGRAM, n, 0)
-    size = history.shape[1]
-    padded = jnp.pad(history, ((0, 0), (0, size)), constant_values=-1)
-
-    def undecided(distance: jax.Array, ids: jax.Array) -> jax.Array:
-        return (ids >= 0) & (distance < n[:, None])
-
-    def compare(distance: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        earlier = lax.dynamic_slice_in_dim(padded, distance, size, axis=1)
-        wanted = lax.dynamic_slice_in_dim(newest, distance - 1, 1, axis=1)
-        return distance + 1, jnp.where(undecided(distance, ids) & (earlier != wanted), -1, ids)
-
-    # Only an id with `n - 1` before it can end an n-gram. The loop ends when none is left in doubt.
-    room = (history >= 0).sum(1, jnp.int32)[:, None] - jnp.arange(size, dtype=jnp.int32)[None]
-    start = jnp.int32(1), jnp.where((n[:, None] > 0) & (n[:, None] <= room), history, -1)
-    return lax.while_loop(lambda c: undecided(*c).any(), lambda c: compare(*c), start)[1]
+def _bad_word_ends_of_row(tokens: jax.Array, words: jax.Array) -> jax.Array:
+    return bad_word_ends(newest_first(tokens), words)
 
 
-def bad_word_ends(history: jax.Array, words: jax.Array) -> jax.Array:
-    """For each of `words[rows, W, L]`, its last id if the history ends in the rest, and else -1."""
-    used = words >= 0
-    ids_after = used.sum(-1, jnp.int32, keepdims=True) - used.cumsum(-1, jnp.int32)
-    last = jnp.where(used & (ids_after == 0), words, -1).max(-1, initial=-1)
-    # A word longer than the history meets the -1 at its end.
-    places = jnp.broadcast_to(ids_after - 1, (len(history), *words.shape[1:]))
-    said = jax.vmap(lambda row, places: row.at[places].get(mode="clip"))(history, places)
-    return jnp.where(((said == words) | ~used | (ids_after == 0)).all(-1), last, -1)
-
-
-_ngram_ends = Op(
-    "no_repeat_ngram", (1, 0), lambda tokens, n: ngram_ends(newest_first(tokens), n), shares=True
-)
-_spoil_rows = Op("spoil_rows", (1, 0), _as_nan, sharded=_as_nan, keeps_vocabulary=True)
-_bad_word_ends = Op(
-    "bad_words", (1, 2), lambda tokens, w: bad_word_ends(newest_first(tokens), w), shares=True
-)
+_ngram_ends = Op("no_repeat_ngram", "tokens[N] n[]", jax.vmap(_ngram_ends_of_row))
+_bad_word_ends = Op("bad_words", "tokens[N] words[W L]", jax.vmap(_bad_word_ends_of_row))
+_spoil_rows = Op("spoil_rows", "logits[V] bad[]", _as_nan, sharded=_as_nan, keeps_vocabulary=True)

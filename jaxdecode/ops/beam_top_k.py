@@ -1,12 +1,13 @@
 """The best continuations of a set of beams."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.backend import Implementation
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
@@ -66,15 +67,22 @@ def beam_top_k(
     logits = check.logits("logits", logits, "... K V")
     if logits.shape[-2] == 0:
         raise check.error("logits", f"shape {logits.shape}", "[..., K, V] with at least one beam")
-    result = _beam_top_k(
+    return best_continuations(
         logits,
         check.floats("beam_scores", beam_scores, "... K").astype(jnp.float32),
         k=check.static_int("k", k, low=1),
         normalize=check.flag("normalize", normalize),
-        axis_name=axis_name,
-        implementation=implementation,
+        backend=Backend.resolve(check, implementation, logits, axis_name),
     )
-    return BeamCandidates(*result)
+
+
+def best_continuations(
+    logits: jax.Array, beam_scores: jax.Array, *, k: int, normalize: bool, backend: Backend
+) -> BeamCandidates:
+    """`beam_top_k` of checked arguments."""
+    return BeamCandidates(
+        *_beam_top_k(logits, beam_scores, k=k, normalize=normalize, backend=backend)
+    )
 
 
 def _beam_top_k_sharded(
@@ -83,12 +91,11 @@ def _beam_top_k_sharded(
     *,
     k: int,
     normalize: bool,
-    vocabulary: Vocabulary,
-    implementation: str,
+    backend: Backend,
 ) -> tuple[jax.Array, ...]:
-    shifts = jnp.zeros_like(beam_scores)
+    vocabulary, shifts = backend.vocabulary, jnp.zeros_like(beam_scores)
     if normalize:
-        maxima, masses = of_shard(logits, implementation)
+        maxima, masses = of_shard(logits, backend=backend)
         maxima, masses = vocabulary.concatenate(
             maxima.max(-1, keepdims=True), xla.merge_masses(maxima, masses)[..., None]
         )
@@ -98,7 +105,7 @@ def _beam_top_k_sharded(
         )
         beam_scores = jnp.where(bad, jnp.nan, offsets)
     scores, parents, tokens = _shifted_beam_top_k(
-        logits, beam_scores, shifts, k=k, normalize=False, implementation=implementation
+        logits, beam_scores, shifts, k=k, normalize=False, backend=backend.local
     )
     ordinals, parents, tokens = vocabulary.concatenate(
         to_ordinal(scores), parents, tokens + vocabulary.offset(logits.shape[-1])
@@ -136,17 +143,17 @@ def _limit(logits: jax.Array, *_: jax.Array, k: int, normalize: bool) -> str | N
     return too_wide(logits, k=k)
 
 
-_NATIVE = "jaxdecode.native.ops:beam_top_k"
-_KERNEL = "pallas_kernels.beam_top_k:beam_top_k"
 _beam_top_k = Op(
     "beam_top_k",
-    ranks=(2, 1),
+    "logits[K V] beam_scores[K]",
     xla=xla.beam_top_k,
-    kernel=_KERNEL,
+    kernel="pallas_kernels.beam_top_k:beam_top_k",
     limit=_limit,
     differentiable=_differentiable,
     sharded=_beam_top_k_sharded,
-    native=_NATIVE,
+    native="jaxdecode.native.ops:beam_top_k",
 )
 # For a shard, whose logits are shifted by the maximum over all shards.
-_shifted_beam_top_k = Op("beam_top_k", (2, 1, 1), xla.beam_top_k, _KERNEL, _limit, native=_NATIVE)
+_shifted_beam_top_k = dataclasses.replace(
+    _beam_top_k, operands="logits[K V] beam_scores[K] shifts[K]", differentiable=None, sharded=None
+)

@@ -1,18 +1,16 @@
 """The cut that `sample` draws from, for the ops that report on its distribution."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.sampling import sampler
+from jaxdecode.ops.shard_summary import on_shards
 from jaxdecode.sampling.ranking import Cut, logit_ordinal
 from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import Settings
 from jaxdecode.sampling.vocabulary import Vocabulary
-from jaxdecode.xla.row import map_rows
+from jaxdecode.xla import ops as xla
 
 _NO_WEIGHT = -104.0  # exp of anything lower is 0 in float32.
 
@@ -45,10 +43,6 @@ def weigh(scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(weighs, jnp.exp(scaled), 0.0), scaled
 
 
-def _cutoff_xla(logits: jax.Array, settings: Settings, **how: Any) -> Cutoff:
-    return map_rows(sampler.cutoff, logits, settings, **how)
-
-
 def differentiable_cutoff(
     known: Cutoff,
     logits: jax.Array,
@@ -69,12 +63,12 @@ def differentiable_cutoff(
 
 find_cutoff = Op(
     "cutoff",
-    ranks=(1, 0),
-    xla=_cutoff_xla,
+    "logits[V] settings[]",
+    xla=xla.cutoff,
     kernel="pallas_kernels.sample:cutoff",
     limit=too_wide,
     differentiable=differentiable_cutoff,
-    sharded=_cutoff_xla,
+    sharded=on_shards(xla.cutoff),
     shares=True,
     native="jaxdecode.native.ops:cutoff",
 )

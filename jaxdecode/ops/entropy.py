@@ -1,20 +1,19 @@
 """The entropy of the distribution that `sample` draws from."""
 
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import Implementation, choose
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.core.sharding import shard_count
+from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.replay import check_kept
 from jaxdecode.ops.sums import sums
 from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary
+from jaxdecode.sampling.vocabulary import AxisName
 
 
 @suggests_keywords
@@ -51,19 +50,13 @@ def entropy(
     """
     check = Checks("entropy")
     logits = check.logits("logits", logits)
-    size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
+    backend = Backend.resolve(check, implementation, logits, axis_name)
+    size = vocabulary_size(backend, logits)
     settings = check_sampling(check, size, sampling)
     where = check.array("where", where, "...")
     if where.dtype != bool:
         raise check.type_error("where", f"dtype {where.dtype}", "bool, such as tokens >= 0")
-    return _entropy(
-        logits,
-        check_kept(check, kept, settings),
-        where,
-        settings,
-        axis_name=axis_name,
-        implementation=choose(check.op, implementation, logits, too_wide(logits)),
-    )
+    return _entropy(logits, check_kept(check, kept, settings), where, settings, backend=backend)
 
 
 def _entropy_rows(
@@ -72,14 +65,19 @@ def _entropy_rows(
     where: jax.Array,
     settings: Settings,
     *,
-    vocabulary: Vocabulary = WHOLE,
-    **static: Any,
+    backend: Backend,
 ) -> jax.Array:
-    mass, _, moment = sums(logits, None, kept, where, settings, vocabulary=vocabulary, **static)
+    mass, _, moment = sums(logits, None, kept, where, settings, backend)
     assert moment is not None
     good = mass > 0
     mass = jnp.where(good, mass, 1.0)
     return jnp.where(where, jnp.where(good, jnp.log(mass) - moment / mass, jnp.nan), 0.0)
 
 
-_entropy = Op("entropy", (1, 1, 0, 0), _entropy_rows, sharded=_entropy_rows, shares=True)
+_entropy = Op(
+    "entropy",
+    "logits[V] kept[K] where[] settings[]",
+    _entropy_rows,
+    sharded=_entropy_rows,
+    shares=True,
+)

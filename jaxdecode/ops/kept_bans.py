@@ -5,23 +5,21 @@ outranks a survivor can get among those. It is rare enough for plain JAX, in a b
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.core.backend import choose
-from jaxdecode.core.limits import too_wide
+from jaxdecode.core.backend import Backend
 from jaxdecode.core.op import Op
 from jaxdecode.ops.cutoff import find_cutoff
 from jaxdecode.ops.top_k import largest
 from jaxdecode.sampling.edits import WORD, Edits, Penalties
 from jaxdecode.sampling.kept import Overflow
-from jaxdecode.sampling.ranking import ABSENT, GROUP, Cut, flushed, to_ordinal
+from jaxdecode.sampling.ranking import ABSENT, GROUP, MIN_ORDINAL, Cut, flushed, select, to_ordinal
 from jaxdecode.sampling.settings import Settings
 from jaxdecode.sampling.transforms import any_row
-from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary, vary
+from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary, vary
 from jaxdecode.xla import summary
 from jaxdecode.xla.batch import among_all_groups, shard_phase
 from jaxdecode.xla.edits import edit
@@ -37,52 +35,65 @@ def with_bans(
     edits: Edits,
     penalties: Penalties,
     settings: Settings,
-    *,
-    implementation: str,
-    axis_name: AxisName = None,
+    backend: Backend,
+    reranked: jax.Array | None = None,
 ) -> jax.Array:
-    """`kept`, for a draw with `count` survivors from `logits` under these edits."""
+    """`kept`, for a draw with `count` survivors from `logits` under these edits.
+
+    A row is `reranked` if something else changed its logits too. Where its bans would then have
+    ranked is unknown, so they all count.
+    """
     if settings.greedy or not jax.tree.leaves((edits.bitmask, edits.banned_ids, edits.bias)):
         return kept
-    limit = too_wide(logits, k=kept.shape[-1])
-    chosen = choose(_with_bans.name, implementation, logits, limit)
-    operands = logits, kept, count, edits, penalties, Settings(temperature=settings.temperature)
-    return _with_bans(*lax.stop_gradient(operands), axis_name=axis_name, implementation=chosen)
+    operands = (
+        logits,
+        kept,
+        count,
+        reranked,
+        edits,
+        penalties,
+        Settings(temperature=settings.temperature),
+    )
+    return _with_bans(*lax.stop_gradient(operands), backend=backend)
 
 
 def _rows_with_bans(
     logits: jax.Array,
     kept: jax.Array,
     count: jax.Array,
+    reranked: jax.Array | None,
     edits: Edits,
     penalties: Penalties,
     settings: Settings,
     *,
-    vocabulary: Vocabulary = WHOLE,
-    implementation: str,
+    backend: Backend,
 ) -> jax.Array:
-    room = kept.shape[1]
+    room, vocabulary = kept.shape[1], backend.vocabulary
     if room >= logits.shape[1] * vocabulary.shards:
         return kept
     kept = jnp.broadcast_to(kept, (len(logits), room))
     overflowed = jnp.broadcast_to(count > room, len(logits))
     ids = vocabulary.ids(logits.shape[1])[None]
-    how: Any = {"axis_name": vocabulary.axis_name, "implementation": implementation}
 
     def rewritten() -> jax.Array:
         allowed = edit(logits, edits, penalties, vocabulary)
         unbanned = flushed(edit(logits, _without_bans(edits), penalties, vocabulary))
         survivors = jnp.where(overflowed, count, 1)
-        cutoff = find_cutoff(allowed, dataclasses.replace(settings, top_k=survivors), **how)
+        cutoff = find_cutoff(
+            allowed, dataclasses.replace(settings, top_k=survivors), backend=backend
+        )
         cut = _through_last_survivor(cutoff.cut, allowed, ids, vocabulary)
+        cut = cut if reranked is None else select(reranked, Cut.at(MIN_ORDINAL), cut)
         bans = jnp.where((allowed == -jnp.inf) & _keeps(cut, unbanned, ids), unbanned, -jnp.inf)
 
         # The first entry holds the count, so the last of these is the best ban that does not fit.
-        values, best = largest(bans, room, **how)
+        values, best = largest(bans, room, backend)
         fits = _keeps(Cut(to_ordinal(values[:, -1]), best[:, -1] - 1), bans, ids)
         scale = jnp.asarray(settings.scale(), jnp.float32).reshape(-1, 1)
         weights = jnp.where(fits, 0.0, jnp.exp((bans - cutoff.top[:, None]) * scale))
         needs_mask = ~(vocabulary.sum(weights.sum(1)) <= _NEGLIGIBLE * cutoff.mass)
+        if reranked is not None:
+            needs_mask |= reranked & (values[:, -1] != -jnp.inf)
         listed = jnp.roll(jnp.where(values == -jnp.inf, -1, best), 1, axis=1)
         rows = Overflow(survivors, needs_mask, listed).written()
         return vary(jnp.where(overflowed[:, None], rows, kept), vocabulary.row_axes(logits))
@@ -119,7 +130,12 @@ def _finite_bits(logits: jax.Array, *, vocabulary: Vocabulary = WHOLE) -> jax.Ar
 
 
 # The bitmask that allows the tokens whose logits are above -inf.
-bitmask_of = Op("bitmask_of", (1,), _finite_bits, sharded=_finite_bits)
+bitmask_of = Op("bitmask_of", "logits[V]", _finite_bits, sharded=_finite_bits)
 _with_bans = Op(
-    "kept_bans", (1, 1, 0, 1, 0, 0), _rows_with_bans, sharded=_rows_with_bans, shares=True
+    "kept_bans",
+    "logits[V] kept[K] count[] reranked[] edits[ids] penalties[] settings[]",
+    _rows_with_bans,
+    sharded=_rows_with_bans,
+    shares=True,
+    folds_vmap=True,
 )

@@ -1,22 +1,21 @@
 """The distribution that `sample` draws from: its logits, and its log-probabilities."""
 
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import Implementation, choose
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.core.sharding import shard_count
+from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.cutoff import find_cutoff, normalised, scaled_logits
 from jaxdecode.ops.replay import check_kept
 from jaxdecode.ops.sums import sums
 from jaxdecode.ops.top_k import largest
 from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary
+from jaxdecode.sampling.vocabulary import AxisName
 
 
 class TopLogprobs(NamedTuple):
@@ -53,8 +52,9 @@ def filter_logits(
     """
     check = Checks("filter_logits")
     logits = check.logits("logits", logits)
-    settings = _settings(check, logits, sampling, axis_name)
-    return _call(filter_rows, (logits, settings), axis_name, implementation)
+    backend = Backend.resolve(check, implementation, logits, axis_name)
+    settings = check_sampling(check, vocabulary_size(backend, logits), sampling)
+    return filter_rows(logits, settings, backend=backend)
 
 
 @suggests_keywords
@@ -97,9 +97,11 @@ def logprobs(
     """
     check = Checks("logprobs")
     logits, tokens = check.logits("logits", logits), check.ints("tokens", tokens)
-    settings = _settings(check, logits, sampling, axis_name)
-    operands = logits, tokens, check_kept(check, kept, settings), settings
-    return _call(_logprobs, operands, axis_name, implementation)
+    backend = Backend.resolve(check, implementation, logits, axis_name)
+    settings = check_sampling(check, vocabulary_size(backend, logits), sampling)
+    return logprob_rows(
+        logits, tokens, check_kept(check, kept, settings), settings, backend=backend
+    )
 
 
 @suggests_keywords
@@ -130,28 +132,15 @@ def top_logprobs(
     """
     check = Checks("top_logprobs")
     logits = check.logits("logits", logits)
-    n = check.static_int("n", n, high=logits.shape[-1] * shard_count(check.op, axis_name, logits))
-    settings = _settings(check, logits, sampling, axis_name)
-    return _call(_top_logprobs, (logits, settings), axis_name, implementation, k=n)
+    backend = Backend.resolve(check, implementation, logits, axis_name)
+    settings = check_sampling(check, vocabulary_size(backend, logits), sampling)
+    n = check.static_int("n", n, high=vocabulary_size(backend, logits))
+    return top_rows(logits, settings, k=n, backend=backend)
 
 
-def _settings(
-    check: Checks, logits: jax.Array, sampling: Sampling, axis_name: AxisName
-) -> Settings:
-    size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
-    return check_sampling(check, size, sampling)
-
-
-def _call(op: Op, operands: Any, axis_name: AxisName, implementation: str, **static: Any) -> Any:
-    chosen = choose(op.name, implementation, operands[0], too_wide(*operands, **static))
-    return op(*operands, axis_name=axis_name, implementation=chosen, **static)
-
-
-def _filter_rows(
-    logits: jax.Array, settings: Settings, *, vocabulary: Vocabulary = WHOLE, **static: Any
-) -> jax.Array:
-    cutoff = find_cutoff(logits, settings, axis_name=vocabulary.axis_name, **static)
-    return scaled_logits(cutoff, settings, logits, vocabulary.ids(logits.shape[-1])[None])
+def _filter_rows(logits: jax.Array, settings: Settings, *, backend: Backend) -> jax.Array:
+    cutoff = find_cutoff(logits, settings, backend=backend)
+    return scaled_logits(cutoff, settings, logits, backend.vocabulary.ids(logits.shape[-1])[None])
 
 
 def _logprob_rows(
@@ -160,31 +149,34 @@ def _logprob_rows(
     kept: jax.Array | None,
     settings: Settings,
     *,
-    vocabulary: Vocabulary = WHOLE,
-    **static: Any,
+    backend: Backend,
 ) -> jax.Array:
-    known = (tokens >= 0) & (tokens < logits.shape[-1] * vocabulary.shards)
-    mass, own, _ = sums(logits, tokens, kept, known, settings, vocabulary=vocabulary, **static)
+    known = (tokens >= 0) & (tokens < logits.shape[-1] * backend.vocabulary.shards)
+    mass, own, _ = sums(logits, tokens, kept, known, settings, backend)
     assert own is not None
     return jnp.where(tokens == -1, 0.0, jnp.where(known, normalised(own, mass), jnp.nan))
 
 
-def _top_rows(
-    logits: jax.Array, settings: Settings, *, k: int, vocabulary: Vocabulary = WHOLE, **static: Any
-) -> TopLogprobs:
-    values, ids = largest(logits, k, flush=True, axis_name=vocabulary.axis_name, **static)
-    cutoff = find_cutoff(logits, settings, axis_name=vocabulary.axis_name, **static)
+def _top_rows(logits: jax.Array, settings: Settings, *, k: int, backend: Backend) -> TopLogprobs:
+    values, ids = largest(logits, k, backend, flush=True)
+    cutoff = find_cutoff(logits, settings, backend=backend)
     result = normalised(scaled_logits(cutoff, settings, values, ids), cutoff.mass[:, None])
     return TopLogprobs(result, jnp.where(result > -jnp.inf, ids, -1))
 
 
 filter_rows = Op(
     "filter_logits",
-    (1, 0),
+    "logits[V] settings[]",
     _filter_rows,
     sharded=_filter_rows,
     keeps_vocabulary=True,
     shares=True,
 )
-_logprobs = Op("logprobs", (1, 0, 1, 0), _logprob_rows, sharded=_logprob_rows, shares=True)
-_top_logprobs = Op("top_logprobs", (1, 0), _top_rows, sharded=_top_rows, shares=True)
+logprob_rows = Op(
+    "logprobs",
+    "logits[V] tokens[] kept[K] settings[]",
+    _logprob_rows,
+    sharded=_logprob_rows,
+    shares=True,
+)
+top_rows = Op("top_logprobs", "logits[V] settings[]", _top_rows, sharded=_top_rows, shares=True)

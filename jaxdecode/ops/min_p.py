@@ -1,18 +1,16 @@
 """Min-p filtering of probabilities."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import Implementation
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.ops.shard_summary import of_shard
 from jaxdecode.sampling import min_p as rule
 from jaxdecode.sampling.ranking import from_ordinal, to_ordinal
-from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
+from jaxdecode.sampling.vocabulary import AxisName
 from jaxdecode.xla import min_p as xla
 
 
@@ -46,26 +44,26 @@ def min_p_filter(
     check = Checks("min_p_filter")
     probs = check.logits("probs", probs)
     min_p = check.reals("min_p", min_p, low=0, high=1)
-    return _min_p_filter(probs, min_p, axis_name=axis_name, implementation=implementation)
+    return filter_rows(
+        probs, min_p, backend=Backend.resolve(check, implementation, probs, axis_name)
+    )
 
 
-def _min_p_sharded(
-    probs: jax.Array, min_p: jax.Array, *, vocabulary: Vocabulary, implementation: str
-) -> jax.Array:
-    maxima, _ = of_shard(probs, implementation)
-    top = from_ordinal(vocabulary.max(to_ordinal(maxima.max(-1))))
+def _min_p_sharded(probs: jax.Array, min_p: jax.Array, *, backend: Backend) -> jax.Array:
+    maxima, _ = of_shard(probs, backend=backend)
+    top = from_ordinal(backend.vocabulary.max(to_ordinal(maxima.max(-1))))
     return rule.apply(probs, rule.threshold(top, min_p)[:, None])
 
 
-def _differentiable(known: jax.Array, probs: jax.Array, min_p: jax.Array, **_: Any) -> jax.Array:
+def _differentiable(known: jax.Array, probs: jax.Array, min_p: jax.Array, **_: object) -> jax.Array:
     # A zero that min-p kept looks like one that it made; only `min_p = 0` keeps zeros.
     kept = (known == probs) & ((probs != 0) | (min_p == 0)[:, None])
     return jnp.where(kept, probs, 0)
 
 
-_min_p_filter = Op(
+filter_rows = Op(
     "min_p_filter",
-    ranks=(1, 0),
+    "probs[V] min_p[]",
     xla=xla.min_p_filter,
     kernel="pallas_kernels.min_p:min_p_filter",
     native="jaxdecode.native.ops:min_p_filter",

@@ -1,28 +1,29 @@
 """The whole step in one call: the edits, the draw, its logprob, the top n and the survivors."""
 
 import dataclasses
-from typing import Any, Literal, TypeAlias, Unpack
+from typing import Literal, TypeAlias, Unpack
 
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import Implementation, choose
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.limits import too_many_edits, too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_penalties, check_sampling, suggests_keywords
-from jaxdecode.core.sharding import shard_count
+from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.cutoff import differentiable_cutoff, normalised, scaled_logits
 from jaxdecode.ops.kept_bans import with_bans
-from jaxdecode.ops.logprobs import logprobs, top_logprobs
+from jaxdecode.ops.logprobs import logprob_rows, top_rows
 from jaxdecode.ops.penalties import check_bitmask, check_optional_bias, edit_rows, needed_edits
 from jaxdecode.ops.sample import row_keys
+from jaxdecode.ops.shard_summary import on_shards
 from jaxdecode.sampling import noise
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.report import Report, Step
 from jaxdecode.sampling.settings import Sampling, Settings
 from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
-from jaxdecode.xla import next_token as xla
+from jaxdecode.xla import ops as xla
 from jaxdecode.xla.edits import edit
 
 Reported: TypeAlias = Literal["filtered", "raw"] | None
@@ -113,7 +114,8 @@ def next_token(
     """
     check = Checks("next_token")
     logits = check.logits("logits", logits)
-    size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
+    backend = Backend.resolve(check, implementation, logits, axis_name)
+    size = vocabulary_size(backend, logits)
     penalties = check_penalties(
         check, repetition=repetition, frequency=frequency, presence=presence
     )
@@ -132,9 +134,8 @@ def next_token(
     keys = row_keys(check.keys("key", key), check.batch)
     settings, edits = check_sampling(check, size, sampling), needed_edits(edits, penalties)
     asked = check_report(check, size, report, top_n, max_kept)
-    how: Any = {"axis_name": axis_name, "implementation": implementation}
-    drawn = draw(keys, logits, settings, edits, penalties, asked, **how)
-    return with_bans_listed(drawn, logits, settings, edits, penalties, **how)
+    drawn = draw(keys, logits, settings, edits, penalties, asked, backend)
+    return with_bans_listed(drawn, logits, settings, edits, penalties, backend)
 
 
 def with_bans_listed(
@@ -143,12 +144,15 @@ def with_bans_listed(
     settings: Settings,
     edits: Edits,
     penalties: Penalties,
-    **how: Any,
+    backend: Backend,
+    reranked: jax.Array | None = None,
 ) -> NextToken:
     """Completes the `kept` of a `draw`, for a replay on `logits` that lack the bans in `edits`."""
     if drawn.kept is None or drawn.kept_count is None:
         return drawn
-    kept = with_bans(drawn.kept, drawn.kept_count, logits, edits, penalties, settings, **how)
+    kept = with_bans(
+        drawn.kept, drawn.kept_count, logits, edits, penalties, settings, backend, reranked
+    )
     return dataclasses.replace(drawn, kept=kept)
 
 
@@ -168,14 +172,15 @@ def draw(
     edits: Edits,
     penalties: Penalties,
     report: Report,
-    **how: Any,
+    backend: Backend,
 ) -> NextToken:
     """`next_token` of checked arguments."""
-    chosen = choose(_step.name, how["implementation"], logits, None)
-    if chosen not in ("xla", "native") and too_many_edits(logits, edits):
-        edited = edit_rows(logits, edits, penalties, axis_name=how.get("axis_name"))
-        return draw_edited(keys, logits, edited, settings, report, **how)
-    return NextToken(*_step(logits, keys, settings, edits, penalties, report=report, **how)[:-1])
+    if backend.runs_kernels and too_many_edits(logits, edits):
+        edited = _edit_for(logits, edits, penalties, backend=backend)
+        return draw_edited(keys, logits, edited, settings, report, backend)
+    return NextToken(
+        *_step(logits, keys, settings, edits, penalties, report=report, backend=backend)[:-1]
+    )
 
 
 def draw_edited(
@@ -184,14 +189,16 @@ def draw_edited(
     edited: jax.Array,
     settings: Settings,
     report: Report,
-    **how: Any,
+    backend: Backend,
 ) -> NextToken:
     """`draw`, for logits whose edits have been made already."""
     if report.of != "raw":
-        return draw(keys, edited, settings, Edits(), Penalties(), report, **how)
-    result = draw_edited(keys, raw, edited, settings, Report(max_kept=report.max_kept), **how)
-    top = top_logprobs(raw, report.top_n, **how) if report.top_n else (None, None)
-    logprob = logprobs(raw, result.token, **how)
+        return draw(keys, edited, settings, Edits(), Penalties(), report, backend)
+    result = draw_edited(keys, raw, edited, settings, Report(max_kept=report.max_kept), backend)
+    top = (
+        top_rows(raw, Settings(), k=report.top_n, backend=backend) if report.top_n else (None, None)
+    )
+    logprob = logprob_rows(raw, result.token, None, Settings(), backend=backend)
     return dataclasses.replace(result, logprob=logprob, top_logprobs=top[0], top_tokens=top[1])
 
 
@@ -206,7 +213,7 @@ def _differentiable(
     report: Report,
     vocabulary: Vocabulary,
 ) -> Step:
-    if report.of is None:
+    if known.cutoff is None:
         return known
     if report.of == "raw":
         settings, edits, penalties = Settings(), Edits(), Penalties()
@@ -217,22 +224,27 @@ def _differentiable(
         scaled = scaled_logits(cutoff, settings, vocabulary.take(logits, ids), ids)
         return jnp.where(ids >= 0, normalised(scaled, cutoff.mass[:, None]), 0.0)
 
-    top = score(known.top_tokens) if report.top_n else None
+    top = None if known.top_tokens is None else score(known.top_tokens)
     return known._replace(logprob=score(known.token[:, None])[:, 0], top_logprobs=top)
 
 
-def _limit(logits: jax.Array, *_: Any, report: Report) -> str | None:
+def _limit(logits: jax.Array, *_: object, report: Report) -> str | None:
     return too_wide(logits, k=max(report.top_n, report.max_kept))
 
 
+def _edit(logits: jax.Array, edits: Edits, penalties: Penalties, *, backend: Backend) -> jax.Array:
+    return edit(logits, edits, penalties, backend.vocabulary)
+
+
+_edit_for = Op("edit", edit_rows.operands, _edit, sharded=_edit, keeps_vocabulary=True)
 _step = Op(
     "next_token",
-    ranks=(1, 1, 0, 1, 0),
+    "logits[V] keys[words] settings[] edits[ids] penalties[]",
     xla=xla.next_token,
     kernel="pallas_kernels.next_token:next_token",
     limit=_limit,
     differentiable=_differentiable,
-    sharded=xla.next_token,
+    sharded=on_shards(xla.next_token),
     shares=True,
     native="jaxdecode.native.ops:next_token",
 )

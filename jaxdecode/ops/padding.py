@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import Implementation, choose
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.sampling.padding import BAD, EMPTY, last_row
@@ -58,7 +58,7 @@ def rebuild_padding(
     check = Checks("rebuild_padding")
     packed = check.data("packed", packed, "T D")
     seq_lens = _check_lengths(check, seq_lens, capacity=packed.shape[0])
-    return _rebuild_padding(packed, seq_lens, implementation=_narrow(packed, implementation))
+    return last_rows(packed, seq_lens, Backend.resolve(check, implementation, packed))
 
 
 def remove_padding(
@@ -91,9 +91,9 @@ def remove_padding(
     _check_rows(check, "padded", batch * length)
     capacity = batch * length if capacity is None else check.static_int("capacity", capacity)
     seq_lens = _check_lengths(check, seq_lens, longest=length)
-    op = _remove_padding.with_ranks(padded.ndim, 1)
-    implementation = choose(check.op, implementation, padded, _dtype_limit(padded))
-    return op(padded, seq_lens, capacity=capacity, implementation=implementation)
+    op = _remove_padding.with_operands(f"padded[B L{' D' * (padded.ndim - 2)}] seq_lens[B]")
+    backend = Backend.resolve(check, implementation, padded)
+    return op(padded, seq_lens, capacity=capacity, backend=backend)
 
 
 def restore_padding(
@@ -121,19 +121,25 @@ def restore_padding(
     max_len = check.static_int("max_len", max_len)
     seq_lens = _check_lengths(check, seq_lens, longest=max_len, capacity=packed.shape[0])
     _check_rows(check, "max_len", seq_lens.shape[0] * max_len)
-    op = _restore_padding.with_ranks(packed.ndim, 1)
-    implementation = choose(check.op, implementation, packed, _dtype_limit(packed))
-    return op(packed, seq_lens, max_len=max_len, implementation=implementation)
+    op = _restore_padding.with_operands(f"packed[T{' D' * (packed.ndim - 1)}] seq_lens[B]")
+    backend = Backend.resolve(check, implementation, packed)
+    return op(packed, seq_lens, max_len=max_len, backend=backend)
 
 
-def gather_rows(table: jax.Array, index: jax.Array, *, implementation: str) -> jax.Array:
+def gather_rows(table: jax.Array, index: jax.Array, *, backend: Backend) -> jax.Array:
     """`table[..., T, D]` at `index[..., N]`. One outside gives zeros, or NaN if it is `BAD`."""
-    return _gather_rows(table, index, implementation=_narrow(table, implementation))
+    return _gather_rows(table, index, backend=_for_width(table, backend))
 
 
-def _narrow(table: jax.Array, implementation: str) -> str:
+def last_rows(packed: jax.Array, seq_lens: jax.Array, backend: Backend) -> jax.Array:
+    """`rebuild_padding` of checked arguments."""
+    return _rebuild_padding(packed, seq_lens, backend=_for_width(packed, backend))
+
+
+def _for_width(table: jax.Array, backend: Backend) -> Backend:
     """The kernel would pad a row narrower than its block, so `"auto"` leaves those to XLA."""
-    return "xla" if implementation == "auto" and table.shape[-1] < GROUP else implementation
+    is_narrow = not backend.required and table.shape[-1] < GROUP
+    return backend.within("the rows are narrow" if is_narrow else None)
 
 
 def _check_lengths(
@@ -156,7 +162,7 @@ def _check_rows(check: Checks, name: str, rows: int) -> None:
 
 
 def _remove_rows(
-    padded: jax.Array, seq_lens: jax.Array, *, capacity: int, implementation: str
+    padded: jax.Array, seq_lens: jax.Array, *, capacity: int, backend: Backend
 ) -> Packed:
     rows, batch, length, *features = padded.shape
     valid = (seq_lens >= 0) & (seq_lens <= length)
@@ -173,7 +179,7 @@ def _remove_rows(
     values = gather_rows(
         padded.reshape(rows, batch * length, math.prod(features)),
         jnp.where(used, slots * length + positions, EMPTY),
-        implementation=implementation,
+        backend=backend,
     )
     return Packed(
         values=values.reshape(rows, capacity, *features),
@@ -185,7 +191,7 @@ def _remove_rows(
 
 
 def _restore_rows(
-    packed: jax.Array, seq_lens: jax.Array, *, max_len: int, implementation: str
+    packed: jax.Array, seq_lens: jax.Array, *, max_len: int, backend: Backend
 ) -> jax.Array:
     rows, tokens, *features = packed.shape
     batch = seq_lens.shape[1]
@@ -197,7 +203,7 @@ def _restore_rows(
     values = gather_rows(
         packed.reshape(rows, tokens, math.prod(features)),
         index.reshape(rows, batch * max_len),
-        implementation=implementation,
+        backend=backend,
     )
     return values.reshape(rows, batch, max_len, *features)
 
@@ -214,9 +220,19 @@ def _rebuild_limit(packed: jax.Array, seq_lens: jax.Array) -> str | None:
     return _dtype_limit(packed)
 
 
-_gather_rows = Op("gather_rows", (2, 1), xla.gather, "pallas_kernels.gather:gather", _dtype_limit)
-_rebuild_padding = Op(
-    "rebuild_padding", (2, 1), xla.last_rows, "pallas_kernels.gather:last_rows", _rebuild_limit
+_gather_rows = Op(
+    "gather_rows",
+    "table[T D] index[N]",
+    xla.gather,
+    kernel="pallas_kernels.gather:gather",
+    limit=_dtype_limit,
 )
-_remove_padding = Op("remove_padding", (2, 1), _remove_rows)
-_restore_padding = Op("restore_padding", (1, 1), _restore_rows)
+_rebuild_padding = Op(
+    "rebuild_padding",
+    "packed[T D] seq_lens[B]",
+    xla.last_rows,
+    kernel="pallas_kernels.gather:last_rows",
+    limit=_rebuild_limit,
+)
+_remove_padding = Op("remove_padding", "padded[B L] seq_lens[B]", _remove_rows)
+_restore_padding = Op("restore_padding", "packed[T] seq_lens[B]", _restore_rows)

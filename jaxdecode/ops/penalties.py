@@ -151,7 +151,8 @@ def _widened(*operands: Any) -> jax.Array:
     return edit(*operands).astype(jnp.float32)
 
 
-_apply_penalties = Op("apply_penalties", (1, 1, 0), _widened)
-_apply_logit_bias = Op("apply_logit_bias", (1, 1, 0), _widened)
-_apply_token_mask = Op("apply_token_mask", (1, 1, 0), edit)
-edit_rows = Op("edit", (1, 1, 0), edit, sharded=edit, keeps_vocabulary=True)
+_OPERANDS = "logits[V] edits[ids] penalties[]"
+_apply_penalties = Op("apply_penalties", _OPERANDS, _widened)
+_apply_logit_bias = Op("apply_logit_bias", _OPERANDS, _widened)
+_apply_token_mask = Op("apply_token_mask", _OPERANDS, edit)
+edit_rows = Op("edit", _OPERANDS, edit, sharded=edit, keeps_vocabulary=True)

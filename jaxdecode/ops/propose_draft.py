@@ -56,7 +56,7 @@ def _propose(history: jax.Array, max_draft: int, max_ngram: int) -> jax.Array:
 
 
 def _propose_rows(tokens: jax.Array, *, max_draft: int, max_ngram: int) -> jax.Array:
-    return jax.vmap(lambda row: _propose(row, max_draft, max_ngram))(newest_first(tokens))
+    return jax.vmap(lambda row: _propose(newest_first(row), max_draft, max_ngram))(tokens)
 
 
-_propose_draft = Op("propose_draft", (1,), _propose_rows)
+_propose_draft = Op("propose_draft", "tokens[N]", _propose_rows)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.core.backend import Backend
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.ops.cutoff import find_cutoff
 from jaxdecode.sampling.fields import declared
@@ -59,10 +60,10 @@ def best_members(
     kept: jax.Array,
     tokens: jax.Array | None,
     overflowed: jax.Array,
-    vocabulary: Vocabulary,
-    implementation: str,
+    backend: Backend,
 ) -> tuple[Members, jax.Array]:
     """The members of rows that overflowed, and whether each row can be replayed."""
+    vocabulary = backend.vocabulary
     size = logits.shape[1] * vocabulary.shards
     survivors, needs_mask, listed = Overflow.read(kept, size)
     survivors = jnp.where(overflowed, survivors, 1)  # The cheapest search, for a row not wanted.
@@ -82,8 +83,7 @@ def best_members(
     # for them all, which on the rollout's own logits is right.
     def search(last: _Search) -> _Search:
         count = jnp.where(survivors > 0, survivors + last.room, 0)
-        how = {"axis_name": vocabulary.axis_name, "implementation": implementation}
-        cutoff = find_cutoff(logits, Settings(top_k=count), **how)
+        cutoff = find_cutoff(logits, Settings(top_k=count), backend=backend)
         inside = (unmasked & keeps(cutoff.cut, ban_ordinals, bans)).sum(1, jnp.int32)
         return vary(_Search(inside, inside < last.room, cutoff.cut, ~jnp.isnan(cutoff.top)), axes)
 

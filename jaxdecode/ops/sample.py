@@ -2,22 +2,21 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.core.backend import Implementation
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.core.sharding import shard_count
-from jaxdecode.sampling import noise, sampler
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.core.sharding import vocabulary_size
+from jaxdecode.ops.shard_summary import on_shards
+from jaxdecode.sampling import noise
 from jaxdecode.sampling.vocabulary import AxisName
-from jaxdecode.xla.row import map_rows
+from jaxdecode.xla import ops as xla
 
 
 @suggests_keywords
@@ -69,12 +68,13 @@ def sample(
     """
     check = Checks("sample")
     logits = check.logits("logits", logits)
-    size = logits.shape[-1] * shard_count(check.op, axis_name, logits)
+    backend = Backend.resolve(check, implementation, logits, axis_name)
+    size = vocabulary_size(backend, logits)
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     order = {"min_p_first": min_p_first, "top_p_first": top_p_first}
     settings = check_sampling(check, size, given | order)
     keys = row_keys(check.keys("key", key), check.batch)
-    return sample_rows(logits, keys, settings, axis_name=axis_name, implementation=implementation)
+    return sample_rows(logits, keys, settings, backend=backend)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -91,18 +91,14 @@ def row_keys(key: jax.Array, batch: tuple[int, ...]) -> noise.Key:
     return noise.Key(words, jnp.asarray(numbers * noise.STREAMS))
 
 
-def _sample_xla(logits: jax.Array, keys: noise.Key, settings: Settings, **how: Any) -> jax.Array:
-    return map_rows(sampler.sample, logits, settings, keys, **how)
-
-
 sample_rows = Op(
     "sample",
-    ranks=(1, 1, 0),
-    xla=_sample_xla,
+    "logits[V] keys[words] settings[]",
+    xla=xla.sample,
     kernel="pallas_kernels.sample:sample",
     limit=too_wide,
     differentiable=lambda tokens, *_, **__: tokens,
-    sharded=_sample_xla,
+    sharded=on_shards(xla.sample),
     shares=True,
     native="jaxdecode.native.ops:sample",
 )

@@ -241,4 +241,9 @@ def _plan_rows(*operands: jax.Array, **static: Any) -> StepPlan:
     return jax.vmap(functools.partial(_plan, **static))(*operands)
 
 
-_schedule_step = Op("schedule_step", ranks=(1, 1, 1, 1, 2, 2, 0), xla=_plan_rows)
+_schedule_step = Op(
+    "schedule_step",
+    "prompt_lens[S] past_lens[S] arrival[S] waited[S] "
+    "item_starts[S N] item_lens[S N] item_budget[]",
+    _plan_rows,
+)

@@ -161,5 +161,5 @@ def _split(
     return Chunks(lens, jnp.diff(begun), (lens > 0).sum(1, dtype=jnp.int32), ok)
 
 
-_locate_items = Op("locate_items", ranks=(1, 1, 0), xla=_locate)
-_split_fuse = Op("split_fuse", ranks=(0, 1, 1, 0), xla=_split)
+_locate_items = Op("locate_items", "input_ids[L] item_lens[N] placeholder_id[]", _locate)
+_split_fuse = Op("split_fuse", "seq_len[] item_starts[N] item_lens[N] budget[]", _split)

@@ -5,12 +5,13 @@ logits' gradient is one elementwise function of them, so it stores nothing as wi
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.core.backend import Backend
 from jaxdecode.ops.cutoff import find_cutoff, scaled_logits, weigh
 from jaxdecode.ops.replay import Members, best_members
 from jaxdecode.sampling.fields import in_range
@@ -31,6 +32,8 @@ from jaxdecode.sampling.transforms import any_row, differentiated_as
 from jaxdecode.sampling.vocabulary import Vocabulary, vary
 from jaxdecode.xla import summary
 
+T = TypeVar("T")
+
 
 class Sums(NamedTuple):
     """For each row. A scaled logit is `(logit - max) / temperature`, and a weight is its `exp`."""
@@ -46,20 +49,16 @@ def sums(
     kept: jax.Array | None,
     wanted: jax.Array,
     settings: Settings,
-    *,
-    vocabulary: Vocabulary,
-    implementation: str,
+    backend: Backend,
 ) -> Sums:
     """The sums of `logits[rows, V]`. They mean nothing in a row that is not `wanted`."""
     x, fixed = lax.stop_gradient((logits, settings))
     if kept is None:
-        (values, cutoff), members = _measure(x, tokens, fixed, vocabulary, implementation), None
+        (values, cutoff), members = _measure(x, tokens, fixed, backend), None
     else:
         kept = jnp.broadcast_to(kept, (len(x), kept.shape[-1]))
-        values, cutoff, members = _replay(
-            x, tokens, kept, wanted, fixed, vocabulary, implementation
-        )
-    formula = jax.checkpoint(functools.partial(_formula, vocabulary))
+        values, cutoff, members = _replay(x, tokens, kept, wanted, fixed, backend)
+    formula = jax.checkpoint(functools.partial(_formula, backend.vocabulary))
     return differentiated_as(formula, values, logits, tokens, settings, cutoff, members)
 
 
@@ -69,10 +68,10 @@ def _replay(
     kept: jax.Array,
     wanted: jax.Array,
     settings: Settings,
-    vocabulary: Vocabulary,
-    implementation: str,
+    backend: Backend,
 ) -> tuple[Sums, Cutoff, Members]:
     """The sums over what `kept` stands for. Unless some row overflowed, it reads only those ids."""
+    vocabulary = backend.vocabulary
     size, axes = logits.shape[-1] * vocabulary.shards, vocabulary.row_axes(logits)
     overflowed = wanted & ~((kept >= 0) & (kept < size)).any(-1)
     members = Members.listed(kept, tokens, size)
@@ -86,7 +85,7 @@ def _replay(
         )
 
     def with_whole_rows() -> tuple[Sums, Cutoff, Members]:
-        members, good = best_members(logits, kept, tokens, overflowed, vocabulary, implementation)
+        members, good = best_members(logits, kept, tokens, overflowed, backend)
         whole = _measure_members(logits, tokens, settings, members, good, vocabulary)
         return jax.tree.map(choose, vary((*whole, members), axes), listed)
 
@@ -97,12 +96,10 @@ def _measure(
     logits: jax.Array,
     tokens: jax.Array | None,
     settings: Settings,
-    vocabulary: Vocabulary,
-    implementation: str,
+    backend: Backend,
 ) -> tuple[Sums, Cutoff]:
     """The sums over what the filters keep, and its cutoff."""
-    how: Any = {"axis_name": vocabulary.axis_name, "implementation": implementation}
-    cutoff = find_cutoff(logits, settings, **how)
+    cutoff, vocabulary = find_cutoff(logits, settings, backend=backend), backend.vocabulary
     if tokens is None:
         ids = vocabulary.ids(logits.shape[-1])[None]
         weights, scaled = weigh(scaled_logits(cutoff, settings, logits, ids))
@@ -127,6 +124,9 @@ def _measure_list(
 ) -> tuple[Sums, Cutoff]:
     """`_measure`, for the distribution over `ids` alone. It reads no other logit."""
     values = jnp.where(ids >= 0, flushed(vocabulary.take(logits, ids)), -jnp.inf)
+    # A lone survivor is certain, even a forced token whose logit is -inf.
+    is_alone = (ids >= 0) & ((ids >= 0).sum(1, keepdims=True) == 1)
+    values = jnp.where(is_alone & (values == -jnp.inf), 0.0, values)
     cutoff = _cutoff(*summary.best(to_ordinal(values), ids), settings)
     return _add_up(cutoff, ids, values, tokens, settings), cutoff
 
@@ -143,16 +143,19 @@ def _measure_members(
 
     def best_member(x: jax.Array, members: Members) -> tuple[jax.Array, jax.Array]:
         x, ids = members.only(x, vocabulary)
-        return summary.best(*summary.best(logit_ordinal(x), ids))
+        return summary.best(logit_ordinal(x), ids, rank=2)
 
-    def add_up(x: jax.Array, members: Members, shared: Any) -> tuple[jax.Array, jax.Array]:
+    def add_up(
+        x: jax.Array, members: Members, shared: tuple[Cutoff, Settings]
+    ) -> tuple[jax.Array, jax.Array]:
         x, ids = members.only(x, vocabulary)
         cutoff, settings = jax.tree.map(lambda value: value[None], shared)
         weights, scaled = weigh(scaled_logits(cutoff, settings, x, ids))
         return summary.row_sums(*summary.sums(weights, weights * scaled))
 
-    # Without the barrier, XLA would store what the two passes have in common.
-    best = jax.vmap(best_member)(*lax.optimization_barrier((logits, members)))
+    # Without a barrier, XLA would store what the two passes have in common, or both their masks.
+    best = jax.vmap(best_member)(logits, members)
+    best, logits, members = lax.optimization_barrier((best, logits, members))
     cutoff = _cutoff(
         *summary.best(*vocabulary.concatenate(*(x[:, None] for x in best))), settings, good
     )
@@ -173,7 +176,7 @@ def _cutoff(
     return select(good, Cutoff(from_ordinal(top), cut, jnp.float32(1)), Cutoff.of_bad_row())
 
 
-def _for_each_row(tree: Any, rows: int) -> Any:
+def _for_each_row(tree: T, rows: int) -> T:
     return jax.tree.map(lambda value: jnp.broadcast_to(value, rows), tree)
 
 
@@ -190,7 +193,9 @@ def _formula(
         ids = vocabulary.ids(logits.shape[1])[None]
         return vocabulary.sum(_add_up(cutoff, ids, logits, tokens, settings))
 
-    def one_row(x: jax.Array, members: Members, shared: Any) -> Sums:
+    def one_row(
+        x: jax.Array, members: Members, shared: tuple[Cutoff, jax.Array | None, Settings]
+    ) -> Sums:
         x, ids = members.only(x, vocabulary)
         cutoff, token, settings = jax.tree.map(lambda value: value[None], shared)
         return jax.tree.map(jnp.sum, _add_up(cutoff, ids, x, token, settings))

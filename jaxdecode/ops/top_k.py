@@ -1,15 +1,15 @@
 """The k largest entries of each row."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import Implementation
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
-from jaxdecode.core.sharding import shard_count
+from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
 from jaxdecode.xla import selector
 from jaxdecode.xla import top_k as xla
@@ -48,21 +48,21 @@ def top_k(
     """
     check = Checks("top_k")
     x = check.logits("x", x)
-    k = check.static_int("k", k, high=x.shape[-1] * shard_count(check.op, axis_name, x))
-    return largest(x, k, axis_name=axis_name, implementation=implementation)
+    backend = Backend.resolve(check, implementation, x, axis_name)
+    return largest(x, check.static_int("k", k, high=vocabulary_size(backend, x)), backend)
 
 
-def largest(x: jax.Array, k: int, *, flush: bool = False, **how: Any) -> TopK:
+def largest(x: jax.Array, k: int, backend: Backend, *, flush: bool = False) -> TopK:
     """`top_k` of checked arguments. With `flush`, subnormals count as zero, as in sampling."""
-    result = _top_k(x, k=max(k, 1), flush=flush, **how)
+    result = _top_k(x, k=max(k, 1), flush=flush, backend=backend)
     return TopK(*(result if k else (part[..., :0] for part in result)))
 
 
 def _top_k_sharded(
-    x: jax.Array, *, k: int, flush: bool, vocabulary: Vocabulary, implementation: str
+    x: jax.Array, *, k: int, flush: bool, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
-    width = x.shape[-1]
-    values, ids = _top_k(x, k=min(k, width), flush=flush, implementation=implementation)
+    width, vocabulary = x.shape[-1], backend.vocabulary
+    values, ids = _top_k(x, k=min(k, width), flush=flush, backend=backend.local)
     values, ids = vocabulary.concatenate(values.astype(jnp.float32), ids + vocabulary.offset(width))
     _, found = jax.vmap(lambda row: selector.best_exactly(xla.ranked(row, flush), k))(values)
     values, ids = (jnp.take_along_axis(part, found, axis=-1) for part in (values, ids))
@@ -70,14 +70,14 @@ def _top_k_sharded(
 
 
 def _differentiable(
-    known: tuple[jax.Array, jax.Array], x: jax.Array, *, vocabulary: Vocabulary, **_: Any
+    known: tuple[jax.Array, jax.Array], x: jax.Array, *, vocabulary: Vocabulary, **_: object
 ) -> tuple[jax.Array, jax.Array]:
     return vocabulary.take(x, known[1]), known[1]
 
 
 _top_k = Op(
     "top_k",
-    ranks=(1,),
+    "x[V]",
     xla=xla.top_k,
     kernel="pallas_kernels.top_k:top_k",
     limit=too_wide,

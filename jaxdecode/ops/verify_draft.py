@@ -1,13 +1,12 @@
 """Speculative decoding: which drafted tokens to keep."""
 
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import Implementation, choose
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.ops.logprobs import filter_rows
@@ -69,20 +68,20 @@ def verify_draft(
     draft = check.ints("draft_tokens", draft_tokens, "... n")
     settings = check_sampling(check, logits.shape[-1], sampling)
     operands = (logits, row_keys(check.keys("key", key), check.batch), draft, settings)
-    implementation = choose(check.op, implementation, logits, too_wide(logits))
+    backend = Backend.resolve(check, implementation, logits)
     if draft_probs is None:
-        return _verify_fixed(*operands, implementation=implementation)
+        return _verify_fixed(*operands, backend=backend)
     probs = check.floats("draft_probs", draft_probs, "... n V")
-    return _verify_drawn(*operands, probs, implementation=implementation)
+    return _verify_drawn(*operands, probs, backend=backend)
 
 
 def _fixed_rows(
-    logits: jax.Array, keys: noise.Key, draft: jax.Array, settings: Settings, **static: Any
+    logits: jax.Array, keys: noise.Key, draft: jax.Array, settings: Settings, *, backend: Backend
 ) -> VerifiedDraft:
     # Sampling the target and keeping what matches accepts a draft with probability p, and
     # otherwise draws from the rest: rejection sampling, at the price of `sample` alone.
     keys = _position_keys(keys, logits.shape[1])
-    drawn = sample_rows(logits, keys, _at_every_position(settings), **static)
+    drawn = sample_rows(logits, keys, _at_every_position(settings), backend=backend)
     accepted = _prefix_length((drawn[:, :-1] == draft) & (draft >= 0))
     return _chain(draft, accepted, _at(drawn, accepted))
 
@@ -93,10 +92,11 @@ def _drawn_rows(
     draft: jax.Array,
     settings: Settings,
     draft_probs: jax.Array,
-    **static: Any,
+    *,
+    backend: Backend,
 ) -> VerifiedDraft:
     positions, size = logits.shape[1:]
-    p = jax.nn.softmax(filter_rows(logits, _at_every_position(settings), **static))
+    p = jax.nn.softmax(filter_rows(logits, _at_every_position(settings), backend=backend))
     # The bonus position is one more at which nothing was drafted.
     tokens = jnp.pad(draft, ((0, 0), (0, 1)), constant_values=-1)
     q = jnp.pad(draft_probs.astype(jnp.float32), ((0, 0), (0, 1), (0, 0)))
@@ -114,7 +114,7 @@ def _drawn_rows(
     corrects = _at(drafted, accepted) & (residual > 0).any(-1)
     weights = jnp.where(corrects[:, None], residual, p)
     keys = _position_keys(keys, 1)
-    token = sample_rows(jnp.log(weights)[:, None], keys, Settings(), **static)[:, 0]
+    token = sample_rows(jnp.log(weights)[:, None], keys, Settings(), backend=backend)[:, 0]
     return _chain(draft, accepted, jnp.where(_at(spoilt, accepted), -1, token))
 
 
@@ -154,5 +154,6 @@ def _chain(draft: jax.Array, accepted: jax.Array, token: jax.Array) -> VerifiedD
     return VerifiedDraft(jnp.where(position < count[:, None], tokens, -1), count)
 
 
-_verify_fixed = Op("verify_draft", (2, 1, 1, 0), _fixed_rows)
-_verify_drawn = Op("verify_draft", (2, 1, 1, 0, 2), _drawn_rows)
+_OPERANDS = "logits[n+1 V] keys[words] draft[n] settings[]"
+_verify_fixed = Op("verify_draft", _OPERANDS, _fixed_rows)
+_verify_drawn = Op("verify_draft", f"{_OPERANDS} draft_probs[n V]", _drawn_rows)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.ops.top_k import top_k
+from jaxdecode.ops.top_k import largest
 from jaxdecode.paddle.arguments import check_scalar, drop_column, final_size, is_concrete
 
 
@@ -73,7 +73,6 @@ def beam_search(
     if not lod.size:
         raise check.error("lod", "an empty array", "one longer than the number of sources")
     beam_size = check.static_int("beam_size", beam_size, low=1)
-    check.choice("implementation", implementation, IMPLEMENTATIONS)
     most = min((lod.size - 1) * beam_size, scores.size)
     step, lod_ok = _ragged_step(
         check.ints("pre_ids", drop_column(pre_ids), "prefixes"),
@@ -85,7 +84,7 @@ def beam_search(
         beam_size=beam_size,
         is_accumulated=check.flag("is_accumulated", is_accumulated),
         size=most if size is None else check.static_int("size", size),
-        implementation=implementation,
+        backend=Backend.resolve(check, implementation, scores),
     )
     if not is_concrete(check, size, step.selected_scores):
         return step
@@ -98,9 +97,7 @@ def beam_search(
     return BeamStep._make([*(x[:n] for x in step[:3]), step.selected_lod])
 
 
-@functools.partial(
-    jax.jit, static_argnames=("beam_size", "is_accumulated", "size", "implementation")
-)
+@functools.partial(jax.jit, static_argnames=("beam_size", "is_accumulated", "size", "backend"))
 def _ragged_step(
     pre_ids: jax.Array,
     pre_scores: jax.Array,
@@ -112,7 +109,7 @@ def _ragged_step(
     beam_size: int,
     is_accumulated: bool,
     size: int,
-    implementation: Implementation,
+    backend: Backend,
 ) -> tuple[BeamStep, jax.Array]:
     """The step, padded to `size`, and whether `lod` is valid."""
     prefixes, width = scores.shape
@@ -121,7 +118,7 @@ def _ragged_step(
         scores = pre_scores + jnp.log(scores.astype(jnp.float32))
 
     # No prefix can place more than `beam_size` candidates, so only those need ranking.
-    best, columns = top_k(scores, min(beam_size, width), implementation=implementation)
+    best, columns = largest(scores, min(beam_size, width), backend)
     tokens = columns if ids is None else jnp.take_along_axis(ids, columns, axis=1)
     finished = (pre_ids == end_id)[:, None]
     best = jnp.where(finished, pre_scores, best.astype(jnp.float32))

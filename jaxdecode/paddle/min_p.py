@@ -2,9 +2,9 @@
 
 import jax
 
-from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.ops.min_p import min_p_filter
+from jaxdecode.ops.min_p import filter_rows
 from jaxdecode.paddle.arguments import drop_column
 
 
@@ -29,5 +29,5 @@ def min_p_sampling(
     check = Checks("paddle.min_p_sampling")
     probs = check.logits("probs", probs)
     min_p = check.reals("min_p", drop_column(min_p, probs.ndim - 1), low=0, high=1)
-    check.choice("implementation", implementation, IMPLEMENTATIONS)
-    return min_p_filter(probs, min_p, implementation=implementation)
+    backend = Backend.resolve(check, implementation, probs)
+    return filter_rows(probs, min_p, backend=backend)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
 from jaxdecode.ops.padding import BAD, EMPTY, gather_rows
 from jaxdecode.paddle.arguments import check_scalar, drop_column
@@ -72,30 +72,30 @@ def rebuild_padding_v2(
     encoder = check.ints("seq_lens_encoder", drop_column(seq_lens_encoder), "B", low=0)
     longest = INT32_MAX // max(offsets.size, 1)
     length = check_scalar(check, "max_input_length", max_input_length, low=0, high=longest)
-    check.choice("implementation", implementation, IMPLEMENTATIONS)
+    backend = Backend.resolve(check, implementation, tmp_out)
     slots = offsets, decoder, encoder, length
     if output_padding_offset is None:
-        return _rebuild(tmp_out, *slots, implementation)
+        return _rebuild(tmp_out, *slots, backend)
     shifts = check.ints("output_padding_offset", drop_column(output_padding_offset), "N")
-    return _rebuild_outputs(tmp_out, *slots, shifts, implementation)
+    return _rebuild_outputs(tmp_out, *slots, shifts, backend)
 
 
-@functools.partial(jax.jit, static_argnames="implementation")
+@functools.partial(jax.jit, static_argnames="backend")
 def _rebuild(
     packed: jax.Array,
     offsets: jax.Array,
     decoder: jax.Array,
     encoder: jax.Array,
     length: jax.Array,
-    implementation: Implementation,
+    backend: Backend,
 ) -> jax.Array:
     start = jnp.arange(offsets.size, dtype=jnp.int32) * length - offsets
     span = jnp.where(decoder != 0, 1, encoder)
     index = jnp.where(span == 0, EMPTY, _last_row(start, span, len(packed)))
-    return gather_rows(packed, index, implementation=implementation)
+    return gather_rows(packed, index, backend=backend)
 
 
-@functools.partial(jax.jit, static_argnames="implementation")
+@functools.partial(jax.jit, static_argnames="backend")
 def _rebuild_outputs(
     packed: jax.Array,
     offsets: jax.Array,
@@ -103,7 +103,7 @@ def _rebuild_outputs(
     encoder: jax.Array,
     length: jax.Array,
     shifts: jax.Array,
-    implementation: Implementation,
+    backend: Backend,
 ) -> jax.Array:
     position = jnp.arange(shifts.size, dtype=jnp.int32) + shifts  # An overflow comes out negative.
     placed = (position >= 0) & (position < offsets.size * length)
@@ -112,7 +112,7 @@ def _rebuild_outputs(
     offset, decoded, encoded = (jnp.pad(x, (0, 1))[slot] for x in (offsets, decoder, encoder))
     start, span = position - offset, jnp.where(encoded != 0, encoded, 1)
     index = jnp.where((decoded == 0) & (encoded == 0), EMPTY, _last_row(start, span, len(packed)))
-    return gather_rows(packed, jnp.where(placed, index, BAD), implementation=implementation)
+    return gather_rows(packed, jnp.where(placed, index, BAD), backend=backend)
 
 
 def _last_row(start: jax.Array, span: jax.Array, rows: int) -> jax.Array:

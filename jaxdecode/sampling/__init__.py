@@ -1,4 +1,5 @@
-"""Plain JAX that runs unchanged inside the kernels and under XLA, so that the two cannot drift.
+"""What the backends share: the settings, the ranking of tokens, the noise and the sampler.
 
-Nothing here imports Pallas, and all of it keeps to the primitives that Mosaic GPU lowers.
+The sampler runs unchanged inside the kernels and under XLA, so that the two cannot drift. It keeps
+to the primitives that Mosaic GPU lowers, and imports no Pallas. The C++ in `native/` follows it.
 """

@@ -1,4 +1,4 @@
-"""The edits to a row's logits before a draw: biases, then penalties, then bans."""
+"""The edits to a row's logits before a draw: biases, penalties, other amounts, then bans."""
 
 import dataclasses
 
@@ -49,6 +49,8 @@ class Edits:
     bias: jax.Array | None = None  # One for each id, or one for all.
     prompt_tokens: jax.Array | None = None
     output_tokens: jax.Array | None = None
+    added_ids: jax.Array | None = None  # Distinct, but for the padding.
+    added: jax.Array | None = None  # One for each of those.
     banned_ids: jax.Array | None = None  # -inf is added, so a NaN stays in sight.
 
     @property
@@ -58,4 +60,5 @@ class Edits:
     @property
     def id_lists(self) -> list[jax.Array]:
         """The lists of the ids whose logits may get new values."""
-        return self.histories + [ids for ids in (self.banned_ids, self.bias_ids) if ids is not None]
+        others = self.added_ids, self.banned_ids, self.bias_ids
+        return self.histories + [ids for ids in others if ids is not None]

@@ -4,11 +4,13 @@ An ordinal is a float32 as an int32 that sorts the same way. Unlike floats, ordi
 on every backend, NaN included, and can be bisected or cut into radix digits.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+T = TypeVar("T")
 
 GROUP = 128  # Tokens per entry of a row's summary: one for each thread of a block.
 MAX_K = 1024  # The most tokens that a kernel returns in order.
@@ -101,11 +103,16 @@ class Goal(NamedTuple):
         return self.is_met(through) | (following < self.floor)
 
 
+def cdiv(a: int, b: int) -> int:
+    """Division, rounded up."""
+    return -(-a // b)
+
+
 def midpoint(low: jax.Array, high: jax.Array) -> jax.Array:
     """Rounded down, with no overflow."""
     return (low >> 1) + (high >> 1) + (low & high & 1)
 
 
-def select(condition: jax.Array | bool, if_true: Any, if_false: Any) -> Any:
+def select(condition: jax.Array | bool, if_true: T, if_false: T) -> T:
     """`jnp.where` on pytrees."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)

@@ -1,16 +1,22 @@
-"""What `next_token` is asked to report, and what each of its implementations returns."""
+"""What `next_token` is asked to report, and how XLA and the kernels put that report together."""
 
-from typing import Any, NamedTuple
+import abc
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdecode.sampling import noise, sampler
 from jaxdecode.sampling.kept import overflow_mark
-from jaxdecode.sampling.ranking import GROUP, Cut, from_ordinal
+from jaxdecode.sampling.ranking import GROUP, from_ordinal
 from jaxdecode.sampling.row import Row
 from jaxdecode.sampling.sampler import Cutoff, Draw
 from jaxdecode.sampling.settings import Settings
+
+# From the ranks, ordinals and ids of some of a row's best tokens, their entries in some fields.
+Entries: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array], dict[str, jax.Array]]
 
 
 class Report(NamedTuple):
@@ -30,63 +36,108 @@ class Report(NamedTuple):
         """How many of the best survivors it needs in order."""
         return max(self.top_survivors, self.max_kept)
 
+    def blank(self, *, failed: bool = False) -> dict[str, np.ndarray]:
+        """The fields that it asks for, in one row that has no token: padding, or a bad row."""
+        fields: dict[str, np.ndarray] = {"token": np.array(-1, np.int32)}
+        if self.of:
+            fields["logprob"] = np.array(0, np.float32)
+        if self.top_n:
+            fields["top_tokens"] = np.full(self.top_n, -1, np.int32)
+            fields["top_logprobs"] = np.full(self.top_n, np.nan if failed else -np.inf, np.float32)
+        if self.max_kept:
+            fields["kept"] = np.full(self.max_kept, -1, np.int32)
+            fields["kept_count"] = np.array(0, np.int32)
+        return fields
+
 
 class Step(NamedTuple):
     """The fields of `NextToken`, and the cutoff of the reported distribution, for gradients."""
 
-    token: Any
-    logprob: Any = None
-    top_tokens: Any = None
-    top_logprobs: Any = None
-    kept: Any = None
-    kept_count: Any = None
-    cutoff: Any = None
+    token: jax.Array  # [rows]
+    logprob: jax.Array | None = None  # [rows]
+    top_tokens: jax.Array | None = None  # [rows, top_n]
+    top_logprobs: jax.Array | None = None  # [rows, top_n]
+    kept: jax.Array | None = None  # [rows, max_kept]
+    kept_count: jax.Array | None = None  # [rows]
+    cutoff: Cutoff | None = None  # [rows]
 
     @classmethod
     def types(cls, report: Report, rows: int) -> "Step":
-        def each_row(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((rows, *shape), dtype)
-
-        integer, real = each_row(jnp.int32), each_row(jnp.float32)
-        step = cls(integer)
+        """With a `ShapeDtypeStruct` for each array."""
+        fields: dict[str, object] = {**report.blank()}
         if report.of:
-            step = step._replace(logprob=real, cutoff=Cutoff(real, Cut(integer, integer), real))  # type: ignore[arg-type]
-        if n := report.top_n:
-            step = step._replace(
-                top_tokens=each_row(jnp.int32, n), top_logprobs=each_row(jnp.float32, n)
-            )
-        if report.max_kept:
-            step = step._replace(kept=each_row(jnp.int32, report.max_kept), kept_count=integer)
-        return step
+            fields["cutoff"] = jax.eval_shape(Cutoff.of_bad_row)
+        row = cls._make(map(fields.get, cls._fields))
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), row)
 
 
-def draw(row: Row, settings: Settings, key: noise.Key, report: Report) -> Draw:
-    """Draws a token, and finds the exact cut only if the report needs it."""
+class Writer(abc.ABC):
+    """Takes the fields of one row's `Step`. A kernel stores them, and XLA returns them."""
+
+    @abc.abstractmethod
+    def write(self, **fields: jax.Array | Cutoff) -> None:
+        """Fields that have one value for the row."""
+
+    @abc.abstractmethod
+    def write_ranked(self, count: jax.Array, room: int, cutoff: Cutoff, entries: Entries) -> None:
+        """Fields that have an entry for each of up to `room` ranks.
+
+        At least the first `count` ranks must get the row's best tokens, if `cutoff` keeps them.
+        """
+
+
+def draw_and_report(
+    row: Row, settings: Settings, key: noise.Key, report: Report, out: Writer
+) -> jax.Array:
+    """Writes all but a raw report, and returns the token. It finds the cut only if it must."""
     if report.of == "filtered" or report.max_kept:
-        return sampler.sample_with_cutoff(row, settings, key, counted=report.max_kept > 0)
-    return Draw(sampler.sample(row, settings, key), Cutoff.of_bad_row(), jnp.int32(0))
+        drawn = sampler.sample_with_cutoff(row, settings, key, counted=report.max_kept > 0)
+    else:
+        drawn = Draw(sampler.sample(row, settings, key), Cutoff.of_bad_row(), jnp.int32(0))
+    scale = settings.scale()
+
+    def entries(ranks: jax.Array, ordinals: jax.Array, ids: jax.Array) -> dict[str, jax.Array]:
+        fields = _top(drawn.cutoff, scale, ordinals, ids) if report.top_survivors else {}
+        return fields | (_kept(drawn, report.max_kept, ranks, ids) if report.max_kept else {})
+
+    out.write(token=drawn.token)
+    if report.of == "filtered":
+        out.write(logprob=_logprob(row, drawn.cutoff, scale, drawn.token), cutoff=drawn.cutoff)
+    if report.max_kept:
+        out.write(kept_count=drawn.survivors)
+    if report.survivors:
+        count = jnp.maximum(report.top_survivors, drawn.listed(report.max_kept))
+        out.write_ranked(count, report.survivors, drawn.cutoff, entries)
+    return drawn.token
 
 
-def logprob(row: Row, cutoff: Cutoff, scale: jax.Array | float, token: jax.Array) -> jax.Array:
+def report_raw(row: Row, token: jax.Array, report: Report, out: Writer) -> None:
+    """Describes a row that has had no edit, at a temperature of 1."""
+    cutoff = sampler.cutoff(row, Settings())
+    out.write(logprob=_logprob(row, cutoff, 1.0, token), cutoff=cutoff)
+    if n := report.top_n:
+        out.write_ranked(jnp.int32(n), n, cutoff, lambda _, *best: _top(cutoff, 1.0, *best))
+
+
+def _logprob(row: Row, cutoff: Cutoff, scale: jax.Array | float, token: jax.Array) -> jax.Array:
     """Of one token of `row`. As in `logprobs`, it is 0 for the token -1."""
     known = jnp.maximum(token, 0)
     ordinal = row.pick(row.load(jax.lax.div(known, jnp.int32(GROUP))), known & (GROUP - 1))
     return jnp.where(token < 0, 0.0, _logprobs(cutoff, scale, ordinal, token))
 
 
-def top(
+def _top(
     cutoff: Cutoff, scale: jax.Array | float, ordinals: jax.Array, ids: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """`top_tokens` and `top_logprobs`, from the best tokens of a row."""
+) -> dict[str, jax.Array]:
     logprobs = _logprobs(cutoff, scale, ordinals, ids)
-    return jnp.where(logprobs > -jnp.inf, ids, -1), logprobs
+    return {"top_tokens": jnp.where(logprobs > -jnp.inf, ids, -1), "top_logprobs": logprobs}
 
 
-def kept(drawn: Draw, max_kept: int, ranks: jax.Array, ids: jax.Array) -> jax.Array:
-    """`kept`, from the best tokens of a row: all of the survivors, or else their number."""
+def _kept(drawn: Draw, max_kept: int, ranks: jax.Array, ids: jax.Array) -> dict[str, jax.Array]:
+    """All of the survivors, or else their number."""
     entries = jnp.where(ranks < drawn.listed(max_kept), ids, -1)
     fits = drawn.survivors <= max_kept
-    return jnp.where((ranks > 0) | fits, entries, overflow_mark(drawn.survivors))
+    return {"kept": jnp.where((ranks > 0) | fits, entries, overflow_mark(drawn.survivors))}
 
 
 def _logprobs(

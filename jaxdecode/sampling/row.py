@@ -1,8 +1,12 @@
-"""What the sampler needs from a backend: a view of one row of logits."""
+"""What the sampler needs from a backend: a view of one row of logits.
+
+A token's weight is `exp((logit - max) / temperature)`, and a mass is a sum of weights. A group is
+128 tokens with consecutive ids. A row's summary is the best logit and the mass of each group.
+"""
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +14,23 @@ import jax.numpy as jnp
 from jaxdecode.sampling.ranking import Cut, Goal, Tally
 
 
+class Prefix(Protocol):
+    """A search's result: a pytree that may also hold work for the next search to reuse."""
+
+    @property
+    def cut(self) -> Cut: ...
+
+    @property
+    def tally(self) -> Tally: ...
+
+
+T = TypeVar("T")
+
+
 class Groups(NamedTuple):
     """The mass of each group of a row, and of them all."""
 
-    masses: jax.Array
+    masses: jax.Array  # [height, 128]
     whole: jax.Array
 
 
@@ -52,22 +69,22 @@ class Row(abc.ABC):
         """The 128 ordinals of a group, `ABSENT` past the end of the row."""
 
     @abc.abstractmethod
-    def find(self, goal: Goal, earlier: Any, wanted: jax.Array) -> Any:
-        """The shortest prefix that meets `goal`, as a pytree that has its `cut` and `tally`.
+    def find(self, goal: Goal, earlier: Prefix, wanted: jax.Array) -> Prefix:
+        """The shortest prefix that meets `goal`.
 
         It may reuse the work in `earlier`: `nothing_found()`, or a prefix that is no shorter.
         """
 
-    def find_listed(self, goal: Goal) -> Any:
+    def find_listed(self, goal: Goal) -> Prefix:
         """`find`, if `listed`, for a goal of at most `MAX_RACE` tokens."""
         return self.find(goal, self.nothing_found(), jnp.bool_(True))
 
     @abc.abstractmethod
-    def nothing_found(self) -> Any:
+    def nothing_found(self) -> Prefix:
         """A result of `find` whose cut keeps everything."""
 
     @abc.abstractmethod
-    def best_listed(self, found: Any, score: Callable[..., jax.Array]) -> jax.Array:
+    def best_listed(self, found: Prefix, score: Callable[..., jax.Array]) -> jax.Array:
         """The id with the highest `score(ordinals, ids)`, in a list that holds the prefix found.
 
         The prefix's goal must have been at most `MAX_RACE` tokens.
@@ -102,9 +119,9 @@ class Row(abc.ABC):
         """The position of the highest score. None is negative."""
 
     @abc.abstractmethod
-    def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
+    def when(self, condition: jax.Array, then: Callable[[], T], otherwise: T) -> T:
         """`lax.cond`. Where rows run together, `then` runs on all if any of them needs it."""
 
     @abc.abstractmethod
-    def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
+    def while_loop(self, condition: Callable[[T], jax.Array], body: Callable[[T], T], init: T) -> T:
         """`lax.while_loop`."""

@@ -5,6 +5,7 @@ demo's config keys are all derived from it.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypedDict
 
@@ -60,11 +61,13 @@ class Settings:
             k = jnp.where((self.top_k <= 0) | (self.top_k >= size), k, self.top_k)
         return k if self.temperature is None else jnp.where(self.temperature < TINY, 1, k)
 
-    def floor(self, top: jax.Array) -> jax.Array:
-        """The lowest ordinal that min-p allows, when the best is `top`."""
-        if self.min_p is None:
-            return jnp.int32(MIN_ORDINAL)
-        gap = jnp.log(self.min_p) * _LOG_SLACK
+    def floor(self, top: jax.Array) -> jax.Array | None:
+        """The lowest ordinal that survives when the best is `top`, or None if nothing sets one."""
+        floors = [] if self.min_p is None else [self._min_p_floor(self.min_p, top)]
+        return functools.reduce(jnp.maximum, floors) if floors else None
+
+    def _min_p_floor(self, min_p: jax.Array, top: jax.Array) -> jax.Array:
+        gap = jnp.log(min_p) * _LOG_SLACK
         gap = gap if self.temperature is None else gap * self.temperature
         best = from_ordinal(top)
         threshold = best + gap

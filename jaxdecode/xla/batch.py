@@ -1,26 +1,36 @@
 """What XLA works out for all the rows of a batch together: summaries, and short lists."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.ops.shard_summary import of_shard
+from jaxdecode.sampling.filters import MAX_RACE
 from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
     INF_ORDINAL,
     logit_ordinal,
 )
-from jaxdecode.sampling.sampler import MAX_RACE
 from jaxdecode.sampling.settings import Settings
 from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
 from jaxdecode.xla import selector, summary
 
 # Shapes are static, so a batch whose every list is this short gets a cheaper selection.
 SHORT_LIST = 64
+
+
+class Shard(NamedTuple):
+    """This device's part of the vocabulary, and the kernel that summarises it, if one does."""
+
+    vocabulary: Vocabulary = WHOLE
+    summarise: Callable[..., tuple[jax.Array, jax.Array]] | None = None
+
+
+UNSPLIT = Shard()
 
 
 class BatchSummary(NamedTuple):
@@ -37,20 +47,19 @@ class BatchSummary(NamedTuple):
 def summarise_batch(
     logits: jax.Array,
     settings: Settings,
-    vocabulary: Vocabulary,
-    implementation: str,
+    shard: Shard,
     *,
     least: int,
 ) -> BatchSummary:
     """It lists at least the `least` best tokens of every row."""
-    width = logits.shape[1]
+    width, vocabulary = logits.shape[1], shard.vocabulary
     phase = shard_phase(vocabulary, width)
     groups, masses = summary.in_groups(logits, phase), None
-    if implementation == "xla":
+    if shard.summarise is None:
         maxima = summary.maxima(groups)
     else:
         scale = jnp.asarray(settings.scale(), jnp.float32)
-        maxima, masses = of_shard(logits, implementation, scale, phase)
+        maxima, masses = shard.summarise(logits, scale, phase)
     group_maxima = vocabulary.max(
         among_all_groups(logit_ordinal(maxima), ABSENT, vocabulary, width)
     )

@@ -29,10 +29,12 @@ def edit(
         if jax.tree.leaves(penalties):
             x = jnp.where(in_range(penalties), x.astype(jnp.float32), jnp.nan)
         if bias_ids is not None and edits.bias is not None:
-            x = _add_bias(x.astype(jnp.float32), _local(bias_ids, offset), edits.bias)
+            x = _add_at(x.astype(jnp.float32), *totalled(_local(bias_ids, offset), edits.bias))
         if edits.histories:
             long = sum(map(len, edits.histories)) * _LOGITS_PER_ID >= len(x)
             x = (_penalise_row if long else _penalise_ids)(x, edits, penalties, offset)
+        if edits.added_ids is not None and edits.added is not None:
+            x = _add_at(x.astype(jnp.float32), _local(edits.added_ids, offset), edits.added)
         if edits.banned_ids is not None:
             x = _add_at(x, _local(edits.banned_ids, offset), -jnp.inf)
         return x
@@ -82,9 +84,8 @@ def is_set(bitmask: jax.Array, ids: jax.Array) -> jax.Array:
     return _get(bitmask, ids >> 5) >> (ids & 31).astype(bitmask.dtype) & 1 == 1
 
 
-def _add_bias(x: jax.Array, ids: jax.Array, bias: jax.Array) -> jax.Array:
-    # A GPU would add the biases of a repeated id in any order. So total each run of equal ids
-    # first, and let its last entry alone reach the logits.
+def totalled(ids: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each id once, with its total. A GPU would add those of a repeated id in any order."""
     order = jnp.argsort(ids)
     ids, bias = ids[order], jnp.broadcast_to(bias, order.shape)[order].astype(jnp.float32)
 
@@ -93,14 +94,15 @@ def _add_bias(x: jax.Array, ids: jax.Array, bias: jax.Array) -> jax.Array:
 
     _, totals = lax.associative_scan(add_within_run, (ids, bias))
     ends_run = ids != jnp.append(ids[1:], jnp.full_like(ids[:1], -1))
-    return _add_at(x, jnp.where(ends_run, ids, -1), totals)
+    return jnp.where(ends_run, ids, -1), totals
 
 
 def _penalise_row(
     x: jax.Array, edits: Edits, penalties: Penalties, offset: jax.Array | int
 ) -> jax.Array:
     """For a long history: counts it in a table as wide as the row."""
-    # A half marks the prompt's ids. In float32, a CPU can keep the table in the result's buffer.
+    # 0.5 means in the prompt, and the whole part counts the output.
+    # In float32, a CPU can keep the table in the result's buffer.
     table = jnp.zeros(x.shape, x.dtype)
     if edits.prompt_tokens is not None:
         table = _set_at(table, _local(edits.prompt_tokens, offset), 0.5)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.sampling.filters import MAX_RACE
 from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
@@ -18,15 +19,15 @@ from jaxdecode.sampling.ranking import (
     logit_ordinal,
     select,
 )
-from jaxdecode.sampling.row import Groups, Row
-from jaxdecode.sampling.sampler import MAX_RACE
+from jaxdecode.sampling.row import Groups, Prefix, Row, T
 from jaxdecode.sampling.settings import Settings
 from jaxdecode.sampling.transforms import any_row
-from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary, vary
+from jaxdecode.sampling.vocabulary import Vocabulary, vary
 from jaxdecode.xla import bisection, selector, summary
 from jaxdecode.xla.batch import (
     SHORT_LIST,
     BatchSummary,
+    Shard,
     among_all_groups,
     as_tiles,
     shortlist,
@@ -44,8 +45,7 @@ def map_rows(
     logits: jax.Array,
     settings: Settings,
     *others: Any,
-    vocabulary: Vocabulary = WHOLE,
-    implementation: str = "xla",
+    shard: Shard,
     best: int = 0,
 ) -> Any:
     """Calls `function(row, settings, *others)` on the rows of `logits[rows, V]`, under `vmap`.
@@ -56,10 +56,10 @@ def map_rows(
     settings, others = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (len(logits), *x.shape[1:])), (settings, others)
     )
-    shared = summarise_batch(logits, settings, vocabulary, implementation, least=best)
+    shared = summarise_batch(logits, settings, shard, least=best)
 
     def one_row(x: jax.Array, shared: BatchSummary, settings: Settings, others: Any) -> Any:
-        return function(XlaRow(x, shared, settings.scale(), vocabulary), settings, *others)
+        return function(XlaRow(x, shared, settings.scale(), shard.vocabulary), settings, *others)
 
     return jax.vmap(one_row)(logits, shared, settings, others)
 
@@ -114,7 +114,7 @@ class XlaRow(Row):
     def nothing_found(self) -> Found:
         return Found(Cut.at(ABSENT), Tally.empty())
 
-    def find(self, goal: Goal, earlier: Found, wanted: jax.Array) -> Found:
+    def find(self, goal: Goal, earlier: Prefix, wanted: jax.Array) -> Found:
         listed = jnp.full(MAX_RACE, ABSENT, jnp.int32), jnp.zeros(MAX_RACE, jnp.int32)
         length = jnp.int32(0)
         if self.shared.lengths is not None:
@@ -132,7 +132,7 @@ class XlaRow(Row):
         assert self.shared.lengths is not None
         return self._search_list(goal, *self.best(MAX_RACE), self.shared.lengths)[0]
 
-    def best_listed(self, found: Found, score: Callable[..., jax.Array]) -> jax.Array:
+    def best_listed(self, found: Prefix, score: Callable[..., jax.Array]) -> jax.Array:
         ordinals, ids = self.best(MAX_RACE)
         return ids[self.argmax(score(ordinals, ids))]
 
@@ -165,12 +165,12 @@ class XlaRow(Row):
     def argmax(self, scores: jax.Array) -> jax.Array:
         return lax.argmax(scores.ravel(), 0, jnp.int32)
 
-    def when(self, condition: jax.Array, then: Callable[[], Any], otherwise: Any) -> Any:
+    def when(self, condition: jax.Array, then: Callable[[], T], otherwise: T) -> T:
         otherwise = vary(otherwise, self.axes)
         result = lax.cond(any_row(condition), lambda: vary(then(), self.axes), lambda: otherwise)
         return select(condition, result, otherwise)
 
-    def while_loop(self, condition: Callable[..., Any], body: Callable[..., Any], init: Any) -> Any:
+    def while_loop(self, condition: Callable[[T], jax.Array], body: Callable[[T], T], init: T) -> T:
         return lax.while_loop(condition, lambda s: vary(body(s), self.axes), vary(init, self.axes))
 
     def _in_groups(self) -> jax.Array:

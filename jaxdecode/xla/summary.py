@@ -56,14 +56,14 @@ def sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.reduce((a, b), zeros, lambda x, y: (x[0] + y[0], x[1] + y[1]), (a.ndim - 1,))
 
 
-def best(ordinals: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The ordinal and the id of the token that ranks first on the last axis, as one reduction."""
+def best(ordinals: jax.Array, ids: jax.Array, *, rank: int = 1) -> tuple[jax.Array, jax.Array]:
+    """The ordinal and the id of the best token on the last `rank` axes, as one reduction."""
 
     def better(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return select((a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1]), a, b)
 
     worst = np.int32(INT_MIN), np.int32(INT_MAX)
-    return lax.reduce((ordinals, ids), worst, better, (ids.ndim - 1,))
+    return lax.reduce((ordinals, ids), worst, better, range(ids.ndim - rank, ids.ndim))
 
 
 def maxima(groups: jax.Array) -> jax.Array:
@@ -76,3 +76,12 @@ def masses(groups: jax.Array, best: jax.Array, scale: jax.Array | float) -> jax.
     """Each group's sum of `exp((logit - best) * scale)`."""
     tokens, mass = tally(groups > -jnp.inf, jnp.exp((groups - best[..., None]) * scale))
     return jnp.where(tokens > 0, mass, 0.0)
+
+
+def summarise(
+    logits: jax.Array, scale: jax.Array, phase: jax.Array, *, shifted: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The maxima and masses of `logits[rows, V]`, as the summary kernel gives them."""
+    groups = jax.vmap(grouped)(logits, phase if shifted else None)
+    top = maxima(groups)
+    return top, masses(groups, top, scale[:, None, None])

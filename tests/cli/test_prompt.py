@@ -48,6 +48,11 @@ class JobTest(DemoTestCase):
             "banned_tokens": [[], [5]],
             "thinking_limit": 6,
             "thinking_end": 7,
+            "thinking_start": 8,
+            "dry_multiplier": 0.8,
+            "dry_base": 1.5,
+            "dry_allowed": 3,
+            "dry_breakers": [9],
         }
         searched = {"num_beams": 2, "length_penalty": 0.5, "early_stopping": "never"}
         lists = {"stop": ["a", "b"], "bias": {5: 2.0}, "images": [RED]}
@@ -116,7 +121,7 @@ class JobTest(DemoTestCase):
     def test_a_forced_eos_comes_last(self, argv, length):
         generation = {"forced_eos_token_id": EOS, "max_new_tokens": 2 * 10**9}
         request = self.job("--prompt-length", "3", *argv.split(), generation=generation).request
-        self.assertEqual(request.constraints.forced_tokens, (-1,) * (length - 1) + (EOS,))
+        self.assertEqual(request.constraints["forced_tokens"], (-1,) * (length - 1) + (EOS,))
 
     def test_a_huge_length_is_cut_to_the_memory(self):
         folder = self.checkpoint(max_position_embeddings=2**17, max_length=2**17)
@@ -148,8 +153,8 @@ class JobTest(DemoTestCase):
         request = self.job("--prompt", "x", generation=generation).request
         self.assertEqual((request.penalties["repetition"], request.stop), (1.1, ("a",)))
         found = request.constraints
-        self.assertEqual((found.bad_words, found.no_repeat_ngram), (((3,),), 2))
-        self.assertEqual(found.bias, ((4, 1.5),))
+        self.assertEqual((found["bad_words"], found["no_repeat_ngram"]), (((3,),), 2))
+        self.assertEqual(found["bias"], ((4, 1.5),))
 
     @parameterized.parameters(
         (["--prompt", "x"], prompt.TEXT_MODEL), (["--image", RED], prompt.VISION_MODEL)
@@ -173,7 +178,6 @@ class BadInputTest(DemoTestCase):
         ("--prompt x --system y --no-chat", "--system applies only to a --prompt with --chat"),
         ("--prompt x --num-beams 2 --top-k 3", "--top-k does not apply to a beam search"),
         ("--prompt x --length-penalty 2", "--length-penalty applies only with --num-beams"),
-        ("--prompt x --thinking-limit 2", "--thinking-limit needs --thinking-end"),
         ("--prompt x --top-p 90", "--top-p must be from 0 to 1"),
         ("--prompt x --temperature nan", "--temperature must be a finite number"),
         ("--prompt x --top-k many", "invalid int value"),

@@ -29,7 +29,7 @@ def random_case(seed, rows=ROWS):
         shape = (rows, *shape)
         return np.where(rng.random(shape) < share, rng.integers(VOCAB, size=shape), -1)
 
-    return tables, {
+    options = {
         "prompt_tokens": np.c_[ids(0.7, 3), tables["start"]],
         "bias_ids": ids(0.6, 2),
         "bias": rng.choice([-np.inf, -1.0, 0.5, 2.0], (rows, 2)),
@@ -43,7 +43,14 @@ def random_case(seed, rows=ROWS):
         "thinking_limit": rng.integers(-1, 6, size=rows),
         "thinking_end": rng.integers(VOCAB, size=rows),
         "min_new_tokens": rng.integers(6, size=rows),
+        "dry_multiplier": rng.choice([0, 0.4, 3], rows),
+        "dry_base": rng.choice([1, 1.75], rows),
+        "dry_allowed": rng.integers(1, 3, size=rows),
+        "dry_breakers": ids(0.4, 2),
     }
+    start = ids(0.6)
+    options["thinking_start"] = np.where(start == options["thinking_end"], -1, start)
+    return tables, options
 
 
 def for_row(options, row):
@@ -128,18 +135,22 @@ class GenerateTest(parameterized.TestCase):
                 ("no_repeat_ngram", 129),
                 ("thinking_limit", -5),
                 ("thinking_end", -1),
+                ("dry_multiplier", np.nan),
+                ("dry_base", 0.5),
+                ("dry_allowed", 0),
             ]
         ):
-            bad[name] = jnp.int32(bad[name]).at[row].set(value)
+            bad[name] = jnp.asarray(bad[name]).at[row].set(value)
         got, expected = (outputs(generate(tables, x, temperature=0)) for x in (bad, good))
-        self.assertEqual(got, [([], "ERROR")] * 5 + expected[5:])
+        self.assertEqual(got, [([], "ERROR")] * 8 + expected[8:])
         got, expected = (beam_search(tables, options) for options in (bad, good))
-        self.assertTrue(np.isnan(got.scores[:5]).all() and not got.ok[:5].any())
-        assert_array_equal(got.tokens[5:], expected.tokens[5:])
+        self.assertTrue(np.isnan(got.scores[:8]).all() and not got.ok[:8].any())
+        assert_array_equal(got.tokens[8:], expected.tokens[8:])
 
     @parameterized.parameters(generate, beam_search)
     def test_what_is_off_compiles_to_nothing(self, loop):
         off = {"no_repeat_ngram": 0, "thinking_limit": -1, "thinking_end": 3, "repetition": 1.0}
+        off |= {"dry_multiplier": 0, "dry_base": 2.0, "dry_breakers": [1], "thinking_start": -1}
         off |= dict.fromkeys(
             ("bias_ids", "bias", "bad_words", "forced_tokens", "banned_tokens"), ()
         )
@@ -166,6 +177,9 @@ class GenerateTest(parameterized.TestCase):
         ("thinking_end must be a token id", {"thinking_limit": 2}),
         ("no_repeat_ngram must be from 0 to 128", {"no_repeat_ngram": -2}),
         ("no_repeat_ngram must be from 0 to 128", {"no_repeat_ngram": 4000}),
+        ("dry_base must be", {"dry_multiplier": 1, "dry_base": 0.5}),
+        ("dry_multiplier must be", {"dry_multiplier": -1}),
+        ("thinking_start must be another id", {"thinking_start": 2, "thinking_end": 2}),
         ("bad_words must be of shape", {"bad_words": [1, 2]}),
         ("banned_tokens must be of shape", {"banned_tokens": [[[1]]] * 3}),
         ("bias_ids and bias must be given together", {"bias_ids": [1]}),
@@ -215,14 +229,16 @@ class BatcherTest(parameterized.TestCase):
         table = self.TABLES["by_token"][0]
         return jaxdecode.Batcher(self.model_fn, self.head_fn, table, None, **sizes, **room)
 
-    def test_a_request_gives_the_tokens_of_generate(self):
-        batcher = self.batcher()
+    @parameterized.parameters(0, 1)
+    def test_a_request_gives_the_tokens_of_generate(self, max_draft):
+        batcher = self.batcher(max_draft=max_draft)
         for seed in range(4):
             tables, options = random_case(seed)
             tables["by_token"][:], tables["by_step"][:] = self.TABLES["by_token"], 0
             options["bias_ids"][:, 1] = (options["bias_ids"][:, 0] + 1) % VOCAB  # A dict's keys.
             for name, off in (("bias_ids", -1), ("no_repeat_ngram", 0), ("min_new_tokens", 0)):
                 options[name][8:] = off
+            options["dry_multiplier"][8:], options["thinking_start"][8:] = 0, -1
             for name in ("bad_words", "forced_tokens", "banned_tokens", "thinking_limit"):
                 options[name][8:] = -1
             expected = outputs(generate(tables, options, report="raw", top_n=2, max_kept=VOCAB))

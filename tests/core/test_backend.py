@@ -12,6 +12,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.core import backend as dispatch
+from jaxdecode.core.checks import Checks
 from jaxdecode.native import library
 
 X = jnp.zeros((4, 300))
@@ -20,11 +21,11 @@ X = jnp.zeros((4, 300))
 class ImplementationTest(parameterized.TestCase):
     def choose(self, implementation, kind="NVIDIA H100 80GB HBM3", limit=None):
         with mock.patch.object(dispatch, "target", return_value=kind):
-            return dispatch.choose("op", implementation, X, limit)
+            return dispatch.Backend.resolve(Checks("op"), implementation, X).within(limit).path
 
     @pytest.mark.kernel
     def test_auto_takes_the_kernel_only_where_it_fits(self):
-        self.assertEqual(self.choose("auto"), "auto")
+        self.assertEqual(self.choose("auto"), "pallas")
         for kind in ("TPU v5", "Tesla T4", "AMD Instinct MI300X", "NVIDIA A10G"):
             self.assertEqual(self.choose("auto", kind), "xla")
         self.assertEqual(self.choose("auto", limit="k is large"), "xla")
@@ -34,7 +35,9 @@ class ImplementationTest(parameterized.TestCase):
     @pytest.mark.kernel
     def test_pallas_never_falls_back(self):
         with self.assertRaisesRegex(ValueError, "top_k: .*covers k up to 1024, not 1025"):
-            jaxdecode.top_k(jnp.zeros(2000), 1025, implementation="pallas")
+            jaxdecode.top_k(jnp.zeros(2000), 1025, implementation="interpret")
+        with self.assertRaisesRegex(ValueError, "'pallas' cannot run, because k is large"):
+            self.choose("pallas", limit="k is large")
         with self.assertRaisesRegex(ValueError, "'Tesla T4'.*NVIDIA GPU such as"):
             self.choose("pallas", "Tesla T4")
 

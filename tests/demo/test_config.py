@@ -39,7 +39,7 @@ class ConfigTest(DemoTestCase):
 
     def test_a_bias_may_ban(self):
         parsed = self.parse(CLEAN.encode() + b'bias = { 5 = 2, "7" = -inf }')
-        self.assertEqual(parsed.requests[0].constraints.bias, ((5, 2), (7, float("-inf"))))
+        self.assertEqual(parsed.requests[0].constraints["bias"], ((5, 2), (7, float("-inf"))))
 
     def test_paths_are_relative_to_the_config(self):
         (self.folder / "local").mkdir()
@@ -56,7 +56,7 @@ class ConfigTest(DemoTestCase):
         ({"bias": {5: "a"}}, "5 must be a finite number"),
         ({"bad_words": [1, 2]}, "bad_words must be a list of lists of token ids"),
         ({"forced_tokens": [-2]}, "forced_tokens must be a list of token ids"),
-        ({"thinking_limit": 5}, "thinking_limit needs thinking_end"),
+        ({"dry_base": 0.5}, "dry_base must be"),
         ({"temperature": "hot"}, 'temperature must be a finite number; got "hot"'),
         ({"temperature": -1}, "temperature must be at least 0"),
         ({"temperature": True}, "temperature must be a finite number; got true"),

@@ -77,6 +77,25 @@ class SampledTest(DemoTestCase):
             [r["text"] for r in self.generate(requests, **BUDGET).results], ["a", "a.b"]
         )
 
+    def test_a_models_own_marks_of_thinking_are_found(self):
+        tokenizer, (start, end) = self.checkpoint() / "tokenizer.json", (259, 260)
+        text = tokenizer.read_text().replace("<fake_token_around_image>", "<think>")
+        tokenizer.write_text(text.replace("<global-img>", "</think>"))
+        requests = [
+            greedy("abc", forced_tokens=[start, *b"a.b", end, *b"c.d"], stop=["."]),
+            greedy("abc<think>", 3, bias={5: 60}, thinking_limit=1),
+            greedy("abc", 3, bias={5: 60}, thinking_limit=1),
+        ]
+        outcome = self.generate(requests, **BUDGET)
+        self.assertEqual(outcome.results[0]["text"], "a.bc")
+        self.assertEqual(outcome.tokens[1:], [[5, end, 5], [5, 5, 5]])
+
+    def test_a_thinking_limit_needs_an_end(self):
+        self.checkpoint()
+        outcome = main("run", self.config([greedy("a", thinking_limit=2)]), "--json")
+        self.assertNotEqual(outcome.status, 0)
+        self.assertIn("thinking_limit needs thinking_end", outcome.stdout + outcome.stderr)
+
     def test_a_constraint_outside_the_vocabulary_refuses_its_request(self):
         self.checkpoint()
         outcome = main("run", self.config([beam("a", forced_tokens=[999])]), "--json")

@@ -1,7 +1,7 @@
 """What the ops compile to for GPUs that are not here.
 
 The ops share one launch mechanism, so most tests try those that compile quickly.
-`JAXDECODE_TEST_FULL=1` tries them all.
+`make test TIER=full` tries them all.
 """
 
 import contextlib

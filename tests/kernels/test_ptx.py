@@ -1,4 +1,4 @@
-"""The compiled kernels, emulated, agree with XLA. `JAXDECODE_TEST_FULL=1` adds many shapes."""
+"""The compiled kernels, emulated, agree with XLA. `make test TIER=full` adds many shapes."""
 
 import itertools
 
@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode.bench import compiled
+from jaxdecode.core.backend import Backend, Path
 from jaxdecode.ops.next_token import draw
 from jaxdecode.ops.sample import row_keys
 from jaxdecode.ops.shard_summary import of_shard
@@ -206,7 +207,9 @@ class KernelsTest(parameterized.TestCase):
         phase = jnp.array([0, 1, 127, 64, 96, 5, 33, 2, 100])
 
         def summarise(implementation):
-            maxima, masses = of_shard(logits, implementation, scale, phase if shifted else None)
+            maxima, masses = of_shard(
+                logits, scale, phase if shifted else None, backend=Backend(Path(implementation))
+            )
             return maxima, jnp.where(maxima == jnp.inf, 0, masses)  # A bad group has no mass.
 
         self.assert_agrees(summarise, tolerance=1e-5)
@@ -233,17 +236,21 @@ class KernelsTest(parameterized.TestCase):
             )
 
     @cases([(1000, BF16, True)], [(129, F32, False), (151936, BF16, True)])
-    def test_a_loops_list_of_bans(self, width, dtype, with_others):
+    def test_a_loops_lists_of_bans_and_amounts(self, width, dtype, with_others):
         names = (*BIAS, "prompt_tokens", "output_tokens") if with_others else ()
         _, logits, lists, _ = random_case(0, 9, width, dtype, names, (9000, 50))
         banned = random_case(0, 9, width, dtype, ["prompt_tokens"], (20, 0))[2]["prompt_tokens"]
         logits[4, banned[4].clip(0, width - 1)] = np.nan  # A ban must not hide it.
-        edits = Edits(**lists, banned_ids=banned)
+        rng = np.random.default_rng(0)
+        added_ids = np.int32([rng.permutation(np.arange(-1, width))[:100] for _ in range(9)])
+        added = rng.normal(0, 9, added_ids.shape).astype(np.float32)
+        edits = Edits(**lists, banned_ids=banned, added_ids=added_ids, added=added)
         penalties = Penalties(*jnp.float32([1.5, 0.25, 1])) if with_others else Penalties()
         keys, greedy = row_keys(jax.random.key(0), (9,)), Settings(greedy=True)
 
-        def best(**how):
-            return draw(keys, jnp.asarray(logits), greedy, edits, penalties, Report(), **how)
+        def best(implementation):
+            backend = Backend(Path(implementation))
+            return draw(keys, jnp.asarray(logits), greedy, edits, penalties, Report(), backend)
 
         self.assert_agrees(best)
 

@@ -65,8 +65,15 @@ class Case:
             "banned_tokens": ids(0.5, STEPS, 1),
             "thinking_limit": choice(*[-1] * 7, 6),
             "thinking_end": rng.integers(VOCAB, size=COUNT),
+            "dry_multiplier": choice(*[0] * 5, 0.01, 0.8),
+            "dry_allowed": choice(1, 3),
+            "dry_breakers": ids(1, 1),
         }
-        return cls(jax.random.split(jax.random.key(seed), COUNT), prompts, columns, ids(0.5, STEPS))
+        # `generate` gets the masks as bans, which a forced token overrides and a grammar does not.
+        masked = ids(0.5, STEPS)
+        forced = (masked == columns["forced_tokens"]) | (masked == columns["thinking_end"][:, None])
+        keys = jax.random.split(jax.random.key(seed), COUNT)
+        return cls(keys, prompts, columns, np.where(forced, -1, masked))
 
     def generated(self, report):
         banned = np.concatenate([self.columns["banned_tokens"], self.masked[..., None]], axis=-1)

@@ -15,7 +15,7 @@ from tests.util import FULL, each_implementation, load_json, make_mesh
 
 CASES = load_json("table_beam.json")["cases"]
 # Each shape below compiles a loop, and the interpreter takes seconds a step. So the default run
-# takes every case once, and JAXDECODE_TEST_FULL=1 takes each in every way on every implementation.
+# takes every case once, and make test TIER=full takes each in every way on every implementation.
 ROWS, VOCAB, STEPS = 4, 12, 8
 
 
@@ -172,12 +172,13 @@ class SearchTest(parameterized.TestCase):
     def test_x64_new_values_and_no_transfers(self):
         tables = random_tables(5, 1, VOCAB, STEPS)
         state, logits = prefill(tables)
-        run = functools.partial(jaxdecode.beam_search, step_fn, state, logits)
+        model = jax.tree_util.Partial(step_fn)  # A plain function would be traced at each call.
+        run = functools.partial(jaxdecode.beam_search, model, state, logits)
         sizes = {"num_beams": 2, "max_new_tokens": STEPS}
         options = {"eos_ids": [3], "length_penalty": 0.5, "min_new_tokens": 2, **sizes}
         options["early_stopping"] = "never"
         with jax.enable_x64(), jax.transfer_guard("disallow"):
-            run(eos_ids=[0], **sizes)
+            run(eos_ids=[0], min_new_tokens=1, **sizes)
             with jax.no_tracing():
                 result = run(**options)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(result)]

@@ -107,6 +107,20 @@ class EagerTest(parameterized.TestCase):
 
                 self.assertEqual(loop(step_fn), best)
 
+    def test_a_method_in_a_partial_is_traced_again(self, loop):
+        model = Model()
+        self.assert_follows(
+            lambda: loop(jax.tree_util.Partial(model.step)), lambda w: setattr(model, "weights", w)
+        )
+
+    def test_a_host_callback_compiles_once(self, loop):
+        def step_fn(state, tokens):
+            jax.debug.callback(lambda _: None, tokens)
+            return model.weights[tokens], state
+
+        model = types.SimpleNamespace()
+        self.assert_follows(lambda: loop(step_fn), lambda w: setattr(model, "weights", w))
+
     def test_old_weights_are_freed(self, loop):
         def step_fn(state, tokens):
             return jnp.sin(model.weights)[tokens], state

@@ -154,5 +154,25 @@ class OverflowTest(parameterized.TestCase):
         self.assertFalse((np.asarray(got) > 0).any())
 
 
+class LoopTest(absltest.TestCase):
+    LOGITS = jnp.log(jnp.arange(1.0, 9))[None]
+
+    def replayed(self, trainers, **options):
+        step_fn = jax.tree_util.Partial(lambda state, _: (state, state))
+        arguments = KEY, step_fn, self.LOGITS, self.LOGITS
+        got = jaxdecode.generate(*arguments, max_new_tokens=1, max_kept=2, **options)
+        return got.logprobs[0], jaxdecode.logprobs(trainers, got.tokens[0], kept=got.kept[0])
+
+    def test_a_processor_that_reranks_hides_no_ban(self):
+        def processor(state, logits, tokens, lengths):
+            return (-logits).at[:, 0].set(-jnp.inf), state
+
+        np.testing.assert_allclose(*self.replayed(-self.LOGITS, processor=processor), atol=1e-5)
+
+    def test_a_forced_token_that_the_model_bans_replays_as_certain(self):
+        got = self.replayed(self.LOGITS.at[:, 3].set(-jnp.inf), forced_tokens=[3])
+        np.testing.assert_array_equal(got, [[0], [0]])
+
+
 if __name__ == "__main__":
     absltest.main()

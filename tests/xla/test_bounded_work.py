@@ -9,7 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode.sampling import ranking, sampler
+from jaxdecode.sampling import draws, ranking
 from jaxdecode.xla import bisection
 
 
@@ -38,16 +38,16 @@ class BoundedWorkTest(parameterized.TestCase):
     def test_rejection_takes_few_rounds(self):
         rounds = []
 
-        def propose(row, key, number, *rest, real=sampler._propose):
+        def propose(row, key, number, *rest, real=draws._propose):
             jax.debug.callback(rounds.append, number)
             return real(row, key, number, *rest)
 
-        with mock.patch.object(sampler, "_propose", propose):
+        with mock.patch.object(draws, "_propose", propose):
             logits = np.zeros((2, 2**16))  # A shape of its own, so that it is traced afresh.
             how = {"top_p": [0.01, 1e-6], "implementation": "xla"}
             tokens = jaxdecode.sample(jax.random.key(0), logits, **how).tolist()
         self.assertTrue(0 <= tokens[0] <= 655 and tokens[1] == 0, tokens)
-        self.assertBetween(max(rounds), 2, sampler.MAX_ROUNDS)
+        self.assertBetween(max(rounds), 2, draws.MAX_ROUNDS)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the constraints add to a beam search. `growth` times them against their own sizes."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -13,6 +14,10 @@ from jaxdecode.bench.suites.sampling import free_model, token_ids
 
 _REQUESTS, _BEAMS, _STEPS, _HISTORY = 8, 4, 16, 512
 _T5_VOCAB = 32128
+_CONSTRAINTS: dict[str, dict[str, Any]] = {
+    "n-gram ban, repetition": {"no_repeat_ngram": 3, "repetition": 1.2},
+    "DRY": {"dry_multiplier": 0.8},
+}
 
 
 def constraints(setup: Setup) -> Iterator[Case]:
@@ -34,13 +39,13 @@ def constraints(setup: Setup) -> Iterator[Case]:
     def arguments(logits: Any) -> tuple[Any, ...]:
         return logits, token_ids(_REQUESTS, _HISTORY - _STEPS, vocab)
 
-    for dtype in setup.dtypes:
+    for dtype, (name, keywords) in itertools.product(setup.dtypes, _CONSTRAINTS.items()):
         yield Case(
             "beam_search",
-            f"{_STEPS} steps, n-gram ban, repetition, V={vocab}",
+            f"{_STEPS} steps, {name}, V={vocab}",
             _REQUESTS,
             dtype,
-            partial(search, no_repeat_ngram=3, repetition=1.2),
+            partial(search, **keywords),
             inputs.each_kind((_REQUESTS * _BEAMS, vocab), dtype, arguments),
             [Rival("no constraint", search, cost=setup.target(cpu=3))],
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench import baselines, inputs
-from jaxdecode.bench.case import Case, Rival, Setup
+from jaxdecode.bench.case import Case, Choice, Rival, Setup
 from jaxdecode.bench.suites.sample import TOP_K, TOP_P, row_params
 from jaxdecode.bench.suites.sampling import token_ids
 
@@ -34,7 +34,7 @@ def every_edit(batch: int, vocab: int) -> dict[str, np.ndarray]:
 
 
 def next_token(setup: Setup) -> Iterator[Case]:
-    n, how = min(_TOP_N, setup.vocab), {"implementation": setup.implementation}
+    n, how = min(_TOP_N, setup.vocab), Choice(implementation=setup.implementation)
 
     def fused(key: jax.Array, x: jax.Array, params: Any, edits: Any, **asked: Any) -> Any:
         return jaxdecode.next_token(key, x, **params, **edits, top_n=n, **asked, **how)
@@ -47,7 +47,7 @@ def next_token(setup: Setup) -> Iterator[Case]:
         amounts = {name: edits[name] for name in ("repetition", "frequency", "presence")}
         x = jaxdecode.apply_penalties(x, edits["prompt_tokens"], edits["output_tokens"], **amounts)
         x = jaxdecode.apply_token_mask(x, edits["bitmask"])
-        tokens, options = jaxdecode.sample(key, x, **params, **how), params | how
+        tokens, options = jaxdecode.sample(key, x, **params, **how), {**params, **how}
         scores = jaxdecode.logprobs(x, tokens, **options)
         return tokens, scores, jaxdecode.top_logprobs(x, n, **options)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench import baselines, inputs
-from jaxdecode.bench.case import Case, Rival, Setup
+from jaxdecode.bench.case import Case, Choice, Rival, Setup
 from jaxdecode.bench.suites.next_token import every_edit
 from jaxdecode.bench.suites.sample import LARGE_K, MIN_P, TOP_K, TOP_P, label, row_params
 
@@ -30,7 +30,7 @@ _CALLS: tuple[tuple[str, dict[str, Any], dict[int, float]], ...] = (
 
 
 def reads(setup: Setup) -> Iterator[Case]:
-    how = {"implementation": setup.implementation}
+    how = Choice(implementation=setup.implementation)
     functions = {
         "sample": lambda key, x, options: jaxdecode.sample(key, x, **options, **how),
         "next_token, every edit,": lambda key, x, options: jaxdecode.next_token(

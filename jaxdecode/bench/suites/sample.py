@@ -12,6 +12,7 @@ import numpy as np
 import jaxdecode
 from jaxdecode.bench import baselines, inputs, peers
 from jaxdecode.bench.case import Case, Inputs, Rival, Setup
+from jaxdecode.core.backend import Implementation
 from jaxdecode.core.settings import SAMPLING
 
 TOP_K, TOP_P, MIN_P = 50, 0.9, 0.05
@@ -36,7 +37,7 @@ def sample_inputs(shape: tuple[int, int], dtype: str, **setting: Any) -> dict[st
 
 
 @functools.cache  # One function, so that every setting shares a compiled program.
-def sampler(implementation: Any) -> Callable[..., jax.Array]:
+def sampler(implementation: Implementation) -> Callable[..., jax.Array]:
     def run(key: jax.Array, logits: jax.Array, params: dict[str, Any]) -> jax.Array:
         return jaxdecode.sample(key, logits, **params, implementation=implementation)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench import baselines, inputs
-from jaxdecode.bench.case import Case, Rival, Setup
+from jaxdecode.bench.case import Case, Choice, Rival, Setup
 from jaxdecode.bench.suites.sample import (
     LARGE_K,
     TOP_K,
@@ -33,7 +33,7 @@ def logprobs(setup: Setup) -> Iterator[Case]:
     shape = (batch, setup.vocab)
     params = row_params((batch,), top_k=TOP_K, top_p=TOP_P)
     n = min(_TOP_LOGPROBS, setup.vocab)
-    options = {"implementation": setup.implementation}
+    options = Choice(implementation=setup.implementation)
 
     def score(x: jax.Array, tokens: jax.Array, params: Any) -> jax.Array:
         return jaxdecode.logprobs(x, tokens, **params, **options)
@@ -138,7 +138,7 @@ def generate(setup: Setup) -> Iterator[Case]:
 
 def draft(setup: Setup) -> Iterator[Case]:
     """Each draft is the target's best token, so that the chain is often accepted to its end."""
-    options = {"implementation": setup.implementation}
+    options = Choice(implementation=setup.implementation)
 
     def verify(key: jax.Array, logits: jax.Array, drafts: jax.Array, params: Any) -> Any:
         return jaxdecode.verify_draft(key, logits, drafts, **params, **options)

@@ -53,6 +53,9 @@ class Pretrained:
         self._byte_ids = self._tokenizer.convert_tokens_to_ids([f"<0x{b:02X}>" for b in range(256)])
         has_bytes = len(set(self._byte_ids)) == len(self._byte_ids)
         self._bytes = {token: byte for byte, token in enumerate(self._byte_ids) if has_bytes}
+        vocabulary = self._tokenizer.get_vocab()
+        marks = [vocabulary[mark] for mark in ("<think>", "</think>") if mark in vocabulary]
+        self.thinking_ids: list[int] = marks if len(marks) == 2 else []
         # A processor's own template comes first, but older ones leave it to their tokenizer.
         self._templated = self._processor if self._processor.chat_template else self._tokenizer
 

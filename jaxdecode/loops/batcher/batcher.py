@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
 from absl import logging
 
-from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
+from jaxdecode.constraints.registry import SIZES, BatcherKeywords
+from jaxdecode.constraints.signatures import documents_sizes, takes_sizes
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import Checks
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
@@ -18,13 +20,21 @@ from jaxdecode.loops.batcher.jobs import Job, Jobs
 from jaxdecode.loops.batcher.limits import Limits
 from jaxdecode.loops.batcher.program import HeadFn, Model, ModelFn, Shape, StepConfig, StepOutput
 from jaxdecode.loops.batcher.report import StepReport
-from jaxdecode.loops.batcher.request import ItemEncoder, Request, idle_row, request_row
+from jaxdecode.loops.batcher.request import (
+    ItemEncoder,
+    Request,
+    idle_row,
+    idle_rules,
+    request_row,
+    request_rules,
+)
 from jaxdecode.loops.batcher.slots import Progress
 from jaxdecode.loops.callbacks import Callback
 from jaxdecode.ops.next_token import Reported, check_report
 from jaxdecode.sampling.settings import Settings
 
 
+@documents_sizes
 class Batcher:
     """Runs many requests through one model, a fixed budget of tokens at a time.
 
@@ -51,10 +61,7 @@ class Batcher:
             in the budget that is left. The cache must allow a position to be written again.
         max_stops: The most EOS ids, and the most stop sequences, in a request.
         max_stop_len: The most tokens in a stop sequence.
-        max_biases: The most entries in a request's `bias`.
-        max_bad_words: The most `bad_words` in a request.
-        max_bad_word_len: The most tokens in one of those.
-        max_banned_tokens: The most ids in a request's `banned_tokens`, over all its steps.
+        **constraints
         min_p_first: As for `sample`, for every request.
         top_p_first: Likewise.
         decode_shape: Whether steps without a prefill run `max_slots` rows, and room for their
@@ -82,6 +89,7 @@ class Batcher:
     """
 
     @suggests_keywords
+    @takes_sizes
     def __init__(
         self,
         model_fn: ModelFn,
@@ -100,20 +108,16 @@ class Batcher:
         max_draft: int = 0,
         max_stops: int = 8,
         max_stop_len: int = 16,
-        max_biases: int = 300,
-        max_bad_words: int = 256,
-        max_bad_word_len: int = 16,
-        max_banned_tokens: int = 256,
         min_p_first: bool = False,
         top_p_first: bool = False,
         decode_shape: bool = True,
         implementation: Implementation = "auto",
+        **sizes: Unpack[BatcherKeywords],
     ) -> None:
         check = Checks("Batcher")
         max_slots = check.static_int("max_slots", max_slots, low=1)
         token_budget = check.static_int("token_budget", token_budget, low=1)
         max_len = check.static_int("max_len", max_len, low=2)
-        check.choice("implementation", implementation, IMPLEMENTATIONS)
         self._items = ItemRows(check, encoder, token_budget)
         self._limits = limits = Limits(
             max_len=max_len,
@@ -122,10 +126,10 @@ class Batcher:
             max_items=self._items.max_items,
             max_stops=check.static_int("max_stops", max_stops),
             max_stop_len=check.static_int("max_stop_len", max_stop_len),
-            max_biases=check.static_int("max_biases", max_biases),
-            max_bad_words=check.static_int("max_bad_words", max_bad_words),
-            max_bad_word_len=check.static_int("max_bad_word_len", max_bad_word_len),
-            max_banned_tokens=check.static_int("max_banned_tokens", max_banned_tokens),
+            for_constraints={
+                name: check.static_int(name, sizes.get(name, size.default))
+                for name, size in SIZES.items()
+            },
             # A longer draft would fit neither a step nor a request.
             max_draft=min(check.static_int("max_draft", max_draft), token_budget - 1, max_len),
             placeholder_id=self._items.placeholder_id,
@@ -137,7 +141,7 @@ class Batcher:
             vocab_size=limits.vocab_size,
             placeholder_id=limits.placeholder_id,
             report=check_report(check, limits.vocab_size, report, top_n, max_kept),
-            implementation=implementation,
+            backend=Backend.resolve(check, implementation),
         )
         self._shapes = [Shape.BUDGET]
         if check.flag("decode_shape", decode_shape) and max_slots <= token_budget:
@@ -150,7 +154,7 @@ class Batcher:
         model = Model(
             Callback.of(check, "model_fn", model_fn), Callback.of(check, "head_fn", head_fn), params
         )
-        idle = idle_row(limits, order), Progress.idle(limits, max_slots)
+        idle = idle_row(limits, order), idle_rules(limits), Progress.idle(limits, max_slots)
         self._device = Device(config, model, cache, *idle)
         self._jobs = Jobs(max_slots, config.report)
         self._unread: StepOutput | None = None  # Of a step that has run, until it is reported.
@@ -206,8 +210,8 @@ class Batcher:
         idle, request_id = self._device.idle, self._jobs.submitted
         row = request_row(request, request_id, self._limits, idle)
         payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
-        constrained = row.constraints is not idle.constraints or bool(row.min_new_tokens)
-        self._jobs.add(Job(request_id, row, int(row.prompt_len), constrained, payloads))
+        rules = request_rules(request, self._limits, self._device.idle_rules)
+        self._jobs.add(Job(request_id, row, int(row.prompt_len), rules, payloads))
         return request_id
 
     def cancel(self, request_id: int) -> bool:
@@ -263,7 +267,7 @@ class Batcher:
         elif 2 * drafting >= len(running):  # A few drafts would not repay the wider step.
             shape = Shape.DRAFTS
         masks = {slot: job.mask for slot, job in running.items() if job.mask is not None}
-        constrained = masks or any(job.constrained for job in running.values())
+        constrained = masks or any(job.rules for job in running.values())
         return self._device.step(
             shape if shape in self._shapes else Shape.BUDGET,
             self._items.encode(self._device, self._jobs),

@@ -1,22 +1,23 @@
 """The grammar bitmasks that a caller gives a batcher's step, from the host to the device."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdecode.core.bitmask import PACKED, check_packed, first_ids
 from jaxdecode.core.checks import Checks
+from jaxdecode.loops.batcher.slots import Array
 from jaxdecode.sampling.edits import WORD
 
 
 class Bitmasks(NamedTuple):
     """A row per slot, or one such row alone."""
 
-    words: Any  # uint32[ceil(vocab_size / 32)], with every id where none was given.
-    given: Any
-    only_eos: Any  # Whether it leaves no way to go on, and so overrides `min_new_tokens`.
+    words: Array  # uint32[ceil(vocab_size / 32)], with every id where none was given.
+    given: Array
+    only_eos: Array  # Whether it leaves no way to go on, and so overrides `min_new_tokens`.
 
     @classmethod
     def of_slots(cls, rows: Mapping[int, "Bitmasks"], slots: int, vocab_size: int) -> "Bitmasks":
@@ -28,7 +29,9 @@ class Bitmasks(NamedTuple):
         return table
 
     @classmethod
-    def of_request(cls, name: str, value: Any, eos_ids: np.ndarray, vocab_size: int) -> "Bitmasks":
+    def of_request(
+        cls, name: str, value: object, eos_ids: np.ndarray, vocab_size: int
+    ) -> "Bitmasks":
         """Checks a caller's words, and copies them, since grammar libraries reuse their buffers."""
         given = _checked(name, value, vocab_size)
         words = np.zeros(-(-vocab_size // WORD), np.uint32)
@@ -39,7 +42,7 @@ class Bitmasks(NamedTuple):
         return cls(words, True, allowed_ends == np.bitwise_count(words).sum())
 
 
-def _checked(name: str, value: Any, vocab_size: int) -> np.ndarray:
+def _checked(name: str, value: object, vocab_size: int) -> np.ndarray:
     check, need = Checks("Batcher.step"), PACKED
     try:
         words = np.asarray(jax.device_get(value))

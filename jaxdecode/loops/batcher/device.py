@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.program import (
+    Constrained,
     Model,
     Shape,
     StepConfig,
@@ -18,7 +19,7 @@ from jaxdecode.loops.batcher.program import (
     run_step,
 )
 from jaxdecode.loops.batcher.request import pad_like
-from jaxdecode.loops.batcher.slots import Progress, Slots, put_row
+from jaxdecode.loops.batcher.slots import Progress, SlotRules, Slots, put_row, put_rules
 from jaxdecode.ops.schedule import StepPlan
 
 
@@ -26,19 +27,26 @@ class Device:
     """Keeps every argument of the step placed as it was when the step was compiled."""
 
     def __init__(
-        self, config: StepConfig, model: Model, cache: Any, idle: Slots, progress: Progress
+        self,
+        config: StepConfig,
+        model: Model,
+        cache: Any,
+        idle: Slots,
+        idle_rules: SlotRules,
+        progress: Progress,
     ) -> None:
         """`idle` is one row with no request, and `progress` that of idle slots. Both are NumPy."""
         self.config, self.model, self.cache = config, model, _own_buffers(cache, model)
-        self.idle, self._no_progress = idle, progress
+        self.idle, self.idle_rules, self._no_progress = idle, idle_rules, progress
         self.max_slots = len(progress.running)
         self.upload = functools.partial(jax.device_put, device=_placement((cache, model)))
         self._no_masks = self.upload(Bitmasks.of_slots({}, self.max_slots, config.vocab_size))
         self.clear_slots()
 
     def clear_slots(self) -> None:
-        slots = jax.tree.map(lambda x: np.stack([x] * self.max_slots), self.idle)
-        self.slots, self.progress = self.upload((slots, self._no_progress))
+        rows = jax.tree.map(lambda x: np.stack([x] * self.max_slots), (self.idle, self.idle_rules))
+        self.slots, self.rules, self.progress = self.upload((*rows, self._no_progress))
+        self._have_rules: set[int] = set()
 
     def lost(self) -> bool:
         """Whether a call took the arrays that were donated to it, and gave no good ones back."""
@@ -54,7 +62,11 @@ class Device:
     def set_cache(self, cache: Any) -> None:
         self.cache = _own_buffers(_placed_like("cache", cache, self.cache), self.model)
 
-    def fill(self, slot: int, row: Slots) -> None:
+    def fill(self, slot: int, row: Slots, rules: SlotRules | None = None) -> None:
+        if rules is not None or slot in self._have_rules:
+            own = jax.tree.map(pad_like, rules or self.idle_rules, self.idle_rules)
+            self.rules = put_rules(self.rules, *self.upload((np.int32(slot), own)))
+            (self._have_rules.discard if rules is None else self._have_rules.add)(slot)
         padded = self.upload((np.int32(slot), jax.tree.map(pad_like, row, self.idle)))
         self.slots, self.progress = put_row(self.slots, self.progress, *padded)
 
@@ -70,19 +82,21 @@ class Device:
         if masks:
             table = self.upload(Bitmasks.of_slots(masks, self.max_slots, self.config.vocab_size))
         rows = None if shape is Shape.DECODE else item_rows
+        limited = table and Constrained(self.rules, table)
         self.cache, self.progress, output = run_step(
-            self.config, shape, self.model, self.cache, self.slots, self.progress, rows, table
+            self.config, shape, self.model, self.cache, self.slots, self.progress, rows, limited
         )
         return output
 
     def rehearse(self, shapes: list[Shape], item_rows: jax.Array | None) -> None:
         """Runs every program with no request in any slot, and leaves the real slots as they are."""
-        real, past_len = (self.slots, self.progress), jax.device_get(self.progress.past_len)
+        real = self.slots, self.rules, self._have_rules, self.progress
+        past_len = jax.device_get(self.progress.past_len)
         self.clear_slots()
         try:
             # Twice, since the cache that a step returns may be placed unlike the caller's.
             for shape in shapes * 2:
-                self.fill(0, self.idle)
+                self.fill(0, self.idle, self.idle_rules)
                 for masks in (None, dict[int, Bitmasks]()):
                     # A model may clear the state of a slot that has no past.
                     self.progress = self.progress._replace(past_len=self.upload(past_len.copy()))
@@ -90,7 +104,7 @@ class Device:
                 if item_rows is not None:
                     self.plan()
         finally:
-            self.slots, self.progress = real
+            self.slots, self.rules, self._have_rules, self.progress = real
 
 
 def _placement(model: Any) -> Sharding | None:

@@ -16,7 +16,7 @@ from jaxdecode.loops.batcher.report import (
     TokenEvent,
     TokenLogprobs,
 )
-from jaxdecode.loops.batcher.slots import Slots
+from jaxdecode.loops.batcher.slots import SlotRules, Slots
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.sampling.report import Report
 
@@ -26,7 +26,7 @@ class Job:
     request_id: int
     row: Slots
     prompt_left: int
-    constrained: bool
+    rules: SlotRules | None
     payloads: dict[int, Any]  # Of the items that have not run, by index.
     encoded: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # Likewise.
     slot: int | None = None
@@ -65,11 +65,11 @@ class Jobs:
         self._by_id[job.request_id] = self._queue[job.request_id] = job
         self.submitted += 1
 
-    def admit(self, fill: Callable[[int, Slots], None]) -> None:
+    def admit(self, fill: Callable[[int, Slots, SlotRules | None], None]) -> None:
         """Gives the free slots to the oldest jobs. One that `fill` fails on stays in the queue."""
         while self._queue and self._free:
             job = next(iter(self._queue.values()))
-            fill(self._free[-1], job.row)
+            fill(self._free[-1], job.row, job.rules)
             job.slot = self._free.pop()
             self.running[job.slot] = self._queue.pop(job.request_id)
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import Implementation
+from jaxdecode.constraints.combined import Constraints
+from jaxdecode.core.backend import Backend
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.batcher import drafts
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.packing import PackedBatch, pack
-from jaxdecode.loops.batcher.slots import Progress, Slots
+from jaxdecode.loops.batcher.slots import Array, Progress, SlotRules, Slots
 from jaxdecode.loops.callbacks import Callback
-from jaxdecode.loops.constraints import Constraints
-from jaxdecode.loops.draw import Output, Rules, Sampler, step
-from jaxdecode.loops.stopping import Finish
+from jaxdecode.loops.draw import Grammar, Output, Sampler, step
+from jaxdecode.loops.stopping import Finish, StopRules
 from jaxdecode.ops.next_token import NextToken
-from jaxdecode.ops.padding import rebuild_padding
+from jaxdecode.ops.padding import last_rows
 from jaxdecode.ops.schedule import StepPlan, schedule_step
 from jaxdecode.sampling.report import Report
 
@@ -45,7 +45,7 @@ class StepConfig(NamedTuple):
     vocab_size: int
     placeholder_id: int
     report: Report
-    implementation: Implementation
+    backend: Backend
 
 
 class Model(NamedTuple):
@@ -54,15 +54,22 @@ class Model(NamedTuple):
     params: Any
 
 
+class Constrained(NamedTuple):
+    """What limits the slots' tokens on a step."""
+
+    rules: SlotRules
+    masks: Bitmasks
+
+
 class StepOutput(NamedTuple):
     """What the host reads after a step. A slot's new tokens are `counts` draws from `first` on."""
 
-    seq_lens: Any
-    counts: Any
-    finish: Any  # After the last of them.
+    seq_lens: Array  # [slots]
+    counts: Array  # [slots]
+    finish: Array  # [slots], after the last of them.
     drawn: NextToken
-    first: Any = None  # None if draw `i` is that of slot `i`.
-    trusted: Any = None  # Whether each slot's next draft is worth a wider step.
+    first: Array = None  # None if draw `i` is that of slot `i`.
+    trusted: Array = None  # Whether each slot's next draft is worth a wider step.
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -90,14 +97,14 @@ def run_step(
     slots: Slots,
     progress: Progress,
     item_rows: jax.Array | None,
-    masks: Bitmasks | None,
+    limited: Constrained | None,
 ) -> tuple[Any, Progress, StepOutput]:
-    """With no `masks`, it reads neither `slots.constraints` nor `slots.min_new_tokens`."""
+    """With `limited` as None, it is the program for steps that have no constraint or mask."""
     plan = plan_step(config, slots, progress)
     rows = {Shape.BUDGET: config.token_budget, Shape.DRAFTS: config.max_draws}.get(shape)
     seq_lens, counts, draws = plan.seq_lens, jnp.int32(plan.samples), None
     if progress.draft is not None and rows is not None:
-        free = plan.samples if masks is None else plan.samples & ~masks.given
+        free = plan.samples if limited is None else plan.samples & ~limited.masks.given
         wanted = jnp.where(free, drafts.wanted(slots, progress), 0)
         spare = rows - seq_lens.sum(dtype=jnp.int32)
         drafted = drafts.share(wanted, spare, progress.draft.tokens.shape[1])
@@ -114,13 +121,13 @@ def run_step(
 
     if draws is None:
         output, drawn = _draw(
-            config, logits, slots, masks, progress.output, progress.output_len, plan.samples
+            config, logits, slots, limited, progress.output, progress.output_len, plan.samples
         )
         first, firsts = None, drawn.token
     else:
-        owners, their_masks = jax.tree.map(lambda x: x[draws.slots], (slots, masks))
+        owners, their_limits = jax.tree.map(lambda x: x[draws.slots], (slots, limited))
         before = draws.outputs(progress), draws.lengths
-        output, drawn = _draw(config, logits, owners, their_masks, *before, draws.slots >= 0)
+        output, drawn = _draw(config, logits, owners, their_limits, *before, draws.slots >= 0)
         assert progress.draft is not None
         first, counts = draws.first, draws.kept(progress.draft, drawn.token, output.finish)
         output, firsts = Output(*(x[first + counts - 1] for x in output)), drawn.token[first]
@@ -146,7 +153,7 @@ def _run_model(
         raise check.type_error("model_fn's result", f"{result!r:.60}", "a pair (hidden, cache)")
     hidden = check.floats("the hidden rows from model_fn", result[0], "T D")
     if picks is not None:
-        hidden = rebuild_padding(hidden, picks, implementation=config.implementation)
+        hidden = last_rows(hidden, picks, config.backend)
     check.sizes["rows"] = len(hidden)
     logits = check.logits("the logits from head_fn", model.head_fn(model.params, hidden), "rows V")
     check.static_int("top_n", config.report.top_n, high=logits.shape[1])
@@ -157,36 +164,31 @@ def _draw(
     config: StepConfig,
     logits: jax.Array,
     slots: Slots,
-    masks: Bitmasks | None,
+    limited: Constrained | None,
     tokens: jax.Array,
     lengths: jax.Array,
     wanted: jax.Array,
 ) -> tuple[Output, NextToken]:
     """Draws the token that follows `tokens`. Every argument has a row for each row of `logits`."""
-    sampling, is_padded = slots.sampling, logits.shape[1] > config.vocab_size
-    if is_padded:
+    sampling = slots.sampling
+    if logits.shape[1] > config.vocab_size:
         assert sampling.top_k is not None
         top_k = jnp.where(sampling.top_k < config.vocab_size, sampling.top_k, 0)
         sampling = dataclasses.replace(sampling, top_k=top_k)
-    constraints = dataclasses.replace(
-        Constraints() if masks is None else slots.constraints,
-        penalties=slots.penalties,
-        prompt_tokens=slots.prompt,
-    )
-    if constraints.no_repeat_ngram is not None:  # Its cost must end with its request.
-        sizes = jnp.where(wanted, constraints.no_repeat_ngram, 0)
-        constraints = dataclasses.replace(constraints, no_repeat_ngram=sizes)
-    minimums = None if masks is None else jnp.where(masks.only_eos, 0, slots.min_new_tokens)
+    rules: SlotRules = ()
+    grammar = None
+    if limited is not None:
+        rules, grammar = limited.rules, Grammar(limited.masks.words, limited.masks.only_eos)
+    constraints = Constraints(rules, slots.penalties, slots.prompt, config.vocab_size)
     # A row that is not wanted sits the step out, as a finished row does.
     finish = jnp.where(wanted, jnp.int32(Finish.RUNNING.value), Finish.LENGTH.value)
     output, drawn, _ = step(
         jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key_data), lengths),
         logits,
         Output(tokens, lengths, finish),
-        Sampler(sampling, constraints, None, config.report, config.implementation),
-        Rules(slots.eos_ids, slots.stop, slots.limit, minimums),
-        bitmask=None if masks is None else masks.words,
-        vocab_size=config.vocab_size if is_padded else None,
+        Sampler(sampling, constraints, None, config.report, config.backend),
+        StopRules(slots.eos_ids, slots.stop, slots.limit),
+        grammar=grammar,
         replicate=True,  # The slots are whole on every device, however the head splits its rows.
     )
     return output, drawn

@@ -57,14 +57,9 @@ class TokenLogprobs:
 
     @classmethod
     def of_error(cls, report: Report) -> "TokenLogprobs":
-        of, n, kept = report
-        return cls(
-            0.0 if of else None,
-            np.full(n, -1, np.int32) if n else None,
-            np.full(n, np.nan, np.float32) if n else None,
-            np.full(kept, -1, np.int32) if kept else None,
-            0 if kept else None,
-        )
+        fields = report.blank(failed=True)
+        row = [fields.get(field.name) for field in dataclasses.fields(NextToken)]
+        return cls.of(NextToken(*jax.tree.map(lambda x: x[None], row)), 0)
 
 
 @dataclasses.dataclass(frozen=True)

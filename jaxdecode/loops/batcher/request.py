@@ -1,18 +1,20 @@
 """A request to the batching loop, and the checks that turn it into a slot's row."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdecode.constraints.registry import CONSTRAINTS, RequestKeywords
+from jaxdecode.constraints.signatures import with_constraint_fields
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_keywords
-from jaxdecode.loops.batcher.constraints import no_constraints, request_constraints
 from jaxdecode.loops.batcher.limits import Limits
-from jaxdecode.loops.batcher.slots import Slots
+from jaxdecode.loops.batcher.slots import SlotRules, Slots
 from jaxdecode.ops.split_fuse import locate_items
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.settings import Settings
@@ -21,6 +23,7 @@ _SEEDS = 2**64  # A negative seed stands for the unsigned one with the same bits
 
 
 @dataclasses.dataclass(frozen=True)
+@with_constraint_fields
 class Request:
     """One prompt for a `Batcher`, with its own settings.
 
@@ -37,8 +40,7 @@ class Request:
         eos_ids: An id, or several, that end the request. -1 is padding.
         stop: Sequences of ids that end the request, ragged or padded with -1.
         bias: What to add to the logits, by token id. -inf bans a token.
-        min_new_tokens: As for one row of `generate`, like `no_repeat_ngram`, `bad_words`,
-            `forced_tokens`, `banned_tokens`, `thinking_limit` and `thinking_end`.
+        **constraints
 
     Example:
         >>> import jaxdecode
@@ -62,13 +64,30 @@ class Request:
     eos_ids: ArrayLike = ()
     stop: Sequence[ArrayLike] = ()
     bias: Mapping[int, float] | None = None
-    min_new_tokens: int = 0
-    no_repeat_ngram: int = 0
-    bad_words: Sequence[ArrayLike] = ()
-    forced_tokens: ArrayLike = ()
-    banned_tokens: Sequence[ArrayLike] = ()
-    thinking_limit: int = -1
-    thinking_end: int | None = None
+
+    if TYPE_CHECKING:  # The constraints' fields are added as the class is made.
+
+        def __init__(
+            self,
+            prompt: ArrayLike,
+            max_new_tokens: int,
+            *,
+            items: Sequence[tuple[int, Any]] = (),
+            temperature: float = 1.0,
+            top_k: int = 0,
+            top_p: float = 1.0,
+            min_p: float = 0.0,
+            repetition: float = 1.0,
+            frequency: float = 0.0,
+            presence: float = 0.0,
+            seed: int | jax.Array | None = None,
+            eos_ids: ArrayLike = (),
+            stop: Sequence[ArrayLike] = (),
+            bias: Mapping[int, float] | None = None,
+            **constraints: Unpack[RequestKeywords],
+        ) -> None: ...
+
+        def __getattr__(self, constraint: str) -> Any: ...
 
 
 Request.__init__ = suggests_keywords(Request.__init__)  # type: ignore[method-assign]
@@ -110,7 +129,7 @@ def idle_row(limits: Limits, order: Settings) -> Slots:
 
     `order` has the flags that every slot shares.
     """
-    zero, check = np.zeros((), np.int32), Checks("Batcher")
+    zero, check = np.zeros((), np.int32), Checks("Batcher", batch=())
     no_tokens = np.full(limits.max_len, -1, np.int32)
     no_items = np.zeros(limits.max_items, np.int32)
     return Slots(
@@ -119,8 +138,6 @@ def idle_row(limits: Limits, order: Settings) -> Slots:
         item_starts=no_items,
         item_lens=no_items,
         **_settings(check, Request((), 1), order, default_seed=0),
-        constraints=no_constraints(limits),
-        min_new_tokens=zero,
         eos_ids=np.full(limits.max_stops, -1, np.int32),
         stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
         limit=zero,
@@ -130,13 +147,13 @@ def idle_row(limits: Limits, order: Settings) -> Slots:
 
 def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) -> Slots:
     """Checks a request and returns its row, unpadded so that a long queue stays small."""
-    check = Checks("Batcher.submit")
+    check = Checks("Batcher.submit", batch=())
     if not isinstance(request, Request):
         raise check.type_error("request", type(request).__name__, "a jaxdecode.Request")
     if not isinstance(request.items, Sized):
         got = type(request.items).__name__
         raise check.type_error("items", got, "a sequence, which may be empty")
-    prompt = limits.ids(check, "prompt", request.prompt)
+    prompt = limits.room.ids(check, "prompt", request.prompt)
     if not prompt.size:
         raise check.error("prompt", "an empty one", "at least one token long")
     limit = check.static_int("max_new_tokens", request.max_new_tokens, low=1)
@@ -144,8 +161,8 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
         got, need = f"{prompt.size} + {limit} tokens", f"at most max_len = {limits.max_len}"
         raise check.error("the prompt plus max_new_tokens", got, need)
     eos_ids = [request.eos_ids] if jnp.isscalar(request.eos_ids) else request.eos_ids
-    eos_ids = limits.ids(check, "eos_ids", eos_ids, padded=True)
-    limits.check_room(check, "eos_ids", eos_ids.size, "max_stops")
+    eos_ids = limits.room.ids(check, "eos_ids", eos_ids, padded=True)
+    limits.room.require(check, "eos_ids", eos_ids.size, "max_stops")
     item_starts, item_lens = _items(check, request.items, prompt, limits, idle)
     return idle._replace(
         prompt=prompt,
@@ -153,12 +170,25 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
         item_starts=item_starts,
         item_lens=item_lens,
         **_settings(check, request, idle.sampling, default_seed=request_id),
-        constraints=request_constraints(request, limits, idle.constraints),
-        min_new_tokens=np.int32(check.static_int("min_new_tokens", request.min_new_tokens)),
         eos_ids=eos_ids,
-        stop=limits.table(check, "stop", request.stop, "max_stops", "max_stop_len"),
+        stop=limits.room.table(check, "stop", request.stop, "max_stops", "max_stop_len"),
         limit=np.int32(limit),
     )
+
+
+def idle_rules(limits: Limits) -> SlotRules:
+    return tuple(rule.idle(limits.room) for rule in CONSTRAINTS)
+
+
+def request_rules(request: Request, limits: Limits, idle: SlotRules) -> SlotRules | None:
+    """Checks a request's constraints, and returns them unpadded, or None if it has none."""
+    check, fields = Checks("Batcher.submit", batch=()), vars(request)
+    check.sizes["V"] = limits.vocab_size
+    rules = []
+    for rule, off in zip(CONSTRAINTS, idle, strict=True):
+        is_given = any(fields[name] is not x for name, x in rule.request_defaults().items())
+        rules.append((is_given and rule.of_request(check, fields, limits.room)) or off)
+    return None if all(map(operator.is_, rules, idle)) else tuple(rules)
 
 
 def pad_like(value: np.ndarray, padding: np.ndarray) -> np.ndarray:
@@ -177,7 +207,6 @@ def _settings(
         # Ranges are checked on the host only.
         return check_traced(check, jax.device_get({name: getattr(request, name) for name in names}))
 
-    check.ints("max_new_tokens", int(request.max_new_tokens))  # Fixes the batch's shape as ().
     settings = {
         "sampling": dataclasses.replace(order, **traced(SAMPLING)),
         "penalties": Penalties(**traced(PENALTIES)),
@@ -203,14 +232,14 @@ def _items(
     """The starts and lengths of a request's items."""
     if len(items) and limits.placeholder_id < 0:
         raise check.error("items", f"{len(items)}", "empty, since the batcher has no encoder")
-    limits.check_room(check, "items", len(items), "max_items")
+    limits.room.require(check, "items", len(items), "max_items")
     lens = idle.item_lens.copy()
     for index, item in enumerate(items):
         name = f"items[{index}]"
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise check.type_error(name, type(item).__name__, "a (length, payload) pair")
         lens[index] = check.static_int(f"the length of {name}", item[0], low=1)
-        limits.check_room(check, name, lens[index], "token_budget")
+        limits.room.require(check, name, lens[index], "token_budget")
 
     found, wanted = np.count_nonzero(prompt == limits.placeholder_id), lens.sum()
     name = f"the placeholders (id {limits.placeholder_id}) in the prompt"

@@ -1,51 +1,54 @@
 """All that the device knows about a batcher's requests: a row per slot, or one such row alone."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdecode.constraints.base import Constraint
 from jaxdecode.loops.batcher.limits import Limits
-from jaxdecode.loops.constraints import Constraints
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.settings import Settings
+
+# A JAX array with a row for each slot, or in NumPy one such row.
+Array: TypeAlias = Any
+# Each constraint, in the order of the registry. Most requests have none, so they are kept apart.
+SlotRules: TypeAlias = tuple[Constraint, ...]
 
 
 class Slots(NamedTuple):
     """What each request asked for. A step only reads it."""
 
-    prompt: Any  # [max_len], padded with -1, as are eos_ids and stop.
-    prompt_len: Any  # 0 in the row that empties a slot.
-    item_starts: Any
-    item_lens: Any
-    key_data: Any
+    prompt: Array  # [max_len], padded with -1, as are eos_ids and stop.
+    prompt_len: Array  # 0 in the row that empties a slot.
+    item_starts: Array  # [max_items]
+    item_lens: Array  # [max_items]
+    key_data: Array
     sampling: Settings  # Its flags are static, and the same for every slot.
     penalties: Penalties
-    constraints: Constraints  # The others, which most requests do without.
-    min_new_tokens: Any
-    eos_ids: Any
-    stop: Any
-    limit: Any
-    arrival: Any
+    eos_ids: Array  # [max_stops]
+    stop: Array  # [max_stops, max_stop_len]
+    limit: Array
+    arrival: Array
 
 
 class Draft(NamedTuple):
     """A guess at the tokens that follow a slot's output."""
 
-    tokens: Any  # [max_draft], padded with -1.
-    trust: Any  # How well the request's last guesses fared. It starts at 1.
+    tokens: Array  # [max_draft], padded with -1.
+    trust: Array  # How well the request's last guesses fared. It starts at 1.
 
 
 class Progress(NamedTuple):
     """How far each request has got. A step replaces it."""
 
-    running: Any
-    output: Any  # [max_len], padded with -1.
-    output_len: Any
-    past_len: Any
-    waited: Any
+    running: Array
+    output: Array  # [max_len], padded with -1.
+    output_len: Array
+    past_len: Array
+    waited: Array
     draft: Draft | None
 
     @classmethod
@@ -72,5 +75,13 @@ def put_row(
     """Overwrites every field of one slot, so nothing of its last request remains."""
     # The newest request has arrival 0 and the others count down, so no counter ever overflows.
     slots = slots._replace(arrival=jnp.where(progress.running, slots.arrival - 1, 0))
-    start = Progress(row.prompt_len > 0, -1, 0, 0, 0, progress.draft and Draft(-1, 1))
+    draft = progress.draft and Draft(tokens=-1, trust=1)
+    start = Progress(
+        running=row.prompt_len > 0, output=-1, output_len=0, past_len=0, waited=0, draft=draft
+    )
     return jax.tree.map(lambda rows, x: rows.at[slot].set(x), (slots, progress), (row, start))
+
+
+@functools.partial(jax.jit, donate_argnames="rules")
+def put_rules(rules: SlotRules, slot: jax.Array, row: SlotRules) -> SlotRules:
+    return jax.tree.map(lambda rows, x: rows.at[slot].set(x), rules, row)

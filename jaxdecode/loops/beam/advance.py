@@ -1,16 +1,16 @@
 """One step of beam search at a time, by the rules of transformers."""
 
 import dataclasses
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
+from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.loops.rows import check_eos_ids, each_row
-from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
+from jaxdecode.core.rows import each_row
+from jaxdecode.loops.arguments import check_eos_ids
+from jaxdecode.ops.beam_top_k import BeamCandidates, best_continuations
 
 EarlyStopping: TypeAlias = bool | Literal["never"]
 # Held as numbers, so that all three modes share a compiled loop.
@@ -95,8 +95,7 @@ def beam_init(
         >>> jaxdecode.beam_init(1, num_beams=2, max_new_tokens=4).scores.tolist()
         [[0.0, -inf]]
     """
-    check = Checks("beam_init")
-    check.array("batch_size", np.empty(check.static_int("batch_size", batch_size), bool), "...")
+    check = Checks("beam_init", batch=(Checks("beam_init").static_int("batch_size", batch_size),))
     return start_beams(
         check, num_beams, max_new_tokens, eos_ids, length_penalty, early_stopping, min_new_tokens
     )
@@ -136,14 +135,20 @@ def beam_step(
     if logits.shape[:-1] not in ((batch, num_beams), (batch * num_beams,)):
         need = f"of shape [{batch}, {num_beams}, V] or [{batch * num_beams}, V], a row per beam"
         raise check.error("logits", f"shape {logits.shape}", need)
-    check.choice("implementation", implementation, IMPLEMENTATIONS)
+    backend = Backend.resolve(check, implementation, logits)
+    return advance(beams, logits, check.flag("normalize", normalize), backend)
+
+
+def advance(beams: BeamState, logits: jax.Array, normalize: bool, backend: Backend) -> BeamState:
+    """`beam_step` of checked arguments."""
+    batch, num_beams = beams.scores.shape
     # Enough candidates that K of them go on even if every EOS of every beam is among them.
-    candidates = beam_top_k(
+    candidates = best_continuations(
         logits.reshape(batch, num_beams, logits.shape[-1]),
         beams.scores,
-        max(2, 1 + beams.eos_ids.shape[-1]) * num_beams,
-        normalize=check.flag("normalize", normalize),
-        implementation=implementation,
+        k=max(2, 1 + beams.eos_ids.shape[-1]) * num_beams,
+        normalize=normalize,
+        backend=backend,
     )
     return each_row(_advance_beams, beams, candidates)
 
@@ -171,7 +176,7 @@ def start_beams(
     max_new_tokens: int,
     eos_ids: ArrayLike,
     length_penalty: ArrayLike,
-    early_stopping: Any,
+    early_stopping: object,
     min_new_tokens: ArrayLike,
 ) -> BeamState:
     """`beam_init`, with errors in the name of the op that `check` belongs to."""
@@ -193,7 +198,7 @@ def start_beams(
     )
 
 
-def _check_state(check: Checks, beams: Any) -> None:
+def _check_state(check: Checks, beams: object) -> None:
     if not isinstance(beams, BeamState):
         raise check.type_error("beams", type(beams).__name__, "a BeamState, from beam_init")
 

@@ -2,32 +2,36 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.backend import IMPLEMENTATIONS, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.constraints.combined import Constraints
+from jaxdecode.constraints.min_new_tokens import MinNewTokens
+from jaxdecode.constraints.registry import LoopKeywords
+from jaxdecode.constraints.signatures import takes_constraints
+from jaxdecode.core.backend import Backend, Implementation
+from jaxdecode.core.checks import ArrayLike, Checks, never_empty
 from jaxdecode.core.settings import suggests_keywords
+from jaxdecode.loops.arguments import check_prefill
 from jaxdecode.loops.beam.advance import (
     BeamResult,
     BeamState,
     EarlyStopping,
+    advance,
     beam_finalize,
-    beam_step,
     start_beams,
 )
 from jaxdecode.loops.beam.edits import constrain
 from jaxdecode.loops.beam.reorder import ByAxes, ByFunction, check_axes, repeat_rows
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
-from jaxdecode.loops.carry import never_empty, while_loop
-from jaxdecode.loops.constraints import Constraints, check_constraints
+from jaxdecode.loops.carry import while_loop
 from jaxdecode.loops.eager import jit_when_eager
-from jaxdecode.loops.rows import check_prefill
 
 
 @suggests_keywords
+@takes_constraints
 def beam_search(
     step_fn: StepFn,
     state: Any,
@@ -38,19 +42,10 @@ def beam_search(
     eos_ids: ArrayLike = (),
     length_penalty: ArrayLike = 1.0,
     early_stopping: EarlyStopping = False,
-    min_new_tokens: ArrayLike = 0,
     prompt_tokens: ArrayLike | None = None,
     repetition: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     presence: ArrayLike | None = None,
-    bias_ids: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    no_repeat_ngram: ArrayLike | None = 0,
-    bad_words: ArrayLike | None = None,
-    forced_tokens: ArrayLike | None = None,
-    banned_tokens: ArrayLike | None = None,
-    thinking_limit: ArrayLike | None = -1,
-    thinking_end: ArrayLike | None = None,
     processor: Processor | None = None,
     processor_state: Any = None,
     renormalize: bool = False,
@@ -58,6 +53,7 @@ def beam_search(
     processor_state_axes: Any = 0,
     reorder_fn: Callable[[Any, jax.Array], Any] | None = None,
     implementation: Implementation = "auto",
+    **keywords: Unpack[LoopKeywords],
 ) -> BeamResult:
     """Finds the beams that transformers would, in one compiled loop.
 
@@ -79,19 +75,11 @@ def beam_search(
         early_stopping: When a request with K finished beams is done. True: at once. False: when
             its best live beam, scored at its present length, does not beat the worst of them.
             `"never"`: the same, but scored at length N if the penalty is positive.
-        min_new_tokens: Per request, the tokens that must come before an EOS.
         prompt_tokens: As in `generate`.
         repetition: As in `generate`.
         frequency: As in `generate`.
         presence: As in `generate`.
-        bias_ids: As in `generate`.
-        bias: As in `generate`.
-        no_repeat_ngram: As in `generate`.
-        bad_words: As in `generate`.
-        forced_tokens: As in `generate`.
-        banned_tokens: As in `generate`.
-        thinking_limit: As in `generate`.
-        thinking_end: As in `generate`.
+        **constraints
         processor: `(own_state, logprobs[B * K, V], tokens[B * K, N], lengths[B * K]) ->
             (logprobs, own_state)`, called before each step, after the constraints.
         processor_state: The processor's first state, with B rows. It follows the beams as `state`
@@ -120,25 +108,18 @@ def beam_search(
     """
     check = Checks("beam_search")
     logits = check_prefill(check, logits)
+    penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
+    constraints = Constraints.checked(check, keywords, prompt_tokens, **penalties)
+    minimum: ArrayLike = 0
+    if processor is None and renormalize is False:
+        match constraints.rules:
+            case (MinNewTokens(min_new_tokens=minimum),):
+                # Alone, it can drop EOS from the candidates, and so needs no copy of the logits.
+                constraints = dataclasses.replace(constraints, rules=())
     beams = start_beams(
-        check, num_beams, max_new_tokens, eos_ids, length_penalty, early_stopping, min_new_tokens
+        check, num_beams, max_new_tokens, eos_ids, length_penalty, early_stopping, minimum
     )
     beams = dataclasses.replace(beams, eos_ids=never_empty(beams.eos_ids))
-    constraints = check_constraints(
-        check,
-        prompt_tokens=prompt_tokens,
-        repetition=repetition,
-        frequency=frequency,
-        presence=presence,
-        bias_ids=bias_ids,
-        bias=bias,
-        no_repeat_ngram=no_repeat_ngram,
-        bad_words=bad_words,
-        forced_tokens=forced_tokens,
-        banned_tokens=banned_tokens,
-        thinking_limit=thinking_limit,
-        thinking_end=thinking_end,
-    )
     search = _Search(
         constraints,
         Callback.of(check, "step_fn", step_fn),
@@ -147,7 +128,7 @@ def beam_search(
         else ByFunction(Callback.of(check, "reorder_fn", reorder_fn)),
         None if processor is None else Callback.of(check, "processor", processor),
         check_axes(check, "processor_state", processor_state, processor_state_axes, len(logits)),
-        check.choice("implementation", implementation, IMPLEMENTATIONS),
+        Backend.resolve(check, implementation, logits),
         check.flag("renormalize", renormalize),
     )
     return _beam_search(search, beams, logits, state, processor_state)
@@ -161,13 +142,14 @@ class _Search:
     model_rows: ByAxes | ByFunction
     processor: Callback | None
     processor_rows: ByAxes
-    implementation: Any = dataclasses.field(metadata={"static": True})
+    backend: Backend = dataclasses.field(metadata={"static": True})
     renormalize: bool = dataclasses.field(metadata={"static": True})
 
     def step(self, beams: BeamState, logits: jax.Array, own_state: Any) -> tuple[BeamState, Any]:
-        if self.processor is None and not self.constraints and not self.renormalize:
-            return beam_step(beams, logits, implementation=self.implementation), own_state
-        batch, num_beams, size = beams.tokens.shape
+        has_edits = self.constraints.rules or jax.tree.leaves(self.constraints.penalties)
+        if self.processor is None and not has_edits:
+            return advance(beams, logits, True, self.backend), own_state
+        _, num_beams, size = beams.tokens.shape
         logprobs, forced = constrain(_log_softmax(logits), beams, self.constraints)
         logprobs = logprobs if forced is None else forced.before_processor(logprobs)
         if self.processor is not None:
@@ -177,15 +159,7 @@ class _Search:
                 "beam_search", "processor", self.processor, logits.shape, *args
             )
         logprobs = logprobs if forced is None else forced.after_processor(logprobs)
-
-        minimums = beams.min_new_tokens
-        if forced is not None:  # Or `beam_step` would drop a forced EOS.
-            forces = (jnp.maximum(*forced) >= 0).reshape(batch, num_beams).any(-1)
-            beams = dataclasses.replace(beams, min_new_tokens=jnp.where(forces, 0, minimums))
-        beams = beam_step(
-            beams, logprobs, normalize=self.renormalize, implementation=self.implementation
-        )
-        beams = dataclasses.replace(beams, min_new_tokens=minimums)
+        beams = advance(beams, logprobs, self.renormalize, self.backend)
         if self.processor is not None:
             own_state = self.processor_rows.reorder(own_state, beams.parents)
         return beams, own_state
@@ -197,11 +171,11 @@ def _beam_search(
 ) -> BeamResult:
     batch, num_beams = beams.scores.shape
     logits = repeat_rows(logits, num_beams)
-    if (valid := search.constraints.in_range(logits.shape[1])) is not True:
+    if (valid := search.constraints.is_valid()) is not True:
         scores = jnp.where(jnp.reshape(valid, (-1, 1)), beams.scores, jnp.nan)
         beams = dataclasses.replace(beams, scores=scores)
 
-    def advance(carry: tuple[Any, BeamState, Any]) -> tuple[Any, BeamState, Any]:
+    def next_step(carry: tuple[Any, BeamState, Any]) -> tuple[Any, BeamState, Any]:
         state, beams, own_state = carry
         args = (search.model_rows.reorder(state, beams.parents), beams.next_tokens.reshape(-1))
         new_logits, state = call_for_logits(
@@ -214,7 +188,7 @@ def _beam_search(
         search.model_rows.expand(state, batch, num_beams),
         *search.step(beams, logits, own_state),
     )
-    _, beams, _ = while_loop(lambda carry: ~carry[1].done.all(), advance, start)
+    _, beams, _ = while_loop(lambda carry: ~carry[1].done.all(), next_step, start)
     return beam_finalize(beams)
 
 

@@ -35,6 +35,8 @@ Edits::Edits(Call& call)
       bias_(call.Operand<float>("bias", bias_ids_.width)),
       prompt_tokens_(call.Operand<int32_t>("prompt_tokens")),
       output_tokens_(call.Operand<int32_t>("output_tokens")),
+      added_ids_(call.Operand<int32_t>("added_ids")),
+      added_(call.Operand<float>("added", added_ids_.width)),
       banned_ids_(call.Operand<int32_t>("banned_ids")),
       repetition_(call.Operand<float>("repetition", 1)),
       frequency_(call.Operand<float>("frequency", 1)),
@@ -42,13 +44,18 @@ Edits::Edits(Call& call)
 
 Logits Edits::Apply(const Logits& logits, int64_t row) const {
   const bool penalises = repetition_.width || frequency_.width || presence_.width;
-  if (!bitmask_.width && !bias_.width && !penalises && !banned_ids_.width) return logits;
+  if (!bitmask_.width && !bias_.width && !penalises && !added_.width && !banned_ids_.width)
+    return logits;
 
   thread_local Scratch<float> scratch;
   const Span<float> x = {scratch.Reserve(logits.groups * kGroup), logits.size};
   passes().Widen(logits, bitmask_[row].data, bitmask_.width, x.data);
   if (bias_.width) AddBiases(x, row);
   if (penalises) Penalise(x, row);
+  const Span<const int32_t> added_ids = Unpadded({added_ids_[row].data, added_.width});
+  for (int64_t i = 0; i < added_ids.size; ++i) {
+    if (Holds(x, added_ids[i])) x[added_ids[i]] += added_[row][i];
+  }
   for (const int32_t id : Unpadded(banned_ids_[row])) {
     if (Holds(x, id)) x[id] += -kInfinity;  // Added, so that a NaN stays in sight.
   }

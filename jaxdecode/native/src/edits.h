@@ -1,4 +1,4 @@
-// The edits to a row's logits before a draw: a bitmask, biases, penalties, then bans. See edits.py.
+// The edits to a row's logits before a draw: see edits.py.
 #pragma once
 
 #include "call.h"
@@ -20,7 +20,9 @@ class Edits {
   Rows<const uint32_t> bitmask_;
   Rows<const int32_t> bias_ids_;
   Rows<const float> bias_;
-  Rows<const int32_t> prompt_tokens_, output_tokens_, banned_ids_;
+  Rows<const int32_t> prompt_tokens_, output_tokens_, added_ids_;
+  Rows<const float> added_;
+  Rows<const int32_t> banned_ids_;
   Rows<const float> repetition_, frequency_, presence_;
 };
 

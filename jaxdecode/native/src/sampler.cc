@@ -6,7 +6,7 @@
 namespace jaxdecode {
 namespace {
 
-// These three decide which token a key draws, so they must equal those of sampler.py.
+// These three decide which token a key draws, so they must equal those of filters.py and draws.py.
 constexpr int32_t kMaxRace = 256;
 constexpr int kMaxRounds = 4;
 constexpr float kMargin = 0x1p-14f;

@@ -1,4 +1,4 @@
-// Exact filtering and sampling. sampler.py explains the algorithm, and this draws its tokens.
+// Exact filtering and sampling. draws.py explains the algorithm, and this draws its tokens.
 #pragma once
 
 #include <optional>

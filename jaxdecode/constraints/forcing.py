@@ -6,19 +6,21 @@ allowed. Nor does a forced token hide a NaN.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.core.backend import Backend
 from jaxdecode.core.op import Op
-from jaxdecode.loops.rows import each_row
-from jaxdecode.ops.logprobs import logprobs
+from jaxdecode.core.rows import each_row
+from jaxdecode.ops.logprobs import logprob_rows
 from jaxdecode.ops.next_token import NextToken
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import select
+from jaxdecode.sampling.report import Report
 from jaxdecode.sampling.settings import Settings
 from jaxdecode.sampling.transforms import any_row
 from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
@@ -46,13 +48,14 @@ class Forced(NamedTuple):
         settings: Settings,
         edits: Edits,
         penalties: Penalties,
-        *,
-        raw: bool,
-        implementation: Any,
+        report: Report,
+        backend: Backend,
     ) -> NextToken:
         """`drawn`, as if the forced tokens had been in `edits`. It stores no edited row."""
         token, failed = _outcome(logits, self, drawn.token, settings, edits, penalties)
-        raw_logprob = logprobs(logits, token, implementation=implementation) if raw else None
+        raw_logprob = None
+        if report.of == "raw":
+            raw_logprob = logprob_rows(logits, token, None, Settings(), backend=backend)
         return each_row(_override, drawn, token, failed, raw_logprob)
 
 
@@ -108,7 +111,7 @@ def _override(
 ) -> NextToken:
     """One row's draw, as from a row in which only `token` was allowed, or nothing if it failed."""
 
-    def alone(like: jax.Array | None, first: Any, rest: Any) -> jax.Array | None:
+    def alone(like: jax.Array | None, first: jax.Array, rest: jax.Array | int) -> jax.Array | None:
         return None if like is None else jnp.full_like(like, rest).at[0].set(first)
 
     unless_failed = jnp.where(failed, jnp.float32(jnp.nan), 0.0)
@@ -121,11 +124,25 @@ def _override(
         None if drawn.kept_count is None else jnp.int32(~failed),
     )
     if raw_logprob is not None:
-        top: Any = {"top_tokens": drawn.top_tokens, "top_logprobs": drawn.top_logprobs}
-        certain = dataclasses.replace(certain, logprob=raw_logprob, **top)
+        certain = dataclasses.replace(
+            certain,
+            logprob=raw_logprob,
+            top_tokens=drawn.top_tokens,
+            top_logprobs=drawn.top_logprobs,
+        )
     return select((token >= 0) | failed, certain, drawn)
 
 
-_before_processor = Op("force", (1, 0), _rows_before, sharded=_rows_before, keeps_vocabulary=True)
-_after_processor = Op("force", (1, 0), _rows_after, sharded=_rows_after, keeps_vocabulary=True)
-_outcome = Op("forced", (1, 0, 0, 0, 1, 0), _rows_outcome, sharded=_rows_outcome, shares=True)
+_before_processor = Op(
+    "force", "logits[V] forced[]", _rows_before, sharded=_rows_before, keeps_vocabulary=True
+)
+_after_processor = Op(
+    "force", "logits[V] overdue[]", _rows_after, sharded=_rows_after, keeps_vocabulary=True
+)
+_outcome = Op(
+    "forced",
+    "logits[V] forced[] drawn[] settings[] edits[ids] penalties[]",
+    _rows_outcome,
+    sharded=_rows_outcome,
+    shares=True,
+)
