@@ -51,6 +51,7 @@ _RULES = {
         ops/test_next_token*no_edit_interpret core/test_transforms*x64*_xla
         core/test_transforms*verify_draft_xla core/test_transforms*top_logprobs_xla
         loops/*drafts*_interpret loops/test_beam_search*vmap_interpret
+        loops/test_beam_search*batched_interpret
     """,
     "ci": """
         *_interpret kernels/ demo/test_real_models

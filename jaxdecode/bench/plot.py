@@ -1,4 +1,4 @@
-"""Draws time against batch size. It needs matplotlib."""
+"""Draws each op's time beside its baselines'. It needs matplotlib."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,47 +9,38 @@ from matplotlib.figure import Figure
 from jaxdecode.bench.measure import Result
 
 FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
-_COLUMNS = 3
-_PANEL_INCHES = (4.2, 3.4)
+_WIDTH_INCHES, _ROW_INCHES, _MARGIN_INCHES = 10, 0.3, 2
 
 
 def draw(results: Sequence[Result], title: str, path: Path) -> bool:
-    """Saves a panel for each op and setting that ran at several batch sizes, if any did.
+    """Saves a line for each op and setting that has a baseline, if any has.
 
-    It shows the typical inputs, in the first dtype.
+    It shows the typical inputs, at the largest batch and in the first dtype.
     """
-    groups: dict[str, list[Result]] = {}
-    for result in sorted(results, key=lambda result: result.batch):
-        if result.dtype == results[0].dtype:
-            groups.setdefault(f"{result.op} {result.setting}", []).append(result)
-    panels = {name: group for name, group in groups.items() if len(group) > 1}
-    if not panels:
+    compared = [r for r in results if r.comparisons and r.dtype == results[0].dtype]
+    if not compared:
         return False
-    columns = min(len(panels), _COLUMNS)
-    rows = -(-len(panels) // columns)
-    width, height = _PANEL_INCHES
-    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
-    figure.suptitle(f"{title}, {results[0].dtype}")
-    colors = {"jaxdecode": "black"}
-    for index, (name, group) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(rows, columns, index)
-        for label, points in _curves(group).items():
-            color = colors.setdefault(label, f"C{len(colors) - 1}")
-            axes.loglog(list(points), list(points.values()), "o-", label=label, color=color)
-        batches = [result.batch for result in group]
-        axes.set_xticks(batches, [str(batch) for batch in batches])
-        axes.set_xticks([], minor=True)
-        axes.set(title=name, xlabel="batch size", ylabel="milliseconds per call")
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+    batch = max(result.batch for result in compared)
+    lines = {f"{r.op} {r.setting}": r for r in compared if r.batch == batch}
+    height = _MARGIN_INCHES + _ROW_INCHES * len(lines)
+    figure = Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="milliseconds per call")
+    axes.set_title(f"{title}, {results[0].dtype}, batch {batch}")
+    for label, points in _points(lines).items():
+        style = "k*" if label == "jaxdecode" else "o"
+        axes.plot(list(points.values()), list(points), style, markersize=9, label=label)
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=4, fontsize="small")
     figure.savefig(path)
     return True
 
 
-def _curves(group: Sequence[Result]) -> dict[str, dict[int, float]]:
-    curves: dict[str, dict[int, float]] = {}
-    for result in group:
+def _points(lines: dict[str, Result]) -> dict[str, dict[str, float]]:
+    """For the library and then each baseline, its milliseconds on each line."""
+    points: dict[str, dict[str, float]] = {}
+    for name, result in lines.items():
         rivals = {comparison.rival: comparison.seconds for comparison in result.comparisons}
         for label, seconds in ({"jaxdecode": result.seconds} | rivals).items():
-            curves.setdefault(label, {})[result.batch] = 1e3 * next(iter(seconds.values()))
-    return curves
+            points.setdefault(label, {})[name] = 1e3 * next(iter(seconds.values()))
+    return points

@@ -64,7 +64,7 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quick", action="store_true", help="one short round on cached inputs, with no targets")
     add("--json", action="store_true", help="print one JSON object in place of the tables")
     mode = parser.add_mutually_exclusive_group().add_argument
-    mode("--plot", type=Path, metavar="FILE", help="draw time against batch size (matplotlib)")
+    mode("--plot", type=Path, metavar="FILE", help="draw times beside baselines (matplotlib)")
     mode("--compile-only", action="store_true", help="describe the H100 and TPU programs")
 
 
@@ -139,7 +139,7 @@ def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
         from jaxdecode.bench import plot
 
         if not plot.draw(results, f"{about['device']}, V = {setup.vocab}", args.plot):
-            print("jaxdecode bench: no plot, as nothing ran at two batch sizes", file=sys.stderr)
+            print("jaxdecode bench: no plot, as nothing had a baseline", file=sys.stderr)
             return run.status or _USAGE_ERROR
     return run.status
 

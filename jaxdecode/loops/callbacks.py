@@ -85,9 +85,8 @@ def _is_jitted(fn: object) -> bool:
 
 
 def _cannot_change(leaf: object) -> bool:
-    if inspect.ismethod(
-        leaf
-    ):  # Such as the `apply` of a Flax Linen module, which is hashed by value.
+    if inspect.ismethod(leaf):
+        # Such as the `apply` of a Flax Linen module, which is hashed by value.
         return type(leaf.__self__).__hash__ not in (None, object.__hash__)
     return isinstance(leaf, int | float | str) or callable(leaf)
 

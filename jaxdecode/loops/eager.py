@@ -101,7 +101,8 @@ def _host_object(value: Any, depth: int = _WRAPPERS) -> Hashable:
         defaults = value.__defaults__, *(value.__kwdefaults__ or {}).values()
         return Static(value.__code__), parts([*cells, *defaults], by_value=is_from_jax)
     if depth and is_from_jax and dataclasses.is_dataclass(value) and callable(value):
-        return Static(type(value)), parts(vars(value).values(), by_value=True)
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return Static(type(value)), parts(fields, by_value=True)
     return Static(value)
 
 

@@ -49,7 +49,7 @@ class CommandTest(parameterized.TestCase):
         status, out, _ = bench("min_p_filter", "--plot", str(path), *TINY)
         self.assertEqual(status, 0)
         self.assertRegex(out, r"\| min_p_filter min_p=0.05 \| 2 .*% .*\| max, where .*x ")
-        self.assertIn("batch size", path.read_text())
+        self.assertIn("milliseconds per call", path.read_text())
 
     @parameterized.parameters(False, True)
     def test_results_come_as_they_are_measured_and_a_failure_stops_nothing(self, as_json):

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxdecode
 from tests.loops.table_model import as_function, prefill, random_tables, step_fn, take_rows
 from tests.oracles import decoding as oracle
-from tests.util import FULL, each_implementation, load_json, make_mesh
+from tests.util import FULL, KERNEL, each_implementation, load_json, make_mesh
 
 CASES = load_json("table_beam.json")["cases"]
 # Each shape below compiles a loop, and the interpreter takes seconds a step. So the default run
@@ -70,19 +70,19 @@ class TransformersTest(parameterized.TestCase):
         return sorted(groups.values(), key=len)
 
     def some(self, items, implementation, xla, kernel):
-        return items if FULL else items[xla if implementation == "xla" else kernel]
+        return items if FULL else items[kernel if implementation == KERNEL else xla]
 
     @each_implementation
     def test_alone(self, implementation):
         for case in self.some(CASES, implementation, xla=np.s_[::12], kernel=np.s_[1:2]):
             self.check([case], implementation)
 
-    @parameterized.named_parameters(("xla", "xla"), *[("interpret", "interpret")] * FULL)
+    @each_implementation
     def test_batched(self, implementation):
         self.assertLessEqual(max(map(len, self.groups())), ROWS)
         for cases in self.groups():
             # Repeating cases gives XLA one batch size to compile. The interpreter pays by the row.
-            self.check((cases * ROWS)[:ROWS] if implementation == "xla" else cases, implementation)
+            self.check(cases if implementation == KERNEL else (cases * ROWS)[:ROWS], implementation)
 
     @each_implementation
     def test_under_vmap(self, implementation):
@@ -172,7 +172,7 @@ class SearchTest(parameterized.TestCase):
     def test_x64_new_values_and_no_transfers(self):
         tables = random_tables(5, 1, VOCAB, STEPS)
         state, logits = prefill(tables)
-        model = jax.tree_util.Partial(step_fn)  # A plain function would be traced at each call.
+        model = jax.jit(step_fn)  # A plain function would be traced at each call.
         run = functools.partial(jaxdecode.beam_search, model, state, logits)
         sizes = {"num_beams": 2, "max_new_tokens": STEPS}
         options = {"eos_ids": [3], "length_penalty": 0.5, "min_new_tokens": 2, **sizes}
