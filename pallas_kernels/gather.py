@@ -5,7 +5,6 @@ every block sums the lengths before its own, which is cheaper than a launch to d
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdecode.sampling.padding import BAD, last_row, poison
 from pallas_kernels import tiles
-from pallas_kernels.tiles import THREADS, Ref
+from pallas_kernels.tiles import THREADS, Index, Ref
 
 _TILE = 2048  # Two to four 16-byte loads in flight for each thread.
 
@@ -65,7 +64,7 @@ def _copy_rows(
         found = (source >= 0) & (source < tokens)
         blank = jnp.where(source == BAD, poison(dtype), jnp.zeros((), dtype))
 
-        def visit(start: Any, size: int) -> None:
+        def visit(start: Index, size: int) -> None:
             span, layout = pl.ds(start, size), tiles.strided(size, width, dtype)
 
             @pl.when(found)

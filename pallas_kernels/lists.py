@@ -3,7 +3,7 @@
 A prefix sum gives each thread its place in a list, so a list's order is the same in every run.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import intrinsics, threads, tiles
-from pallas_kernels.tiles import THREADS, WARP, Ref, traced_once
+from pallas_kernels.tiles import THREADS, WARP, Index, Ref, traced_once
 
 
 class Lister(NamedTuple):
@@ -31,7 +31,7 @@ class Lister(NamedTuple):
         sums[...] = of_warp
         return _add_earlier_warps(before, [sums[first] for first in range(0, THREADS, WARP)])
 
-    def append(self, out: Ref, length: Any, word: jax.Array, first: jax.Array) -> jax.Array:
+    def append(self, out: Ref, length: Index, word: jax.Array, first: jax.Array) -> jax.Array:
         """Appends `first + i` to `out[:length]` for each set bit `i` of each thread's `word`.
 
         Returns the new length. Entries that fall outside `out` are counted and dropped, so a

@@ -4,8 +4,6 @@ A block gets its row's threshold from the summary. If no group of its tile reach
 zeros without reading the tile. A peaked row therefore costs one read and one write, as a copy does.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -15,7 +13,7 @@ from jaxdecode.sampling import min_p as rule
 from jaxdecode.sampling.ranking import GROUP, from_ordinal, to_ordinal
 from pallas_kernels import intrinsics, tiles
 from pallas_kernels.summary import load_summary, summarise
-from pallas_kernels.tiles import Ref, largest
+from pallas_kernels.tiles import Index, Ref, largest
 
 # A smaller tile is skipped more often, but every block reads the whole summary of its row.
 _TILE = 4096
@@ -32,7 +30,7 @@ def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
         least = rule.threshold(from_ordinal(largest(to_ordinal(group_maxima))), min_p[row])
         firsts = intrinsics.positions(group_maxima.shape[0]) * GROUP
 
-        def visit(start: Any, size: int) -> None:
+        def visit(start: Index, size: int) -> None:
             span, layout = pl.ds(start, size), tiles.strided(size, width, x.dtype)
             overlaps = (firsts + GROUP > start) & (firsts < start + size)
             any_kept = largest((overlaps & (group_maxima >= least)).astype(jnp.int32)) > 0

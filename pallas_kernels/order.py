@@ -19,7 +19,7 @@ class Order:
 
     mass: jax.Array | None = None
 
-    def __init__(self, dtype: Any, top: jax.Array) -> None:
+    def __init__(self, dtype: jax.typing.DTypeLike, top: jax.Array) -> None:
         self.top = top
         self.grain_bits = jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant
         self.grain = 1 << self.grain_bits

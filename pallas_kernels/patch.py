@@ -50,7 +50,7 @@ def make_patch(x: jax.Array, size: int, edits: Edits, penalties: Penalties) -> P
     slots = (min(entries, size) // THREADS + 1) * THREADS  # Readers may touch one past the last.
 
     def patch_row(row: jax.Array, x: Ref, edits: Edits, penalties: Penalties, *refs: Ref) -> None:
-        *outputs, marked, starts, tallies, lister = refs
+        *outputs, marked, starts, (tallies, amounts), lister = refs
         out, own = Patch(*(ref.at[row] for ref in outputs)), Patch(marked, starts, None)
         edits = jax.tree.map(lambda ref: tiles.own_row(ref, row), edits)
         penalties = jax.tree.map(lambda ref: tiles.own_row(ref, row)[...], penalties)
@@ -66,12 +66,9 @@ def make_patch(x: jax.Array, size: int, edits: Edits, penalties: Penalties) -> P
 
         @pl.loop(0, tiles.steps(count, tallies.shape[1]))
         def _(turn: jax.Array) -> None:
-            window = _Window(own, size, tallies, turn * tallies.shape[1])
+            window = _Window(own, size, tallies, amounts, turn * tallies.shape[1])
             window.tally(edits)
             window.write(x.at[row], edits, penalties, out.values)
-
-        if edits.added_ids is not None:
-            _add_amounts(own, size, edits.added_ids, edits.added, out.values)
 
         @pl.loop(lax.div(count, THREADS), slots // THREADS)
         def _(block: jax.Array) -> None:
@@ -82,13 +79,14 @@ def make_patch(x: jax.Array, size: int, edits: Edits, penalties: Penalties) -> P
     out_type = words, words, jax.ShapeDtypeStruct((len(x), slots), jnp.float32)
     row_of_words = plgpu.SMEM(words.shape[1:], jnp.int32)
     tallies = plgpu.SMEM((1, min(slots, _MOST_TALLIES)), jnp.int32)
-    scratch = [row_of_words, row_of_words, tallies, Lister.scratch()]
+    amounts = None if edits.added_ids is None else plgpu.SMEM(tallies.shape[1:], jnp.float32)
+    scratch = [row_of_words, row_of_words, (tallies, amounts), Lister.scratch()]
     return Patch(*tiles.launch(patch_row, out_type, {"row": len(x)}, scratch)(x, edits, penalties))
 
 
 def _clear(ref: Ref) -> None:
     rows = ref.shape[0] // THREADS
-    threads.scatter(ref, intrinsics.positions(rows), tiles.down(tiles.fill(0), rows))
+    threads.scatter(ref, intrinsics.positions(rows), tiles.down(tiles.fill(0, ref.dtype), rows))
     threads.barrier()
 
 
@@ -107,17 +105,6 @@ def _each_id(ids: Ref, size: int, visit: Callable[..., None], *beside: Ref) -> N
         tile, *entries = (threads.gather(ref, inside) for ref in (ids, *beside))
         valid = (places < length) & (tile >= 0) & (tile < size)
         visit(jnp.where(valid, tile, 0), valid, *entries)
-
-
-def _add_amounts(patch: Patch, size: int, ids: Ref, amounts: Ref, values: Ref) -> None:
-    """The ids are distinct, so no two threads meet at a slot. A ban's -inf stays as it is."""
-
-    def add(ids: jax.Array, valid: jax.Array, amounts: jax.Array) -> None:
-        slots = patch.slots(ids)[1]
-        threads.scatter(values, slots, threads.gather(values, slots) + amounts, valid)
-
-    threads.barrier()
-    _each_id(ids, size, add, amounts)
 
 
 def _number_slots(patch: Patch, lister: Lister) -> jax.Array:
@@ -142,6 +129,7 @@ class _Window(NamedTuple):
     patch: Patch
     size: int
     tallies: Ref
+    amounts: Ref | None  # What each slot gains after the penalties.
     first: jax.Array
 
     def tally(self, edits: Edits) -> None:
@@ -152,8 +140,14 @@ class _Window(NamedTuple):
             ones = tiles.down(tiles.fill(1 << _COUNT), len(places))
             threads.scatter_add(self.tallies, 0, places, ones, inside)
 
+        def note(_: jax.Array, places: jax.Array, inside: jax.Array, added: jax.Array) -> None:
+            threads.scatter(self.amounts, places, added, inside)  # No id is listed twice.
+
         threads.barrier()  # The last turn may still be reading them.
         _clear(self.tallies.at[0])
+        if self.amounts is not None:
+            _clear(self.amounts)
+            self._each(edits.added_ids, note, edits.added)
         self._each(edits.prompt_tokens, functools.partial(flag, _IN_PROMPT))
         self._each(edits.bias_ids, functools.partial(flag, _BIASED))
         self._each(edits.banned_ids, functools.partial(flag, _BANNED))
@@ -172,6 +166,8 @@ class _Window(NamedTuple):
                 inside &= tally & (1 << _BIASED) == 0
             seen = tally & ~(1 << _BIASED | 1 << _BANNED) != 0
             logits = jnp.where(seen, penalties.apply(logits, tally >> _COUNT), logits)
+            if self.amounts is not None:
+                logits += threads.gather(self.amounts, places)
             if edits.banned_ids is not None:
                 logits = jnp.where(tally & (1 << _BANNED) != 0, logits - jnp.inf, logits)
             threads.scatter(values, places + self.first, logits, inside)
@@ -180,16 +176,16 @@ class _Window(NamedTuple):
             self._each(ids, functools.partial(store, False))
         self._each(edits.bias_ids, functools.partial(store, True))
 
-    def _each(self, ids: Ref | None, visit: Callable[..., None]) -> None:
-        """Calls `visit(ids, places among the tallies, inside)` on tiles of a list."""
+    def _each(self, ids: Ref | None, visit: Callable[..., None], *beside: Ref) -> None:
+        """Calls `visit(ids, places among the tallies, inside, *entries)` on tiles of a list."""
 
-        def place(ids: jax.Array, valid: jax.Array) -> None:
+        def place(ids: jax.Array, valid: jax.Array, *entries: jax.Array) -> None:
             places = self.patch.slots(ids)[1] - self.first
             inside = valid & (places >= 0) & (places < self.tallies.shape[1])
-            visit(ids, jnp.where(inside, places, 0), inside)
+            visit(ids, jnp.where(inside, places, 0), inside, *entries)
 
         if ids is not None:
-            _each_id(ids, self.size, place)
+            _each_id(ids, self.size, place, *beside)
 
 
 def _total_bias(ids: jax.Array, bias_ids: Ref, bias: Ref) -> jax.Array:

@@ -1,18 +1,16 @@
 """Ranks a short list in shared memory. The list is in order of id, which settles the ties."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import intrinsics, threads, tiles
-from pallas_kernels.tiles import THREADS, Ref
+from pallas_kernels.tiles import THREADS, Index, Ref
 
 _RUN = 8  # Ordinals compared in each turn of the loop: two 16-byte loads.
 
 
-def within_block(ordinals: Ref, start: Any, length: jax.Array) -> jax.Array:
+def within_block(ordinals: Ref, start: Index, length: jax.Array) -> jax.Array:
     """The rank of each of the 128 ordinals from `start` among them, by comparing all with all.
 
     Those from `length` on are `ABSENT`, and their ranks mean nothing.

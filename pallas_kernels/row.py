@@ -49,7 +49,9 @@ def own_key(keys: noise.Key, index: jax.Array) -> noise.Key:
 class _LogitOrder(Order):
     """A good row has no NaN, so floats can be compared as they are."""
 
-    def __init__(self, dtype: Any, top: jax.Array, scale: jax.Array | float) -> None:
+    def __init__(
+        self, dtype: jax.typing.DTypeLike, top: jax.Array, scale: jax.Array | float
+    ) -> None:
         super().__init__(dtype, top)
         self.best, self.rate = from_ordinal(top), scale * math.log2(math.e)
 

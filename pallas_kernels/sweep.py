@@ -6,7 +6,7 @@ up to 32 neighbouring values for each of its 128 threads.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxdecode.sampling.ranking import GROUP
 from pallas_kernels import intrinsics, lists, threads, tiles
 from pallas_kernels.order import Order
 from pallas_kernels.overlay import UNEDITED, Overlay
-from pallas_kernels.tiles import THREADS, WORD, Ref, traced_once
+from pallas_kernels.tiles import THREADS, WORD, Index, Ref, traced_once
 
 # A row with more groups than this is listed in parts, so that the list fits in shared memory.
 _MOST_GROUPS = WORD * THREADS
@@ -48,12 +48,13 @@ class Slab(NamedTuple):
         return jnp.where(self.if_valid(jnp.int32(1), 0) != 0, tile, otherwise)
 
 
-_Step: TypeAlias = Callable[[Slab, Any], Any]
-_More: TypeAlias = Callable[[Any], jax.Array] | None
+C = TypeVar("C")  # A fold's carry.
+_Step: TypeAlias = Callable[[Slab, C], C]
+_More: TypeAlias = Callable[[C], jax.Array] | None
 
 
 class Source(Protocol):
-    def fold(self, low: Any, step: _Step, init: Any, run: int, more: _More = None) -> Any:
+    def fold(self, low: jax.Array, step: _Step[C], init: C, run: int, more: _More[C] = None) -> C:
         """Folds `step` over slabs of at most `run` rows, which hold every ordinal from `low` up.
 
         It may stop once `more(carry)` is false.
@@ -90,10 +91,10 @@ class Rows:
         spare = _SPARE_GROUPS if segments > 1 or groups > _MOST_GROUPS else 0
         return plgpu.SMEM((min(groups, _MOST_GROUPS) + spare,), jnp.int32)
 
-    def score(self, segment: Any, values: jax.Array) -> jax.Array:
+    def score(self, segment: Index, values: jax.Array) -> jax.Array:
         return values.astype(jnp.float32)
 
-    def split(self, ids: jax.Array) -> tuple[Any, jax.Array]:
+    def split(self, ids: jax.Array) -> tuple[Index, jax.Array]:
         """The segments and tokens of `ids`."""
         if self.segments == 1:
             return 0, ids
@@ -107,16 +108,16 @@ class Rows:
             return self.score(segment, self.overlay.at(token, values))
         return self.score(segment, threads.gather(self.x, self.first_row + segment, token))
 
-    def fold(self, low: Any, step: _Step, init: Any, run: int, more: _More = None) -> Any:
+    def fold(self, low: jax.Array, step: _Step[C], init: C, run: int, more: _More[C] = None) -> C:
         """Reads only the groups whose maximum reaches `low`."""
         shift = (GROUP // run).bit_length() - 1  # Threads that share a group, as a power of two.
         lanes = tiles.lanes()
 
-        def sweep(groups: jax.Array, carry: Any) -> Any:
-            def unfinished(state: tuple[jax.Array, Any]) -> jax.Array:
+        def sweep(groups: jax.Array, carry: C) -> C:
+            def unfinished(state: tuple[jax.Array, C]) -> jax.Array:
                 return (state[0] < groups) & (more(state[1]) if more else True)
 
-            def one(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            def one(state: tuple[jax.Array, C]) -> tuple[jax.Array, C]:
                 start, carry = state
                 slot = start + (lanes >> shift)
                 group = threads.gather(self.listed_groups, jnp.minimum(slot, groups - 1))
@@ -130,7 +131,7 @@ class Rows:
         if parts == 1:
             return sweep(self._list_groups(0, low, jnp.int32(0)), init)
 
-        def fill_and_sweep(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        def fill_and_sweep(state: tuple[jax.Array, C]) -> tuple[jax.Array, C]:
             part, groups = lax.while_loop(
                 lambda s: (s[0] < parts) & (s[1] <= _SPARE_GROUPS),
                 lambda s: (s[0] + 1, self._list_groups(s[0], low, s[1])),
@@ -141,7 +142,7 @@ class Rows:
         start = jnp.int32(0), init
         return lax.while_loop(lambda s: s[0] < parts, fill_and_sweep, start)[1]
 
-    def _list_groups(self, part: Any, low: jax.Array, length: jax.Array) -> jax.Array:
+    def _list_groups(self, part: Index, low: jax.Array, length: jax.Array) -> jax.Array:
         run = pl.cdiv(self.height, self.parts)
         segment, first = part, tiles.lanes() * run
         if self.parts > 1:  # A part that hangs over the end of the summary is moved back inside it.
@@ -158,7 +159,7 @@ class Rows:
 
     def _load(self, first: jax.Array, run: int, wanted: jax.Array) -> Slab:
         segment, token = self.split(first)
-        where: tuple[Any, ...] = (self.x.at[self.first_row],)
+        where: tuple[Ref, ...] = (self.x.at[self.first_row],)
         if self.segments > 1:
             where = self.x, self.first_row + segment
         slab = load_slab(where, token, run, wanted, self.overlay)
@@ -167,7 +168,7 @@ class Rows:
 
 
 def load_slab(
-    row: tuple[Any, ...], first: jax.Array, run: int, wanted: jax.Array, overlay: Overlay
+    row: tuple[Ref, ...], first: jax.Array, run: int, wanted: jax.Array, overlay: Overlay
 ) -> Slab:
     """Each thread's `run` logits from `first` on. `row` is a ref, and any index before the last."""
     x, valid, back = row[0], -wanted.astype(jnp.int32), None
@@ -186,10 +187,10 @@ class Listed(NamedTuple):
     values: Ref
     length: jax.Array
 
-    def fold(self, low: Any, step: _Step, init: Any, run: int, more: _More = None) -> Any:
+    def fold(self, low: object, step: _Step[C], init: C, run: int, more: _More[C] = None) -> C:
         run = _LIST_RUN
 
-        def one(slab: jax.Array, carry: Any) -> Any:
+        def one(slab: jax.Array, carry: C) -> C:
             first = (slab * THREADS + tiles.lanes()) * run
             values = threads.gather_run(self.values, first, length=run, step=run)
             return step(Slab(values, first, _low_bits(self.length - first), True), carry)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+Index: TypeAlias = jax.Array | int  # A scalar, traced or not.
 Ref: TypeAlias = Any  # Global or shared memory. Pallas has no public type for it.
 
 THREADS = 128
@@ -107,7 +108,7 @@ def lanes() -> jax.Array:
     return iota((THREADS,), 0, LANES)
 
 
-def fill(value: float, dtype: Any = jnp.int32) -> jax.Array:
+def fill(value: float, dtype: jax.typing.DTypeLike = jnp.int32) -> jax.Array:
     return plgpu.layout_cast(jnp.full((THREADS,), value, dtype), LANES)
 
 
@@ -154,7 +155,7 @@ def tile_count(width: int, tile: int) -> int:
     return max(1, width // tile)
 
 
-def for_tile(index: jax.Array, width: int, tile: int, visit: Callable[[Any, int], None]) -> None:
+def for_tile(index: jax.Array, width: int, tile: int, visit: Callable[[Index, int], None]) -> None:
     """Calls `visit(start, size)` on spans that cover one of a row's `tile_count` tiles.
 
     Sizes are multiples of 128. The last tile takes the ragged end too, through a span that
@@ -174,7 +175,7 @@ def for_tile(index: jax.Array, width: int, tile: int, visit: Callable[[Any, int]
         pl.when(index == tile_count(width, tile) - 1)(ragged_end)
 
 
-def strided(size: int, width: int, dtype: Any) -> Any:
+def strided(size: int, width: int, dtype: jax.typing.DTypeLike) -> Any:
     """The layout with the widest accesses that suit a span of a row of `width` elements."""
     vector = math.gcd(WIDEST_LOAD // jnp.dtype(dtype).itemsize, width, size // THREADS)
     return plgpu.Layout.WG_STRIDED((size,), vec_size=vector)

@@ -4,7 +4,6 @@ The logits are read once. Selection reads the summary, and up to about k groups 
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,11 @@ from pallas_kernels.order import Order
 from pallas_kernels.selector import Scratch, Selector
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.sweep import Rows
-from pallas_kernels.tiles import THREADS, Ref, largest
+from pallas_kernels.tiles import THREADS, Index, Ref, largest
 
 
 class _FlushedRows(Rows):
-    def score(self, segment: Any, values: jax.Array) -> jax.Array:
+    def score(self, segment: Index, values: jax.Array) -> jax.Array:
         return flushed(values)
 
 

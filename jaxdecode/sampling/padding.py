@@ -1,7 +1,5 @@
 """Row indices for the padding gather, shared by the kernel and XLA."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,7 @@ EMPTY = -1  # Gives zeros, as does any other index outside the table.
 BAD = -(2**31)  # Gives `poison`. Checked arguments never hold it, so no user's index does.
 
 
-def poison(dtype: Any) -> np.ndarray:
+def poison(dtype: jax.typing.DTypeLike) -> np.ndarray:
     """Marks a row as bad: NaN, or -1 where the dtype has no NaN."""
     return np.array(np.nan if jnp.issubdtype(dtype, jnp.inexact) else -1).astype(dtype)
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+T = TypeVar("T")
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 
 
@@ -32,7 +33,7 @@ class Vocabulary:
         """The global ids of this shard's tokens."""
         return self.offset(width) + jnp.arange(width, dtype=jnp.int32)
 
-    def sum(self, x: Any) -> Any:
+    def sum(self, x: T) -> T:
         return x if self.axis_name is None else lax.psum(x, self.axis_name)
 
     def max(self, x: jax.Array) -> jax.Array:
@@ -63,7 +64,7 @@ class Vocabulary:
 WHOLE = Vocabulary()
 
 
-def vary(tree: Any, axes: frozenset[Hashable]) -> Any:
+def vary(tree: T, axes: frozenset[Hashable]) -> T:
     """Types every array in `tree` as varying over `axes`, as loop carries and kernels need."""
 
     def cast(x: jax.Array) -> jax.Array:

@@ -42,7 +42,7 @@ def shortest_prefix(
     *,
     top: jax.Array,
     size: int,
-    dtype: Any,
+    dtype: jax.typing.DTypeLike,
     skip: jax.Array | bool = False,
     while_loop: Callable[..., Any] = lax.while_loop,
 ) -> tuple[Cut, Tally]:
