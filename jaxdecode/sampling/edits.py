@@ -27,7 +27,9 @@ class Penalties:
             # quotient, where their gradients would be NaN.
             finite = jnp.abs(x) < jnp.inf
             y = jnp.where(finite, x, 0.0)
-            quotient = jnp.where(y > 0, y, 0.0) / self.repetition
+            # XLA would turn a division by one number into a product, which rounds differently.
+            divisor = jnp.where(y > 0, self.repetition, 1.0)
+            quotient = jnp.where(y > 0, y, 0.0) / divisor
             x = jnp.where(finite, jnp.where(y > 0, quotient, y * self.repetition), x)
         if self.frequency is not None:
             x = jnp.where(counts > 0, x - counts.astype(jnp.float32) * self.frequency, x)
