@@ -23,7 +23,8 @@ _QUICK = """
     ops/test_sample*cases_usual ops/test_next_token*bad_row*_native ops/test_next_token*bad_row*_xla
     ops/test_top_k*special ops/test_beam_top_k*dead*_native ops/test_beam_top_k*dead*_xla
     ops/test_min_p*inclusive ops/test_replay*kept_matches*_native ops/test_padding*_xla
-    ops/test_overflow*2_native ops/test_penalties ops/test_schedule loops/test_eager
+    ops/test_overflow*2_native ops/test_penalties ops/test_schedule
+    loops/test_eager*test_a_ loops/test_eager*freed
     loops/test_long*copies
     loops/test_meshes loops/test_batcher.py*one_request_native constraints/test_loops*oracle
     kernels/test_compiled*program_sample_151936 kernels/test_ptx*sample_8323 kernels/test_threads
