@@ -20,8 +20,12 @@ Params = dict[str, jax.Array]
 optimiser = optax.adam(0.01)
 
 
+def body(params: Params, hidden: jax.Array, tokens: jax.Array) -> jax.Array:
+    return jnp.tanh(params["embed"][tokens] + hidden @ params["recur"])
+
+
 def model(params: Params, hidden: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-    hidden = jnp.tanh(params["embed"][tokens] + hidden @ params["recur"])
+    hidden = body(params, hidden, tokens)
     return hidden @ params["head"], hidden
 
 
@@ -55,16 +59,15 @@ def loss(
     params: Params, prompts: jax.Array, rollout: jaxdecode.Generation, advantages: jax.Array
 ) -> jax.Array:
     inputs = jnp.maximum(previous_tokens(prompts, rollout.tokens), 0)
-    hidden = jnp.zeros((len(prompts), WIDTH))
-    _, logits = jax.lax.scan(lambda h, tokens: model(params, h, tokens)[::-1], hidden, inputs.T)
-    logits = logits.swapaxes(0, 1)
+    start = jnp.zeros((len(prompts), WIDTH))
+    _, hidden = jax.lax.scan(lambda h, tokens: (body(params, h, tokens),) * 2, start, inputs.T)
 
     # With top_p here in place of kept, a sampled token could be cut, and its logprob be -inf.
-    replay, scored = {"kept": rollout.kept, "temperature": TEMPERATURE}, rollout.tokens >= 0
-    ratio = jnp.exp(jaxdecode.logprobs(logits, rollout.tokens, **replay) - rollout.logprobs)
+    replay = {"kept": rollout.kept, "temperature": TEMPERATURE}
+    scored = jaxdecode.score(hidden.swapaxes(0, 1), params["head"], rollout.tokens, **replay)
+    ratio = jnp.exp(scored.logprob - rollout.logprobs)
     gain = jnp.minimum(ratio * advantages, jnp.clip(ratio, 1 - CLIP, 1 + CLIP) * advantages)
-    gain += ENTROPY_BONUS * jaxdecode.entropy(logits, where=scored, **replay)
-    return -gain.mean(where=scored)
+    return -(gain + ENTROPY_BONUS * scored.entropy).mean(where=rollout.tokens >= 0)
 
 
 @jax.jit

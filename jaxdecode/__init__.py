@@ -22,6 +22,7 @@ from jaxdecode.ops.penalties import apply_logit_bias, apply_penalties, apply_tok
 from jaxdecode.ops.propose_draft import propose_draft
 from jaxdecode.ops.sample import sample
 from jaxdecode.ops.schedule import StepPlan, schedule_step
+from jaxdecode.ops.score import Score, score
 from jaxdecode.ops.split_fuse import Chunks, ItemStarts, locate_items, split_fuse
 from jaxdecode.ops.top_k import TopK, top_k
 from jaxdecode.ops.verify_draft import VerifiedDraft, verify_draft
@@ -42,6 +43,7 @@ __all__ = [
     "Packed",
     "PackedBatch",
     "Request",
+    "Score",
     "StepPlan",
     "StepReport",
     "TopK",
@@ -72,6 +74,7 @@ __all__ = [
     "restore_padding",
     "sample",
     "schedule_step",
+    "score",
     "split_fuse",
     "top_k",
     "top_logprobs",

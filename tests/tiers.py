@@ -23,6 +23,7 @@ _QUICK = """
     ops/test_sample*cases_usual ops/test_next_token*bad_row*_native ops/test_next_token*bad_row*_xla
     ops/test_top_k*special ops/test_beam_top_k*dead*_native ops/test_beam_top_k*dead*_xla
     ops/test_min_p*inclusive ops/test_replay*kept_matches*_native ops/test_padding*_xla
+    ops/test_score*oracle3 ops/test_score*explicit1 ops/test_score*inside_and_outside
     ops/test_overflow*2_native ops/test_penalties ops/test_schedule
     loops/test_eager*test_a_ loops/test_eager*freed
     loops/test_long*copies

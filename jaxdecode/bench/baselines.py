@@ -103,6 +103,20 @@ def beam_step(
     return scores, jnp.take_along_axis(parents, live, 1), jnp.take_along_axis(tokens, live, 1)
 
 
+def chunked_logprob_plus_entropy(
+    hidden: jax.Array, head: jax.Array, tokens: jax.Array, _: jax.Array | None, chunk: int
+) -> jax.Array:
+    """What trainers write by hand. It scores the padding too, and has no replay."""
+
+    @jax.checkpoint
+    def one_chunk(rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+        logits = jnp.dot(rows[0], head, preferred_element_type=jnp.float32)
+        return logprob_plus_entropy(logits, rows[1], None)
+
+    chunks = hidden.reshape(-1, chunk, len(head)), tokens.reshape(-1, chunk)
+    return lax.map(one_chunk, chunks).sum()
+
+
 def one_read(logits: jax.Array) -> jax.Array:
     """The floor for an op that must see every logit."""
     return logits.max(-1)

@@ -15,7 +15,7 @@ from jax import lax
 from jaxdecode.core.backend import Backend
 from jaxdecode.core.op import Op
 from jaxdecode.core.rows import each_row
-from jaxdecode.ops.logprobs import logprob_rows
+from jaxdecode.ops.logprobs import raw_logprob
 from jaxdecode.ops.next_token import NextToken
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.fields import in_range
@@ -53,10 +53,8 @@ class Forced(NamedTuple):
     ) -> NextToken:
         """`drawn`, as if the forced tokens had been in `edits`. It stores no edited row."""
         token, failed = _outcome(logits, self, drawn.token, settings, edits, penalties)
-        raw_logprob = None
-        if report.of == "raw":
-            raw_logprob = logprob_rows(logits, token, None, Settings(), backend=backend)
-        return each_row(_override, drawn, token, failed, raw_logprob)
+        raw = raw_logprob(logits, token, backend) if report.of == "raw" else None
+        return each_row(_override, drawn, token, failed, raw)
 
 
 def _only(logits: jax.Array, tokens: jax.Array, vocabulary: Vocabulary) -> jax.Array:
@@ -107,7 +105,7 @@ def _rows_outcome(
 
 
 def _override(
-    drawn: NextToken, token: jax.Array, failed: jax.Array, raw_logprob: jax.Array | None
+    drawn: NextToken, token: jax.Array, failed: jax.Array, raw: jax.Array | None
 ) -> NextToken:
     """One row's draw, as from a row in which only `token` was allowed, or nothing if it failed."""
 
@@ -123,10 +121,10 @@ def _override(
         alone(drawn.kept, token, -1),
         None if drawn.kept_count is None else jnp.int32(~failed),
     )
-    if raw_logprob is not None:
+    if raw is not None:
         certain = dataclasses.replace(
             certain,
-            logprob=raw_logprob,
+            logprob=raw,
             top_tokens=drawn.top_tokens,
             top_logprobs=drawn.top_logprobs,
         )

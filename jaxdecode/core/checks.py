@@ -87,6 +87,13 @@ class Checks:
         self._in_range(name, x, low, high)
         return _to_float32(x)
 
+    def positive(self, name: str, value: ArrayLike) -> jax.Array:
+        """`reals` that are above 0."""
+        x = self._shaped(name, value, "...")
+        if isinstance(x, np.ndarray) and (x < np.finfo(np.float32).tiny).any():
+            raise self.error(name, str(x.min()), "positive")
+        return self.reals(name, x)
+
     def ints(
         self,
         name: str,

@@ -22,12 +22,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jaxdecode.core import launch
 from jaxdecode.core.backend import Backend, Path
 from jaxdecode.core.native_call import native_or_xla
-from jaxdecode.core.sharding import check_axis
+from jaxdecode.core.sharding import check_axis, on_each_shard, row_specs
 from jaxdecode.native import library
 from jaxdecode.sampling.transforms import differentiated_as
 from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary, vary
@@ -125,29 +125,15 @@ class _Call:
         # The vocabulary stays split if the op knows how; any other core axis is gathered.
         is_whole = self.vocabulary == WHOLE
         vocabulary = shardings[0].spec[-1] if self.op.sharded and is_whole else None
-        rows = _batch_spec(operands, self.layout.ranks, taken=vocabulary)
-        specs = [
-            PartitionSpec(*(a if n > 1 else None for n, a in _trailing(x, rank, rows)))
-            for x, rank in zip(operands, self.layout.ranks, strict=True)
-        ]
+        rows, specs = row_specs(operands, self.layout.ranks, taken=vocabulary)
         core = *[None] * (self.op.ranks[0] - 1), vocabulary
         if vocabulary:
             specs[0] = PartitionSpec(*specs[0], *core)
-        mesh = split[0].mesh
-        operands = jax.reshard(operands, tuple(NamedSharding(mesh, spec) for spec in specs))
-        axes = set(jax.tree.leaves([rows, vocabulary]))
-        if not axes:
-            return self.aligned(*operands)
-        return jax.shard_map(
-            dataclasses.replace(
-                self, vocabulary=Vocabulary(vocabulary) if is_whole else self.vocabulary
-            ).aligned,
-            mesh=mesh,
-            # Callbacks need every axis mapped. An empty set asks for all that no vmap has taken.
-            axis_names=axes if mesh.auto_axes or mesh.manual_axes else set(),
-            in_specs=tuple(specs),
-            out_specs=PartitionSpec(*rows, *(core if self.op.keeps_vocabulary else ())),
-        )(*operands)
+        local = dataclasses.replace(
+            self, vocabulary=Vocabulary(vocabulary) if is_whole else self.vocabulary
+        )
+        result = PartitionSpec(*rows, *(core if self.op.keeps_vocabulary else ()))
+        return on_each_shard(local.aligned, split[0].mesh, tuple(specs), result)(*operands)
 
     def aligned(self, *operands: jax.Array) -> Any:
         if self.op.sharded:
@@ -235,22 +221,3 @@ class _Call:
 
     def xla(self, *operands: jax.Array) -> Any:
         return self.layout.on_rows(functools.partial(self.op.xla, **dict(self.static)))(*operands)
-
-
-def _trailing(x: jax.Array, rank: int, batch: list[Any]) -> list[tuple[int, Any]]:
-    """Pairs each batch dimension of `x` with its entry in `batch`, aligned as in broadcasting."""
-    shape = x.shape[: x.ndim - rank]
-    return list(zip(shape, batch[len(batch) - len(shape) :], strict=True))
-
-
-def _batch_spec(operands: tuple[jax.Array, ...], ranks: tuple[int, ...], taken: Any) -> list[Any]:
-    """The mesh axes of each batch dimension. Where operands disagree, the earlier one decides."""
-    ndims = [x.ndim - rank for x, rank in zip(operands, ranks, strict=True)]
-    spec: list[Any] = [None] * max(ndims)
-    used = set(jax.tree.leaves(taken))
-    for x, ndim in zip(operands, ndims, strict=True):
-        for i, axes in enumerate(tuple(jax.typeof(x).sharding.spec)[:ndim], len(spec) - ndim):
-            if spec[i] is None and used.isdisjoint(jax.tree.leaves(axes)):
-                spec[i] = axes
-                used.update(jax.tree.leaves(axes))
-    return spec

@@ -67,11 +67,7 @@ def _entropy_rows(
     *,
     backend: Backend,
 ) -> jax.Array:
-    mass, _, moment = sums(logits, None, kept, where, settings, backend)
-    assert moment is not None
-    good = mass > 0
-    mass = jnp.where(good, mass, 1.0)
-    return jnp.where(where, jnp.where(good, jnp.log(mass) - moment / mass, jnp.nan), 0.0)
+    return jnp.where(where, sums(logits, None, kept, where, settings, backend).entropy(), 0.0)
 
 
 _entropy = Op(

@@ -73,7 +73,8 @@ def logprobs(
 
     Args:
       logits: `[..., V]`.
-      tokens: `[...]`, one id per row.
+      tokens: `[...]`, one id per row. For N ids a row at the cost of one, pass
+        `logits[..., None, :]` and `tokens[..., N]`.
       kept: int `[..., K]`, the survivors of an earlier draw, to replay in place of the filters.
         The scored token joins them, and each id counts once. Ids outside `[0, V)`, like the padding
         -1, are ignored. A row that overflowed replays as that many best tokens, less its bans. A
@@ -96,12 +97,11 @@ def logprobs(
       0.5
     """
     check = Checks("logprobs")
-    logits, tokens = check.logits("logits", logits), check.ints("tokens", tokens)
+    logits, tokens = check.logits("logits", logits), check_tokens(check, tokens)
     backend = Backend.resolve(check, implementation, logits, axis_name)
     settings = check_sampling(check, vocabulary_size(backend, logits), sampling)
-    return logprob_rows(
-        logits, tokens, check_kept(check, kept, settings), settings, backend=backend
-    )
+    kept = check_kept(check, kept, settings, tokens)
+    return as_given(_logprobs(logits, tokens, kept, settings, backend=backend))
 
 
 @suggests_keywords
@@ -138,6 +138,25 @@ def top_logprobs(
     return top_rows(logits, settings, k=n, backend=backend)
 
 
+def check_tokens(check: Checks, tokens: ArrayLike) -> jax.Array:
+    """The ids to score, with a last axis for those of one row."""
+    ids = Checks(check.op).ints("tokens", tokens)
+    if check.batch[-1:] == (1,) and ids.ndim == len(check.batch):
+        Checks(check.op, check.batch[:-1]).ints("tokens", ids, "... N")
+        return ids[..., None, :]
+    return check.ints("tokens", ids)[..., None]
+
+
+def as_given(logprobs: jax.Array) -> jax.Array:
+    """Drops the axis that `check_tokens` added."""
+    return logprobs.squeeze(-1 if logprobs.shape[-1] == 1 else -2)
+
+
+def raw_logprob(logits: jax.Array, token: jax.Array, backend: Backend) -> jax.Array:
+    """`logprobs` with no settings, for arguments that are checked."""
+    return _logprobs(logits, token[..., None], None, Settings(), backend=backend)[..., 0]
+
+
 def _filter_rows(logits: jax.Array, settings: Settings, *, backend: Backend) -> jax.Array:
     cutoff = find_cutoff(logits, settings, backend=backend)
     return scaled_logits(cutoff, settings, logits, backend.vocabulary.ids(logits.shape[-1])[None])
@@ -151,10 +170,9 @@ def _logprob_rows(
     *,
     backend: Backend,
 ) -> jax.Array:
-    known = (tokens >= 0) & (tokens < logits.shape[-1] * backend.vocabulary.shards)
-    mass, own, _ = sums(logits, tokens, kept, known, settings, backend)
-    assert own is not None
-    return jnp.where(tokens == -1, 0.0, jnp.where(known, normalised(own, mass), jnp.nan))
+    size = logits.shape[-1] * backend.vocabulary.shards
+    wanted = ((tokens >= 0) & (tokens < size)).any(1)
+    return sums(logits, tokens, kept, wanted, settings, backend).logprobs(tokens, size)
 
 
 def _top_rows(logits: jax.Array, settings: Settings, *, k: int, backend: Backend) -> TopLogprobs:
@@ -172,9 +190,9 @@ filter_rows = Op(
     keeps_vocabulary=True,
     shares=True,
 )
-logprob_rows = Op(
+_logprobs = Op(
     "logprobs",
-    "logits[V] tokens[] kept[K] settings[]",
+    "logits[V] tokens[N] kept[K] settings[]",
     _logprob_rows,
     sharded=_logprob_rows,
     shares=True,

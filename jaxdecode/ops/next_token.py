@@ -14,7 +14,7 @@ from jaxdecode.core.settings import check_penalties, check_sampling, suggests_ke
 from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.cutoff import differentiable_cutoff, normalised, scaled_logits
 from jaxdecode.ops.kept_bans import with_bans
-from jaxdecode.ops.logprobs import logprob_rows, top_rows
+from jaxdecode.ops.logprobs import raw_logprob, top_rows
 from jaxdecode.ops.penalties import check_bitmask, check_optional_bias, edit_rows, needed_edits
 from jaxdecode.ops.sample import row_keys
 from jaxdecode.ops.shard_summary import on_shards
@@ -198,7 +198,7 @@ def draw_edited(
     top = (
         top_rows(raw, Settings(), k=report.top_n, backend=backend) if report.top_n else (None, None)
     )
-    logprob = logprob_rows(raw, result.token, None, Settings(), backend=backend)
+    logprob = raw_logprob(raw, result.token, backend)
     return dataclasses.replace(result, logprob=logprob, top_logprobs=top[0], top_tokens=top[1])
 
 

@@ -4,7 +4,7 @@ A row that lists ids stands for those. One that overflowed stands for as many of
 survived, leaving out the bans that it lists. The scored token joins either.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jaxdecode.sampling.transforms import any_row
 from jaxdecode.sampling.vocabulary import Vocabulary, vary
 from jaxdecode.xla import edits, summary
 
+T = TypeVar("T")
+
 
 class Members(NamedTuple):
     """A set of tokens for each row: what `cut` keeps, with `flipped` ids taken out or put in."""
@@ -31,7 +33,7 @@ class Members(NamedTuple):
     @classmethod
     def listed(cls, kept: jax.Array, tokens: jax.Array | None, size: int) -> "Members":
         nothing = jnp.full_like(kept, INT_MAX, shape=len(kept))
-        return cls(Cut(nothing, nothing), _distinct(_and_scored(kept, tokens), size))
+        return cls(Cut(nothing, nothing), distinct(_and_scored(kept, tokens), size))
 
     def only(self, logits: jax.Array, vocabulary: Vocabulary) -> tuple[jax.Array, jax.Array]:
         """One row's logits with -inf for every other token, and their ids, as `[G, 128]`.
@@ -45,14 +47,58 @@ class Members(NamedTuple):
         return jnp.where(in_cut ^ edits.marked(local, width), logits, -jnp.inf), ids
 
 
-def check_kept(check: Checks, kept: ArrayLike | None, settings: Settings) -> jax.Array | None:
+def check_kept(
+    check: Checks, kept: ArrayLike | None, settings: Settings, tokens: jax.Array | None = None
+) -> jax.Array | None:
     if kept is None:
         return None
+    if tokens is not None and tokens.shape[-1] != 1:
+        need = "one id a row when kept is given, since each would join the survivors"
+        raise check.error("tokens", f"{tokens.shape[-1]} ids a row", need)
     for name in declared(settings, "range"):
         if name != "temperature" and getattr(settings, name) is not None:
             need = "left out when kept is given, since kept already says which tokens survive"
             raise check.error(name, f"{name} and kept", need)
     return check.ints("kept", kept, "... K")
+
+
+def count_ids(kept: jax.Array, size: int) -> jax.Array:
+    """How many entries of each row are ids. A row with none overflowed."""
+    return ((kept >= 0) & (kept < size)).sum(-1, jnp.int32)
+
+
+def certain_if_alone(logits: jax.Array, members: jax.Array) -> jax.Array:
+    """A lone survivor is certain, even a forced token whose logit is -inf."""
+    return jnp.where((members[:, None] == 1) & (logits == -jnp.inf), 0.0, logits)
+
+
+def replayed_logits(
+    logits: jax.Array, kept: jax.Array, tokens: jax.Array, backend: Backend
+) -> tuple[jax.Array, jax.Array]:
+    """Copies of `logits` that are -inf outside what `kept` stands for: with the token, and without.
+
+    It is for a chunk of rows, where the time of a second search matters more than the memory.
+    """
+    vocabulary, width = backend.vocabulary, logits.shape[1]
+    size, fixed = width * vocabulary.shards, lax.stop_gradient(logits)
+    overflowed, listed = count_ids(kept, size) == 0, Members.listed(kept, None, size)
+    best, good = best_members(fixed, kept, None, overflowed, backend)
+
+    def prepared(x: jax.Array, listed: Members) -> jax.Array:
+        x = certain_if_alone(x, jnp.where(overflowed, 0, (listed.flipped >= 0).sum(1)))
+        return jnp.where((good | ~overflowed)[:, None], x, jnp.nan)
+
+    def survives(members: Members, x: jax.Array) -> jax.Array:
+        return members.only(x, vocabulary)[0].ravel()[:width] != -jnp.inf
+
+    is_kept = jax.vmap(survives)(select_rows(overflowed, best, listed), prepared(fixed, listed))
+    is_kept = lax.optimization_barrier(is_kept)  # Or each reader would unpack it again, slowly.
+    is_scored = vocabulary.ids(width)[None] == tokens
+    with_token = prepared(logits, Members.listed(kept, tokens, size))
+    return (
+        jnp.where(is_kept | is_scored, with_token, -jnp.inf),
+        jnp.where(is_kept, prepared(logits, listed), -jnp.inf),
+    )
 
 
 def best_members(
@@ -76,7 +122,7 @@ def best_members(
     def keeps(cut: Cut, ordinals: jax.Array, ids: jax.Array) -> jax.Array:
         return Cut(cut.ordinal[:, None], cut.last[:, None]).keeps(ordinals, ids)
 
-    bans = _distinct(listed, size)
+    bans = distinct(listed, size)
     ban_ordinals, unmasked = ranked(bans)
 
     # Each ban inside the cut takes a place, so the cut is longer by as many. At first it has room
@@ -91,11 +137,20 @@ def best_members(
     start = vary(_Search(room, room >= 0, Cut(room, room), room >= 0), axes)
     found = lax.while_loop(lambda s: any_row(s.too_long.any()), search, start)
 
-    ids = _distinct(_and_scored(bans, tokens), size)
-    is_scored = jnp.zeros_like(ids, bool) if tokens is None else ids == tokens[:, None]
+    ids = distinct(_and_scored(bans, tokens), size)
+    is_scored = jnp.zeros_like(ids, bool) if tokens is None else ids == tokens
     flipped = jnp.where(keeps(found.cut, ranked(ids)[0], ids) ^ is_scored, ids, -1)
     masked = (listed >= 0).any(1) & ~unmasked.any(1)
     return Members(found.cut, flipped), found.good & (masked | ~needs_mask)
+
+
+def select_rows(condition: jax.Array, if_true: T, if_false: T) -> T:
+    # `jnp.where` fails here under a `vmap` over an Explicit mesh axis.
+    return jax.tree.map(
+        lambda a, b: lax.select(lax.broadcast_in_dim(condition, b.shape, [0]), a, b),
+        if_true,
+        if_false,
+    )
 
 
 class _Search(NamedTuple):
@@ -106,11 +161,11 @@ class _Search(NamedTuple):
 
 
 def _and_scored(ids: jax.Array, tokens: jax.Array | None) -> jax.Array:
-    scored = jnp.full(len(ids), -1 if tokens is None else tokens, jnp.int32)
-    return jnp.concatenate([ids, scored[:, None]], axis=1)
+    scored = jnp.full((len(ids), 1), -1, jnp.int32) if tokens is None else tokens
+    return jnp.concatenate([ids, scored], axis=1)
 
 
-def _distinct(ids: jax.Array, size: int) -> jax.Array:
+def distinct(ids: jax.Array, size: int) -> jax.Array:
     """With -1 for a repeat, or an id outside the vocabulary."""
     ids = lax.sort(ids, is_stable=False)
     previous = jnp.pad(ids, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]

@@ -12,12 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.backend import Backend
-from jaxdecode.ops.cutoff import find_cutoff, scaled_logits, weigh
-from jaxdecode.ops.replay import Members, best_members
+from jaxdecode.ops.cutoff import find_cutoff, normalised, scaled_logits, weigh
+from jaxdecode.ops.replay import (
+    Members,
+    best_members,
+    certain_if_alone,
+    count_ids,
+    distinct,
+    select_rows,
+)
 from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import (
     INF_ORDINAL,
     INT_MAX,
+    INT_MIN,
     MIN_ORDINAL,
     Cut,
     flushed,
@@ -36,11 +44,31 @@ T = TypeVar("T")
 
 
 class Sums(NamedTuple):
-    """For each row. A scaled logit is `(logit - max) / temperature`, and a weight is its `exp`."""
+    """For each row. A scaled logit is `(logit - max) / temperature`, and a weight is its `exp`.
 
-    mass: jax.Array  # Of the survivors' weights.
-    own: jax.Array | None = None  # The scaled logit of the scored token, if there is one.
-    moment: jax.Array | None = None  # If not, the sum of weights times scaled logits.
+    What a caller does not use compiles to nothing.
+    """
+
+    mass: jax.Array  # [rows]. Of the survivors' weights, and 0 in a bad row.
+    moment: jax.Array  # [rows]. The sum of weights times scaled logits.
+    own: jax.Array | None = None  # [rows, N]. The scaled logits of the scored tokens, if any.
+
+    def logprobs(self, tokens: jax.Array, size: int) -> jax.Array:
+        """Of the scored `tokens[rows, N]`, in a vocabulary of `size`."""
+        assert self.own is not None
+        known = (tokens >= 0) & (tokens < size)
+        logprobs = normalised(self.own, self.mass[:, None])
+        return jnp.where(tokens == -1, 0.0, jnp.where(known, logprobs, jnp.nan))
+
+    def entropy(self, known: jax.Array | None = None) -> jax.Array:
+        """If its value is `known` from an earlier pass, its gradient saves one over the logits."""
+        good = self.mass > 0
+        mass = jnp.where(good, self.mass, 1.0)
+        moment = self.moment
+        if known is not None:
+            value = lax.stop_gradient((jnp.log(mass) - known) * mass)
+            moment = differentiated_as(lambda x: x, value, moment)
+        return jnp.where(good, jnp.log(mass) - jnp.where(good, moment, 0.0) / mass, jnp.nan)
 
 
 def sums(
@@ -51,8 +79,13 @@ def sums(
     settings: Settings,
     backend: Backend,
 ) -> Sums:
-    """The sums of `logits[rows, V]`. They mean nothing in a row that is not `wanted`."""
+    """The sums of `logits[rows, V]`. They mean nothing in a row that is not `wanted`.
+
+    `tokens` is `[rows, N]`. With `kept`, N is 1, and that token joins the survivors.
+    """
     x, fixed = lax.stop_gradient((logits, settings))
+    if tokens is not None:
+        tokens = jnp.broadcast_to(tokens, (len(x), tokens.shape[1]))
     if kept is None:
         (values, cutoff), members = _measure(x, tokens, fixed, backend), None
     else:
@@ -60,6 +93,17 @@ def sums(
         values, cutoff, members = _replay(x, tokens, kept, wanted, fixed, backend)
     formula = jax.checkpoint(functools.partial(_formula, backend.vocabulary))
     return differentiated_as(formula, values, logits, tokens, settings, cutoff, members)
+
+
+def listed_sums(
+    logits: jax.Array, ids: jax.Array, tokens: jax.Array | None, settings: Settings
+) -> tuple[Sums, Cutoff]:
+    """The sums over `ids[rows, K]` alone, which are distinct or -1, given only their `logits`."""
+    logits = certain_if_alone(logits.astype(jnp.float32), (ids >= 0).sum(1))
+    logits = jnp.where(ids >= 0, logits, -jnp.inf)
+    best = summary.best(to_ordinal(flushed(lax.stop_gradient(logits))), ids)
+    cutoff = _cutoff(*best, settings)
+    return _add_up(cutoff, ids, logits, tokens, settings), cutoff
 
 
 def _replay(
@@ -73,21 +117,16 @@ def _replay(
     """The sums over what `kept` stands for. Unless some row overflowed, it reads only those ids."""
     vocabulary = backend.vocabulary
     size, axes = logits.shape[-1] * vocabulary.shards, vocabulary.row_axes(logits)
-    overflowed = wanted & ~((kept >= 0) & (kept < size)).any(-1)
+    overflowed = wanted & (count_ids(kept, size) == 0)
     members = Members.listed(kept, tokens, size)
-    listed = *_measure_list(logits, tokens, settings, members.flipped, vocabulary), members
+    ids = members.flipped
+    listed = *listed_sums(vocabulary.take(logits, ids), ids, tokens, settings), members
     listed = vary(listed, axes)
-
-    def choose(if_overflowed: jax.Array, otherwise: jax.Array) -> jax.Array:
-        # `jnp.where` fails here under a `vmap` over an Explicit mesh axis.
-        return lax.select(
-            lax.broadcast_in_dim(overflowed, otherwise.shape, [0]), if_overflowed, otherwise
-        )
 
     def with_whole_rows() -> tuple[Sums, Cutoff, Members]:
         members, good = best_members(logits, kept, tokens, overflowed, backend)
         whole = _measure_members(logits, tokens, settings, members, good, vocabulary)
-        return jax.tree.map(choose, vary((*whole, members), axes), listed)
+        return select_rows(overflowed, vary((*whole, members), axes), listed)
 
     return lax.cond(any_row(overflowed.any()), with_whole_rows, lambda: listed)
 
@@ -100,35 +139,25 @@ def _measure(
 ) -> tuple[Sums, Cutoff]:
     """The sums over what the filters keep, and its cutoff."""
     cutoff, vocabulary = find_cutoff(logits, settings, backend=backend), backend.vocabulary
-    if tokens is None:
-        ids = vocabulary.ids(logits.shape[-1])[None]
-        weights, scaled = weigh(scaled_logits(cutoff, settings, logits, ids))
-        mass, moment = vocabulary.sum(summary.row_sums(weights, weights * scaled))
-        return Sums(mass, moment=moment), cutoff
-    return Sums(cutoff.mass, _own(cutoff, settings, logits, tokens, vocabulary)), cutoff
+    ids = vocabulary.ids(logits.shape[-1])[None]
+    weights, scaled = weigh(scaled_logits(cutoff, settings, logits, ids))
+    # The cutoff has a mass too, but a CPU stores the operands of a sum that is not one of two.
+    mass, moment = vocabulary.sum(summary.row_sums(weights, weights * scaled))
+    known = jnp.where(jnp.isnan(cutoff.top), 0.0, cutoff.mass)
+    own = _own(cutoff, settings, logits, tokens, vocabulary)
+    return Sums(known, moment / mass * known, own), cutoff
 
 
 def _own(
-    cutoff: Cutoff, settings: Settings, logits: jax.Array, tokens: jax.Array, vocabulary: Vocabulary
-) -> jax.Array:
-    ids = jnp.broadcast_to(tokens[:, None], (len(logits), 1))
-    return scaled_logits(cutoff, settings, vocabulary.take(logits, ids), ids)[:, 0]
-
-
-def _measure_list(
+    cutoff: Cutoff,
+    settings: Settings,
     logits: jax.Array,
     tokens: jax.Array | None,
-    settings: Settings,
-    ids: jax.Array,
     vocabulary: Vocabulary,
-) -> tuple[Sums, Cutoff]:
-    """`_measure`, for the distribution over `ids` alone. It reads no other logit."""
-    values = jnp.where(ids >= 0, flushed(vocabulary.take(logits, ids)), -jnp.inf)
-    # A lone survivor is certain, even a forced token whose logit is -inf.
-    is_alone = (ids >= 0) & ((ids >= 0).sum(1, keepdims=True) == 1)
-    values = jnp.where(is_alone & (values == -jnp.inf), 0.0, values)
-    cutoff = _cutoff(*summary.best(to_ordinal(values), ids), settings)
-    return _add_up(cutoff, ids, values, tokens, settings), cutoff
+) -> jax.Array | None:
+    if tokens is None:
+        return None
+    return scaled_logits(cutoff, settings, vocabulary.take(logits, tokens), tokens)
 
 
 def _measure_members(
@@ -161,9 +190,7 @@ def _measure_members(
     )
     shared = _for_each_row((cutoff, settings), len(logits))
     mass, moment = vocabulary.sum(jax.vmap(add_up)(logits, members, shared))
-    if tokens is None:
-        return Sums(mass, moment=moment), cutoff
-    return Sums(mass, _own(cutoff, settings, logits, tokens, vocabulary)), cutoff
+    return Sums(mass, moment, _own(cutoff, settings, logits, tokens, vocabulary)), cutoff
 
 
 def _cutoff(
@@ -177,7 +204,7 @@ def _cutoff(
 
 
 def _for_each_row(tree: T, rows: int) -> T:
-    return jax.tree.map(lambda value: jnp.broadcast_to(value, rows), tree)
+    return jax.tree.map(lambda value: jnp.broadcast_to(value, (rows, *value.shape[1:])), tree)
 
 
 def _formula(
@@ -189,6 +216,8 @@ def _formula(
     members: Members | None,
 ) -> Sums:
     """The sums as JAX differentiates them, with the survivors held fixed."""
+    if tokens is not None and tokens.shape[1] != 1:
+        return _formula_for_several(vocabulary, logits, tokens, settings, cutoff)
     if members is None:
         ids = vocabulary.ids(logits.shape[1])[None]
         return vocabulary.sum(_add_up(cutoff, ids, logits, tokens, settings))
@@ -198,18 +227,37 @@ def _formula(
     ) -> Sums:
         x, ids = members.only(x, vocabulary)
         cutoff, token, settings = jax.tree.map(lambda value: value[None], shared)
-        return jax.tree.map(jnp.sum, _add_up(cutoff, ids, x, token, settings))
+        return jax.tree.map(lambda x: x.sum(0), _add_up(cutoff, ids, x, token, settings))
 
     shared = _for_each_row((cutoff, tokens, settings), len(logits))
     return vocabulary.sum(jax.vmap(one_row)(logits, members, shared))
 
 
+def _formula_for_several(
+    vocabulary: Vocabulary, logits: jax.Array, tokens: jax.Array, settings: Settings, cutoff: Cutoff
+) -> Sums:
+    """A mask for each token would cost a pass, so they are gathered, and left out of the one pass.
+
+    The whole gradient of a token then comes through the gather, and is rounded once.
+    """
+    ids = distinct(tokens, logits.shape[1] * vocabulary.shards)
+    everything = Cut(*[jnp.full_like(cutoff.cut.last, INT_MIN)] * 2)
+    others = _formula(vocabulary, logits, None, settings, cutoff, Members(everything, ids))
+    values = jnp.where(ids >= 0, vocabulary.take(logits, ids).astype(jnp.float32), -jnp.inf)
+    listed = _add_up(cutoff, ids, values, None, settings)
+    places = jax.vmap(functools.partial(jnp.searchsorted, method="scan_unrolled"))(
+        lax.sort(tokens), tokens
+    )
+    own = jnp.take_along_axis(scaled_logits(cutoff, settings, values, ids), places, axis=1)
+    return Sums(others.mass + listed.mass, others.moment + listed.moment, own)
+
+
 def _add_up(
     cutoff: Cutoff, ids: jax.Array, logits: jax.Array, tokens: jax.Array | None, settings: Settings
 ) -> Sums:
+    """For at most one token a row."""
     scaled = scaled_logits(cutoff, settings, logits, ids)
     weights, finite = weigh(scaled)
-    if tokens is None:
-        return Sums(weights.sum(-1), moment=(weights * finite).sum(-1))
     # A mask and not a gather, so that the token's gradient is `1 - p` before it is rounded.
-    return Sums(weights.sum(-1), jnp.where(ids == tokens[:, None], scaled, 0.0).sum(-1))
+    own = None if tokens is None else jnp.where(ids == tokens, scaled, 0.0).sum(-1, keepdims=True)
+    return Sums(weights.sum(-1), (weights * finite).sum(-1), own)

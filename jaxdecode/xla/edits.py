@@ -40,7 +40,7 @@ def edit(
         return x
 
     if edits.bitmask is not None:  # It goes first, to share the one pass.
-        logits = jnp.where(_unpack(edits.bitmask, logits.shape[1], vocabulary), logits, -jnp.inf)
+        logits = jnp.where(unpack(edits.bitmask, logits.shape[1], vocabulary), logits, -jnp.inf)
     # What the rows share stays one array, so that a long prompt is marked in one table.
     axes = jax.tree.map(lambda x: 0 if len(x) == len(logits) else None, (edits, penalties))
     lists = jax.tree.map(lambda x: x if len(x) == len(logits) else x[0], (edits, penalties))
@@ -65,7 +65,7 @@ def _bits(bitmask: jax.Array) -> jax.Array:
     return bitmask[:, None] >> jnp.arange(WORD, dtype=bitmask.dtype)[None] & 1 == 1
 
 
-def _unpack(bitmask: jax.Array, width: int, vocabulary: Vocabulary) -> jax.Array:
+def unpack(bitmask: jax.Array, width: int, vocabulary: Vocabulary) -> jax.Array:
     """Each row's bitmask at this shard's `width` ids. Those past its last word are False.
 
     It takes all rows at once, since `vmap` would make gathers of its slices, and a TPU loops.

@@ -159,7 +159,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
             key = jax.random.fold_in(KEY, jax.lax.axis_index(axis_name))
             return jaxdecode.sample(key, x, axis_name=axis_name), ()
 
-        with self.assertRaisesRegex(ValueError, "sample: every argument but the logits"):
+        with self.assertRaisesRegex(ValueError, "sample: an argument with no vocabulary axis"):
             split(function, 2)
 
     def test_export_on_one_device(self):

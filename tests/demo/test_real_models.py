@@ -1,10 +1,14 @@
 """The real checkpoints, against transformers' float32 outputs."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
 
+import jaxdecode
 from jaxdecode.demo.errors import InputError
+from jaxdecode.demo.models import attention
 from tests.demo.util import DemoTestCase, main
 from tests.util import DATA, KERNEL, load_json
 
@@ -65,6 +69,35 @@ class SmolLM2Test(RealModelTestCase):
             self.assertEqual([beam["tokens"] for beam in result["beams"]], reference["new_ids"])
             scores = [beam["score"] for beam in result["beams"]]
             np.testing.assert_allclose(scores, reference["sequences_scores"], rtol=2e-5, atol=1e-4)
+
+    def test_scoring_a_rollouts_hidden_states_gives_its_logprobs(self):
+        source = checkpoint.Checkpoint(self.MODEL)
+        llama, prompt, steps = source.llama, TEXT["cases"][0]["prompt_ids"], 24
+        params = llama.params(source.language_weights(), "float32")
+
+        def run(params, cache, tokens, first):
+            positions, slots = first + jnp.arange(len(tokens)), jnp.zeros_like(tokens)
+            layout = attention.packed_layout(slots, positions, jnp.array([len(tokens)]))
+            return llama.forward(params, cache, llama.embed(params, tokens), layout)
+
+        @jax.jit
+        def roll_out_and_score(params):
+            def step(state, tokens):
+                hidden, cache = run(params, state[0], tokens, state[1])
+                return llama.logits(params, hidden[-1:]), (cache, state[1] + len(tokens))
+
+            empty = llama.new_cache(1, len(prompt) + steps, "float32")
+            logits, state = step((empty, jnp.int32(0)), jnp.array(prompt))
+            settings = {"temperature": 1.3, "top_p": 0.9, "max_kept": 16, "max_new_tokens": steps}
+            rollout = jaxdecode.generate(jax.random.key(0), step, state, logits, **settings)
+            hidden, _ = run(params, empty, jnp.append(jnp.array(prompt), rollout.tokens), 0)
+            hidden = llama.last_norm(params, hidden[len(prompt) - 1 : -1])[None]
+            replay = {"kept": rollout.kept, "temperature": 1.3}
+            return rollout, jaxdecode.score(hidden, params["head"].T, rollout.tokens, **replay)
+
+        rollout, scored = roll_out_and_score(params)
+        self.assertBetween(int((rollout.kept_count > 16).sum()), 1, steps - 1)
+        np.testing.assert_allclose(scored.logprob, rollout.logprobs, atol=2e-4)
 
     def test_prompt(self):
         outcome = main("run", "--prompt", "What is the capital of France?")

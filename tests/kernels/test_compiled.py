@@ -229,6 +229,21 @@ class OneGpuTest(CompiledTestCase):
         program = compiled.describe(jax.value_and_grad(objective), logits, tokens, kept)
         self.assertLess(program.scratch, logits.size * 2 / 4)
 
+    @cases([64], [0])
+    def test_score_holds_one_chunks_logits(self, max_kept):
+        def objective(*operands, kept):
+            scored = jaxdecode.score(*operands, kept=kept, temperature=0.7)
+            return (scored.logprob + scored.entropy).sum()
+
+        shapes = ((2**17, 2048), BF16), ((2048, ALIGNED), BF16), ((2**17,), I32)
+        kept = jax.ShapeDtypeStruct((2**17, max_kept), I32) if max_kept else None
+        program = compiled.describe(
+            lambda kept, *xs: jax.value_and_grad(objective, (0, 1))(*xs, kept=kept),
+            kept,
+            *(jax.ShapeDtypeStruct(*shape) for shape in shapes),
+        )
+        self.assertLess(program.scratch, 4e9)
+
     @cases([ALIGNED, ODD])
     def test_the_gradient_is_lean_on_the_xla_path_too(self, width):
         def objective(logits, tokens):

@@ -63,6 +63,16 @@ class LoweredTest(parameterized.TestCase):
         )
         self.assert_suits_a_tpu(lowered.describe(fn, *arguments(), mesh=mesh))
 
+    def test_score(self):
+        def objective(hidden, head, kept):
+            scored = jaxdecode.score(hidden, head, kept[:, 0], kept=kept, bitmask=kept)
+            several = jaxdecode.score(hidden[:, None], head, kept)
+            return (scored.logprob + scored.entropy).sum() + several.logprob.sum()
+
+        shapes = ((2**17, 512), jnp.bfloat16), ((512, WIDTH), jnp.bfloat16), ((2**17, 64), "i4")
+        operands = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
+        self.assert_suits_a_tpu(lowered.describe(jax.grad(objective, (0, 1)), *operands))
+
     @parameterized.parameters(("sample", 10), ("top_k", 1))
     def test_rare_paths_stay_branches_under_vmap(self, name, branches):
         """A `cond` on each row's own condition would become a select, and run both sides."""

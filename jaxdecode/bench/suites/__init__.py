@@ -11,6 +11,7 @@ from jaxdecode.bench.suites import (
     reads,
     sample,
     sampling,
+    score,
     selection,
 )
 
@@ -20,6 +21,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "next_token": next_token.next_token,
     "logprobs": sampling.logprobs,
     "replay": next_token.replay,
+    "score": score.score,
     "penalties": sampling.penalties,
     "generate": sampling.generate,
     "verify_draft": sampling.draft,

@@ -170,7 +170,10 @@ class Llama:
         return x, new_cache
 
     def logits(self, params: Params, hidden: jax.Array) -> jax.Array:
-        return linear(self._rms_norm(hidden, params["norm"]), params["head"])
+        return linear(self.last_norm(params, hidden), params["head"])
+
+    def last_norm(self, params: Params, hidden: jax.Array) -> jax.Array:
+        return self._rms_norm(hidden, params["norm"])
 
     @jax.jit(static_argnums=0)  # So that one trace serves all the layers.
     def _layer(

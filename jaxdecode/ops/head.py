@@ -1,0 +1,112 @@
+"""A model's head: its product with hidden states, whole or at a few ids, and the gradients of each.
+
+The gradients are written by hand so that they can be added, chunk by chunk, to one float32 total.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdecode.sampling.vocabulary import Vocabulary, vary, varying_axes
+
+# The ids of each row that are gathered at one time. A chunk's columns then stay in a CPU's cache,
+# and short lists stop early.
+_BLOCK = 4
+
+
+class Head(NamedTuple):
+    """Or a gradient of one. On a split vocabulary, V is one shard's."""
+
+    columns: jax.Array  # [V, D], so that a token's weights lie together.
+    bias: jax.Array | None  # [V]
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`hidden @ head + bias` in float32. With `ids[rows, K]`, only those entries of each row.
+
+    `ids` are global, and end in -1 where a row has fewer than K.
+    """
+
+    head: Head
+    vocabulary: Vocabulary
+    precision: str | None
+
+    def logits(self, hidden: jax.Array, ids: jax.Array | None) -> jax.Array:
+        columns, bias = self.head
+        if ids is None:
+            logits = self._dot("rd,vd->rv", hidden, columns)
+            return logits if bias is None else logits + bias.astype(jnp.float32)[None]
+        local, blocks = self._in_blocks(ids)
+
+        def one_block(i: jax.Array, logits: jax.Array) -> jax.Array:
+            block = (hidden.astype(jnp.float32)[:, None] * _get(columns, local[i])).sum(2)
+            if bias is not None:
+                block += _get(bias, local[i])
+            return logits.at[i].set(block)
+
+        zeros = self._zeros(local.shape, hidden)
+        logits = lax.fori_loop(0, blocks, one_block, zeros).swapaxes(0, 1).reshape(len(ids), -1)
+        return self.vocabulary.sum(logits[:, : ids.shape[1]])
+
+    def transposed(
+        self, hidden: jax.Array, ids: jax.Array | None, slopes: jax.Array, total: Head
+    ) -> tuple[jax.Array, Head]:
+        """From the logits' gradient: this shard's part of `hidden`'s, and `total` + the head's."""
+        columns = self.head.columns
+        # A bad row's slopes are 0, but 0 times NaN would spoil the total for all rows.
+        hidden = jnp.where(jnp.isfinite(hidden), hidden, 0)
+        if ids is None:
+            bias = None if total.bias is None else total.bias + slopes.sum(0)
+            # Most slopes are too small for float16.
+            if hidden.dtype == columns.dtype == jnp.bfloat16:
+                slopes = slopes.astype(jnp.bfloat16)
+            total = Head(total.columns + self._dot("rv,rd->vd", slopes, hidden), bias)
+            return self._dot("rv,vd->rd", slopes, columns), total
+        (local, blocks), slopes = self._in_blocks(ids), _in_blocks(slopes, 0)
+
+        def one_block(i: jax.Array, sums: tuple[jax.Array, Head]) -> tuple[jax.Array, Head]:
+            of_hidden, total = sums
+            of_hidden += (slopes[i][:, :, None] * _get(columns, local[i])).sum(1)
+            outer = slopes[i][:, :, None] * hidden.astype(jnp.float32)[:, None]
+            bias = None if total.bias is None else _add(total.bias, local[i], slopes[i])
+            return of_hidden, Head(_add(total.columns, local[i], outer), bias)
+
+        return lax.fori_loop(0, blocks, one_block, (self._zeros(hidden.shape, hidden), total))
+
+    def _dot(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        if a.dtype != b.dtype:
+            a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        product = jnp.einsum(
+            subscripts, a, b, precision=self.precision, preferred_element_type=jnp.float32
+        )
+        # XLA's CPU backend can fuse a sum into a vector's product, and then fail to compile it.
+        return lax.optimization_barrier(product) if 1 in product.shape else product
+
+    def _in_blocks(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Places in this shard as `[blocks, rows, _BLOCK]`, and how many blocks hold any id."""
+        ids = _in_blocks(ids, -1)
+        used = jnp.where((ids >= 0).any((1, 2)), jnp.arange(1, len(ids) + 1), 0).max()
+        return ids - self.vocabulary.offset(len(self.head.columns)), used
+
+    def _zeros(self, shape: tuple[int, ...], hidden: jax.Array) -> jax.Array:
+        axes = varying_axes(hidden) | varying_axes(self.head.columns)
+        return vary(jnp.zeros(shape, jnp.float32), axes)
+
+
+def _in_blocks(x: jax.Array, blank: int) -> jax.Array:
+    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % _BLOCK)), constant_values=blank)
+    return x.reshape(len(x), -1, _BLOCK).swapaxes(0, 1)
+
+
+def _get(x: jax.Array, places: jax.Array) -> jax.Array:
+    return (
+        x.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(jnp.float32)
+    )
+
+
+def _add(x: jax.Array, places: jax.Array, amounts: jax.Array) -> jax.Array:
+    return x.at[places].add(amounts, mode="drop", wrap_negative_indices=False)
