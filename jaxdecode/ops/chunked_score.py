@@ -196,7 +196,8 @@ def _each_chunk(
     count, vocabulary = len(rows.tokens), plan.backend.vocabulary
     if not rows.tokens.size:
         return carry
-    height, size = min(plan.chunk, count), len(head.columns) * vocabulary.shards
+    height = max(min(plan.chunk, count), 2)  # XLA's CPU backend miscompiles some products of one.
+    size = len(head.columns) * vocabulary.shards
     product = Product(head, vocabulary, plan.precision)
 
     def route(takes: jax.Array, most_ids: int, carry: T) -> T:

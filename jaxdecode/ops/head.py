@@ -78,13 +78,12 @@ class Product:
         return lax.fori_loop(0, blocks, one_block, (self._zeros(hidden.shape, hidden), total))
 
     def _dot(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        if a.dtype != b.dtype:
+        # With an axis of 1, XLA may make it an elementwise product, in the operands' own dtype.
+        if a.dtype != b.dtype or 1 in a.shape + b.shape:
             a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        product = jnp.einsum(
+        return jnp.einsum(
             subscripts, a, b, precision=self.precision, preferred_element_type=jnp.float32
         )
-        # XLA's CPU backend can fuse a sum into a vector's product, and then fail to compile it.
-        return lax.optimization_barrier(product) if 1 in product.shape else product
 
     def _in_blocks(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Places in this shard as `[blocks, rows, _BLOCK]`, and how many blocks hold any id."""
