@@ -3,7 +3,7 @@
     pip install 'jaxdecode[demo]' llguidance
     python examples/json_server.py
 
-`Server.stream` is what an HTTP handler would call. The model is SmolLM2, in plain JAX.
+`Server.stream` is what an HTTP handler would call.
 """
 
 import asyncio
@@ -13,22 +13,14 @@ import dataclasses
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import llguidance
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+import smollm2
+from smollm2 import CHAT, EOS
 
 import jaxdecode
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYERS, KV_HEADS, HEAD_SIZE, ROPE_BASE, EOS = 30, 3, 64, 100_000.0, 2
 SLOTS, MAX_LEN = 3, 128
-CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-
-Weights = dict[str, jax.Array]
-Cache = list[tuple[jax.Array, jax.Array]]  # Keys and values, `[SLOTS * MAX_LEN, heads, size]`.
 Schema = dict[str, Any]
 
 
@@ -95,7 +87,7 @@ class Server:
             masks, self._masks = self._masks, {}
             report = await asyncio.to_thread(self.batcher.step, bitmasks=masks)
             if report.error:  # The running requests have ended. The queued ones can go on.
-                self.batcher.cache = new_cache()
+                self.batcher.cache = smollm2.new_cache(self.batcher.params, SLOTS, MAX_LEN)
             for event, drawn in zip(report.events, report.logprobs, strict=True):
                 self._deliver(*event, drawn.logprob)
             if not self.batcher.pending:
@@ -126,70 +118,14 @@ class Server:
             self._masks[request_id] = 0 * words if matcher.is_error() else words
 
 
-def linear(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-    return x @ weights[f"{name}.weight"].T
-
-
-def norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-    scale = weights[f"{name}.weight"][None]
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * scale
-
-
-def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
-    rates = ROPE_BASE ** -jnp.linspace(0, 1, HEAD_SIZE // 2, endpoint=False)
-    angles = jnp.outer(positions.astype(x.dtype), rates)[:, None]
-    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-
-
-def model_fn(
-    weights: Weights, cache: Cache, batch: jaxdecode.PackedBatch
-) -> tuple[jax.Array, Cache]:
-    """Every token attends over the whole cache, through a mask: short, and fine for a few slots."""
-    first, places = batch.slots * MAX_LEN, jnp.arange(SLOTS * MAX_LEN)[None]
-    own = jnp.where(batch.slots < 0, places.size, first + batch.positions)
-    visible = (places >= first[:, None]) & (places <= own[:, None])
-    x, new = weights["embed_tokens.weight"][batch.tokens], []
-    for index, layer_cache in enumerate(cache):
-        layer = f"layers.{index}"
-        h = norm(weights, f"{layer}.input_layernorm", x)
-        q, k, v = (
-            linear(weights, f"{layer}.self_attn.{part}_proj", h).reshape(len(x), -1, HEAD_SIZE)
-            for part in "qkv"
-        )
-        # A masked NaN would still spread to every request.
-        keys, values = (
-            old.at[own].set(jnp.nan_to_num(rows), mode="drop")
-            for old, rows in zip(layer_cache, (rotate(k, batch.positions), v), strict=True)
-        )
-        new.append((keys, values))
-        q = rotate(q, batch.positions)
-        mixed = jax.nn.dot_product_attention(q, keys, values, mask=visible[None])
-        x += linear(weights, f"{layer}.self_attn.o_proj", mixed.reshape(x.shape))
-        h = norm(weights, f"{layer}.post_attention_layernorm", x)
-        gate, up = (linear(weights, f"{layer}.mlp.{part}_proj", h) for part in ("gate", "up"))
-        x += linear(weights, f"{layer}.mlp.down_proj", jax.nn.silu(gate) * up)
-    return x, new
-
-
-def head_fn(weights: Weights, hidden: jax.Array) -> jax.Array:
-    return linear(weights, "embed_tokens", norm(weights, "norm", hidden))
-
-
-def new_cache() -> Cache:
-    shape = SLOTS * MAX_LEN, KV_HEADS, HEAD_SIZE
-    return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(LAYERS)]
-
-
 def load() -> Server:
-    stored = load_file(hf_hub_download(NAME, "model.safetensors"))
-    weights = {k.removeprefix("model."): jnp.asarray(w, jnp.float32) for k, w in stored.items()}
-    tokenizer = llguidance.LLTokenizer(hf_hub_download(NAME, "tokenizer.json"), eos_token=EOS)
+    weights = smollm2.load_weights()
+    tokenizer = llguidance.LLTokenizer(smollm2.file("tokenizer.json"), eos_token=EOS)
     batcher = jaxdecode.Batcher(
-        model_fn,
-        head_fn,
+        smollm2.model_fn,
+        smollm2.head_fn,
         weights,
-        new_cache(),
+        smollm2.new_cache(weights, SLOTS, MAX_LEN),
         max_slots=SLOTS,
         max_len=MAX_LEN,
         token_budget=16,

@@ -1,6 +1,7 @@
 """The decode step of language models: all between the last layer and the next input."""
 
 from jaxdecode import paddle
+from jaxdecode.automata.automaton import Automaton
 from jaxdecode.core import export as _export
 from jaxdecode.loops.batcher.batcher import Batcher
 from jaxdecode.loops.batcher.packing import PackedBatch
@@ -30,6 +31,7 @@ from jaxdecode.ops.verify_draft import VerifiedDraft, verify_draft
 __version__ = "0.2.0"
 
 __all__ = [
+    "Automaton",
     "Batcher",
     "BeamCandidates",
     "BeamResult",

@@ -17,8 +17,9 @@ from jaxdecode.sampling.beams import beam_offset, continuation
 from jaxdecode.sampling.ranking import ABSENT, MIN_ORDINAL, from_ordinal, to_ordinal
 from pallas_kernels import threads, threshold, tiles
 from pallas_kernels.order import Order
+from pallas_kernels.overlay import Overlay
 from pallas_kernels.selector import Scratch, Selector
-from pallas_kernels.summary import load_summary, summarise
+from pallas_kernels.summary import load_summary, summarise, summarise_edited
 from pallas_kernels.sweep import Rows
 from pallas_kernels.tiles import THREADS, Ref, largest, total
 
@@ -47,6 +48,7 @@ class _Beams(Rows):
 def beam_top_k(
     logits: jax.Array,
     beam_scores: jax.Array,
+    bitmask: jax.Array | None = None,
     shifts: jax.Array | None = None,
     *,
     k: int,
@@ -54,23 +56,33 @@ def beam_top_k(
 ) -> tuple[jax.Array, ...]:
     requests, beams, width = logits.shape
     x = tiles.at_least_a_block(logits.reshape(requests * beams, width), -jnp.inf)
-    maxima, *masses = summarise(x, scale=(lambda _: 1.0) if normalize else None)
+    overlay, whole = Overlay(), None  # `whole` is the summary that the log-softmax needs.
+    if bitmask is not None:
+        overlay = Overlay(bitmask=bitmask.reshape(len(x), -1))
+        (maxima, _), whole = summarise_edited(x, overlay, None, raw=True)
+    elif normalize:
+        maxima, _ = whole = summarise(x, scale=lambda _: 1.0)
+    else:
+        [maxima] = summarise(x)
     height, blocks = maxima.shape[1] // THREADS, pl.cdiv(k, THREADS)
 
-    def select_beams(request: jax.Array, x: Ref, maxima: Ref, beam_scores: Ref, *refs: Ref) -> None:
-        *extra, scores, parents, tokens, terms, scratch = refs
+    def select_beams(request: jax.Array, x: Ref, maxima: Ref, inputs: Any, *refs: Ref) -> None:
+        (beam_scores, shifts, whole, overlay), (scores, parents, tokens, terms, scratch) = (
+            inputs,
+            refs,
+        )
 
         def prepare(beam: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
-            row = request * beams + beam
-            values = load_summary(maxima, row, turn=beam * _TURN)
-            top = largest(to_ordinal(values))
+            load = functools.partial(load_summary, row=request * beams + beam, turn=beam * _TURN)
+            values = load(maxima)
+            unmasked = values if bitmask is None else load(whole[0])
+            top = largest(to_ordinal(unmasked))
             shift, log_mass = jnp.float32(0), jnp.float32(0)
             if normalize:
                 shift = from_ordinal(top)
-                masses = load_summary(extra[0], row, turn=beam * _TURN)
-                log_mass = jnp.log(total(masses * jnp.exp(values - shift)))
+                log_mass = jnp.log(total(load(whole[1]) * jnp.exp(unmasked - shift)))
             elif shifts is not None:
-                shift = extra[0][request, beam]
+                shift = shifts[request, beam]
             offset, bad = beam_offset(beam_scores[request, beam], top, log_mass)
             terms[0][beam], terms[1][beam] = shift, offset
             ordinals = to_ordinal(continuation(values, shift, offset))
@@ -79,7 +91,8 @@ def beam_top_k(
         start = tiles.down(tiles.fill(ABSENT), height), jnp.bool_(False)
         ordinals, bad = lax.fori_loop(0, beams, prepare, start)
         order = Order(jnp.float32, largest(ordinals))
-        rows = _Beams(x, maxima, request * beams, order, scratch, beams, terms=terms)
+        overlay = overlay.of_row(request) if beams == 1 else overlay
+        rows = _Beams(x, maxima, request * beams, order, scratch, beams, overlay, terms=terms)
 
         def write(rank: jax.Array, where: jax.Array, *fields: jax.Array) -> None:
             for ref, field in zip((scores, parents, tokens), fields, strict=True):
@@ -115,4 +128,4 @@ def beam_top_k(
             (plgpu.SMEM((beams,), jnp.float32),) * 2,
             Scratch.of(maxima.shape[1], segments=beams, blocks=blocks),
         ],
-    )(x, maxima, beam_scores, *(masses if shifts is None else [shifts]))
+    )(x, maxima, (beam_scores, shifts, whole, overlay))

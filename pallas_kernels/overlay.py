@@ -15,6 +15,7 @@ class Overlay(NamedTuple):
 
     patch: Patch | None = None
     bitmask: Any = None
+    rows: Any = None  # If `bitmask` is that of all the rows, the one that each id lies in.
 
     def of_row(self, row: jax.Array) -> "Overlay":
         return jax.tree.map(lambda ref: tiles.own_row(ref, row), self)
@@ -55,8 +56,8 @@ class Overlay(NamedTuple):
 
     def _allowed(self, ids: jax.Array) -> jax.Array:
         """The bitmask's word for each id. Past its end, none is allowed."""
-        [words] = self.bitmask.shape
-        word = threads.gather(self.bitmask, jnp.minimum(ids >> 5, words - 1))
+        words, rows = self.bitmask.shape[-1], () if self.rows is None else (self.rows,)
+        word = threads.gather(self.bitmask, *rows, jnp.minimum(ids >> 5, words - 1))
         return jnp.where(ids >> 5 < words, word.astype(jnp.int32), 0)
 
 

@@ -65,7 +65,8 @@ class Rows:
     """`segments` consecutive rows of `x`, from `first_row` on, with their group maxima.
 
     An id is `segment * stride + token`. A subclass may rank by a `score` of each value, which
-    must not decrease with it. A single row may have an `overlay` of edits.
+    must not decrease with it. The `overlay` of edits is a single row's own, or else a bitmask
+    for every row of `x`.
     """
 
     def __init__(
@@ -106,7 +107,9 @@ class Rows:
         if self.segments == 1:
             values = threads.gather(self.x.at[self.first_row], token).astype(jnp.float32)
             return self.score(segment, self.overlay.at(token, values))
-        return self.score(segment, threads.gather(self.x, self.first_row + segment, token))
+        rows = self.first_row + segment
+        values = threads.gather(self.x, rows, token).astype(jnp.float32)
+        return self.score(segment, self.overlay._replace(rows=rows).at(token, values))
 
     def fold(self, low: jax.Array, step: _Step[C], init: C, run: int, more: _More[C] = None) -> C:
         """Reads only the groups whose maximum reaches `low`."""
@@ -160,9 +163,11 @@ class Rows:
     def _load(self, first: jax.Array, run: int, wanted: jax.Array) -> Slab:
         segment, token = self.split(first)
         where: tuple[Ref, ...] = (self.x.at[self.first_row],)
+        overlay = self.overlay
         if self.segments > 1:
             where = self.x, self.first_row + segment
-        slab = load_slab(where, token, run, wanted, self.overlay)
+            overlay = overlay._replace(rows=where[1])
+        slab = load_slab(where, token, run, wanted, overlay)
         first = slab.first if self.segments == 1 else first - (token - slab.first)
         return slab._replace(values=self.score(segment, slab.values), first=first)
 

@@ -32,7 +32,7 @@ def public():
 
 
 def methods(cls):
-    members = vars(cls).items()
+    members = ((n, m.__func__ if type(m) is staticmethod else m) for n, m in vars(cls).items())
     return [(n, m) for n, m in members if inspect.isfunction(m) and not n.startswith("_")]
 
 

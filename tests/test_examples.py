@@ -83,6 +83,30 @@ class ExamplesTest(absltest.TestCase):
             self.assertEqual(list(map(unpadded, tokens)), case["beams"])
             np.testing.assert_allclose(scores, case["scores"], rtol=1e-4)
 
+    def run_example(self, name, function, inputs, *args):
+        hub = pytest.importorskip("huggingface_hub")
+        example = runpy.run_path(str(EXAMPLES / name))
+        try:
+            return example, example[function](example[inputs], *args)
+        except hub.errors.LocalEntryNotFoundError as error:  # No network, and not in the cache.
+            pytest.skip(str(error))
+
+    @pytest.mark.model
+    def test_retrieval_finds_distinct_names_of_the_catalogue(self):
+        example, answers = self.run_example("retrieval.py", "retrieve", "PROMPTS")
+        for found in answers:
+            self.assertLen({name for name, _ in found}, example["BEAMS"])
+        self.assertEqual([found[0][0] for found in answers[:2]], ["Peru", "Nigeria"])
+
+    @pytest.mark.model
+    def test_json_schema_holds(self):
+        pytest.importorskip("outlines_core")
+        example, answers = self.run_example("json_schema.py", "answer", "QUESTIONS", 2)
+        schemas = np.repeat(list(example["QUESTIONS"].values()), 2)
+        for schema, (text, finish) in zip(schemas, answers, strict=True):
+            self.assertEqual(finish, Finish.EOS)
+            pytest.importorskip("jsonschema").validate(json.loads(text), schema)
+
     def test_equinox(self):
         pytest.importorskip("equinox")
 

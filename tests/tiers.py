@@ -23,6 +23,7 @@ _QUICK = """
     ops/test_sample*cases_usual ops/test_next_token*bad_row*_native ops/test_next_token*bad_row*_xla
     ops/test_top_k*special ops/test_beam_top_k*dead*_native ops/test_beam_top_k*dead*_xla
     ops/test_min_p*inclusive ops/test_replay*kept_matches*_native ops/test_padding*_xla
+    automata/test_automaton*Walk automata/test_loops*on_a_mesh1 automata/test_loops*BeamS*oracle0
     ops/test_score*oracle3 ops/test_score*explicit1 ops/test_score*inside_and_outside
     ops/test_overflow*2_native ops/test_penalties ops/test_schedule
     loops/test_eager*test_a_ loops/test_eager*freed
@@ -61,10 +62,12 @@ _RULES = {
         ops/test_sample*_xla ops/test_next_token*_xla ops/test_next_token*separate_ops
         sampling/test_distribution*_xla ops/test_overflow*_xla ops/test_overflow*split
         ops/test_replay*_xla constraints/test_forcing*padded*1 core/test_transforms*_xla
+        automata/test_loops*_xla
         loops/*_xla loops/test_generation_config*batch_[123]? loops/test_batcher_properties*shapes
         loops/test_batcher_properties*more_slots loops/test_batcher_serving*after_warmup1
         loops/test_batcher_serving*lone_draft paddle/*_xla
         demo/test_run*half_precision cli/test_cli*second_prompt cli/test_cli*compared_with_none
+        test_examples*retrieval test_examples*json_schema
         test_examples*t5 test_examples*harm_no_other test_examples*flax test_examples*every_answer
         test_docs*page_runs_distributed test_setups*under_x64 core/test_sharding*two_processes
     """,

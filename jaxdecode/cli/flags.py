@@ -15,7 +15,7 @@ _MAX_PROMPT_CHARS = 1 << 22  # About a million tokens.
 
 
 def flag(key: str) -> str:
-    return "--image" if key == "images" else "--" + key.replace("_", "-")
+    return "--" + {"images": "image", "choices": "choice"}.get(key, key).replace("_", "-")
 
 
 class Flags(Table):

@@ -16,7 +16,7 @@ from jaxdecode.core.checks import ArrayLike, Checks, never_empty
 from jaxdecode.core.settings import check_penalties
 from jaxdecode.ops.penalties import needed_edits
 from jaxdecode.sampling.edits import Edits, Penalties
-from jaxdecode.xla.edits import totalled
+from jaxdecode.xla.edits import allows_only, totalled
 
 T = TypeVar("T")
 
@@ -90,11 +90,12 @@ class Constraints:
         output: jax.Array,
         length: jax.Array,
         eos_ids: jax.Array,
-        must_end: jax.Array | None = None,
+        bitmask: jax.Array | None = None,
         *,
         shares_prompt: bool = False,
     ) -> History:
-        ending = eos_ids, jnp.bool_(False) if must_end is None else must_end
+        """`bitmask` has what a grammar allows on this step."""
+        ending = eos_ids, jnp.bool_(False) if bitmask is None else allows_only(bitmask, eos_ids)
         return History(self.prompt, output, length, *ending, self.vocab_size, shares_prompt)
 
     def effects(self, history: History) -> Effects:

@@ -14,13 +14,6 @@ PACKED = (
 )
 
 
-def first_ids(count: int) -> np.ndarray:
-    """The uint32 words that allow the ids under `count`."""
-    words = np.full(-(-count // WORD), 2**WORD - 1, np.uint32)
-    words[-1] >>= -count % WORD
-    return words
-
-
 def check_packed(check: Checks, name: str, words: Any, size: int) -> None:
     """Refuses a mask that is far too long for `size` tokens, and has only zeros and ones.
 

@@ -216,6 +216,18 @@ class Checks:
                 raise self.error(name, str(x[bad][0]), _describe_range(low, high))
 
 
+def check_prefill(check: Checks, logits: ArrayLike) -> jax.Array:
+    """Checks `logits[B, V]`, and makes `B` the batch that row parameters broadcast to."""
+    return check.logits("logits", check.logits("logits", logits, "B V"))
+
+
+def check_eos_ids(check: Checks, eos_ids: ArrayLike) -> jax.Array:
+    """One id, several, or several per row, as int32[..., E]."""
+    last_id = check.sizes.get("V", np.inf) - 1
+    ids = [eos_ids] if jnp.isscalar(eos_ids) else eos_ids
+    return check.ints("eos_ids", ids, "... E", low=-1, high=last_id)
+
+
 def never_empty(ids: jax.Array) -> jax.Array:
     """A -1 in place of no ids: on a mesh, JAX 0.11.2 crashes on a loop's empty array."""
     if ids.size:

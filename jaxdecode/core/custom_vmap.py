@@ -43,7 +43,10 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, fn: Mappable)
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def of_moving(*values: jax.Array) -> Sequence[jax.Array]:
-        return fn(*(dict(enumerate(primals)) | dict(zip(moving, values, strict=True))).values())
+        operands = list(primals)
+        for i, value in zip(moving, values, strict=True):
+            operands[i] = value
+        return fn(*operands)
 
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 

@@ -9,7 +9,7 @@ From the outside in, a call passes through:
     custom_vmap              a mapped axis becomes one more batch axis, and the call starts over
     fold, then the kernel, the native call or the XLA function
 
-An op with no kernel is plain JAX, and as a rule skips the two custom rules.
+An op with no kernel or native call is plain JAX, and as a rule skips the two custom rules.
 """
 
 import dataclasses
@@ -44,11 +44,11 @@ class Op:
     Attributes:
       name: Shown in errors and profiles.
       operands: Each operand's name, and the axes of one row of it: `"logits[V] temperature[]"`.
-      xla: The plain JAX implementation. If the op has no kernel and is called with a `backend`, it
+      xla: The plain JAX implementation. If the op has no other and is called with a `backend`, it
         gets that too, to call other ops with.
       kernel: `"module:function"`, imported on first use because Pallas is slow to load.
-      native: `"module:function"` of the CPU's custom call, for an op that has a kernel too.
-        Without one, `"native"` runs `xla`.
+      native: `"module:function"` of the CPU's custom call. Without one, `"native"` runs `xla`,
+        and so do the kernels' paths without a `kernel`.
       limit: Given the operands and `static`, why the kernel does not cover them, or None.
       differentiable: Given the result, the operands and a `vocabulary`, the result again as a cheap
         function that JAX can differentiate. The default is to differentiate `xla`.
@@ -152,7 +152,7 @@ class _Call:
             return vary(x.reshape(core) if shared else jnp.broadcast_to(x, batch + core), axes)
 
         operands = tuple(align(index, *pair) for index, pair in enumerate(pairs))
-        if not self.op.kernel and not self.op.folds_vmap:
+        if not (self.op.kernel or self.op.native or self.op.folds_vmap):
             return self.folded(*operands)
 
         batched = jax.custom_batching.custom_vmap(self.folded)
@@ -193,16 +193,18 @@ class _Call:
             else:
                 static["vocabulary"] = self.vocabulary
             return self.layout.on_rows(functools.partial(op.sharded, **static))(*operands)
-        if backend and not op.kernel:
+        if backend and not (op.kernel or op.native):
             return self.layout.on_rows(functools.partial(op.xla, backend=backend, **static))(
                 *operands
             )
 
         empty = any(math.prod(x.shape) == 0 for x in operands)
-        if not op.kernel or not backend or backend.path is Path.XLA or empty:
+        if not backend or backend.path is Path.XLA or empty:
             return self.xla(*operands)
         if backend.path is Path.NATIVE:
             return self.native(*operands)
+        if not op.kernel:
+            return self.xla(*operands)
         kernel = launch.Kernel(op.name, op.kernel, self.layout, self.static)
         if backend.path is Path.INTERPRET:
             return kernel.interpreted(*operands)

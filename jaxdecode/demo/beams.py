@@ -53,6 +53,8 @@ def search(
         for name, limits in PENALTIES.items()
         if any(r.penalties[name] != limits.off for r in requests)
     }
+    automaton, indices = model.automaton(jobs)
+    choices = {"automaton": automaton, "automaton_index": np.int32(indices)} if automaton else {}
     found = _search(
         model.llama,
         params,
@@ -61,6 +63,7 @@ def search(
         prompts,
         requests[0].constraints,
         **penalties,
+        **choices,
         eos_ids=np.array(jobs[0].eos_ids, np.int32),
         length_penalty=np.array([s.length_penalty for s in settings], np.float32),
         num_beams=settings[0].num_beams,
@@ -184,5 +187,5 @@ def _result(
         return result
     text = model.text(job)
     beams = [Beam(ids, text.read(ids, ended=True)[0], float(score)) for ids, score in filled]
-    finish = "eos" if beams[0].tokens[-1] in job.eos_ids else "length"
+    finish = "eos" if beams[0].tokens[-1] in job.eos_ids else "stop" if job.choices else "length"
     return Result(beams[0].tokens, beams[0].text, finish, beams=beams)

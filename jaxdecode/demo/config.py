@@ -51,6 +51,7 @@ class RequestConfig:
     constraints: Constraints
     seed: int
     stop: tuple[str, ...]
+    choices: tuple[str, ...]
     beams: BeamSettings | None
 
 
@@ -134,7 +135,9 @@ def parse_config(table: Table, folder: Path) -> Config:
     requests = table.tables("request")
     if isinstance(model, Llama):
         for request in requests:
-            request.forbid(("prompt", "stop"), "needs a tokenizer, and a [model] table has none")
+            request.forbid(
+                ("prompt", "stop", "choices"), "needs a tokenizer, and a [model] table has none"
+            )
             request.forbid(("images",), "needs a vision tower, and a [model] table has none")
     return Config(
         model=model,
@@ -167,6 +170,8 @@ def parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
     for path in images:
         if not os.path.isfile(path):
             raise table.error(f"there is no image file {path}.")
+    if table.get("choices", False) == []:
+        raise table.wrong("choices", "a list of at least one string")
     return RequestConfig(
         prompt=_parse_prompt(table),
         system=table.string("system") if "system" in table else None,
@@ -180,6 +185,7 @@ def parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
         constraints=Constraints.from_table(table),
         seed=table.integer("seed", position, low=0, high=_MAX_SEED),
         stop=table.strings("stop"),
+        choices=table.strings("choices"),
         beams=_parse_beams(table),
     )
 

@@ -49,6 +49,7 @@ REQUEST_KEYS = {
     "chat": Key("flag", "make the prompt a user's turn in the chat template"),
     "images": Key("texts", "a picture file, which comes before the text"),
     "max_new_tokens": Key("integer", "the most tokens to generate"),
+    "choices": Key("texts", "an answer that it may give; it then gives no other"),
     "temperature": Key("number", "0 is greedy"),
     **SAMPLING_KEYS,
     **{key: _setting(PENALTIES[name]) for name, key in PENALTY_KEYS.items()},

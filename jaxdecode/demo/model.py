@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import numpy as np
 
+import jaxdecode
 from jaxdecode.demo import memory
 from jaxdecode.demo.config import Config, RequestConfig
 from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.models.layers import Weights
 from jaxdecode.demo.models.llama import Llama
+from jaxdecode.demo.table import SHOWN_CHARS
 from jaxdecode.demo.text import Text, Thinking
 
 if TYPE_CHECKING:
@@ -37,6 +39,12 @@ class Job:
     ids: Sequence[int]
     tiles: Sequence[np.ndarray]
     eos_ids: tuple[int, ...] = ()
+    choices: Sequence[Sequence[int]] = ()
+
+    @property
+    def context(self) -> Sequence[int]:
+        """What its output is read after. An answer in a chat starts a new text."""
+        return () if self.request.chat else self.ids[-_PROMPT_END:]
 
 
 class Model:
@@ -111,7 +119,24 @@ class Model:
                 f"an image tile takes {self.tokens_per_tile} tokens and is never cut; "
                 f"raise token_budget from {self.config.token_budget} to at least that."
             )
-        return Job(index, request, ids, tiles, self._eos_ids(request))
+        job = Job(index, request, ids, tiles, self._eos_ids(request))
+        choices = [self._spelt(job, choice, name) for choice in request.choices]
+        return dataclasses.replace(job, choices=choices)
+
+    def automaton(self, jobs: Sequence[Job]) -> tuple[jaxdecode.Automaton | None, list[int]]:
+        """A stack of the jobs' choices, if any has some, and each job's index in it."""
+        numbers = itertools.count()
+        indices = [next(numbers) if job.choices else -1 for job in jobs]
+        tries = [
+            jaxdecode.Automaton.from_sequences(
+                job.choices,
+                vocab_size=self.llama.vocab_size,
+                capacity=self.room(sum(map(len, job.choices))),
+            )
+            for job in jobs
+            if job.choices
+        ]
+        return jaxdecode.Automaton.stack(tries) if tries else None, indices
 
     def room(self, length: int) -> int:
         """The size that a compiled program sets aside for `length` tokens or tiles."""
@@ -145,12 +170,13 @@ class Model:
 
     def text(self, job: Job) -> Text:
         """Reads the job's tokens as text, without an EOS. Random weights have no text."""
-        prompt = () if job.request.chat else job.ids[-_PROMPT_END:]  # An answer starts a new text.
 
         def decode(tokens: Sequence[int], keep: Sequence[str]) -> str:
             if tokens and tokens[-1] in job.eos_ids:
                 tokens = tokens[:-1]
-            return self.pretrained.decode(tokens, keep, after=prompt) if self.pretrained else ""
+            return (
+                self.pretrained.decode(tokens, keep, after=job.context) if self.pretrained else ""
+            )
 
         special_tokens = self.pretrained.special_tokens.values() if self.pretrained else ()
         rules = job.request.constraints
@@ -165,6 +191,16 @@ class Model:
                 f"too long for the model: the prompt's {prompt_len} tokens and max_new_tokens = "
                 f"{max_new_tokens} must add up to at most {self.context_len}."
             )
+
+    def _spelt(self, job: Job, choice: str, name: Callable[[str], str]) -> list[int]:
+        assert self.pretrained  # The config reader refuses choices for random weights.
+        shown = f"{choice[:SHOWN_CHARS]!r} in {name('choices')}"
+        ids = self.pretrained.spell(choice, job.context)
+        if not ids or max(ids) >= self.llama.vocab_size or set(ids) & set(job.eos_ids):
+            raise InputError(f"the model has no tokens that spell {shown} exactly.")
+        if (needed := len(ids) + bool(job.eos_ids)) > job.request.max_new_tokens:
+            raise InputError(f"{shown} needs {name('max_new_tokens')} to be at least {needed}.")
+        return ids
 
     def _with_thinking(self, request: RequestConfig) -> RequestConfig:
         """Gives the request the model's own marks of thinking, if it has any use for them."""

@@ -109,10 +109,11 @@ class SampledRequests:
         self._model, self._streams = model, streams
         self._texts = {job.index: model.text(job) for job in jobs}
         self._batcher = new_batcher(model, params, jobs, model.config, implementation)
+        self._batcher.automaton, indices = model.automaton(jobs)
         self._jobs: dict[int, Job] = {}
-        for job in jobs:
+        for job, index in zip(jobs, indices, strict=True):
             try:
-                self._jobs[self._batcher.submit(self._request(job))] = job
+                self._jobs[self._batcher.submit(self._request(job, index))] = job
             except ValueError as error:
                 self.results[job.index] = Result(finish="refused", error=str(error))
 
@@ -123,7 +124,7 @@ class SampledRequests:
                 self._record(request_id, token, finish)
             yield report
 
-    def _request(self, job: Job) -> jaxdecode.Request:
+    def _request(self, job: Job, automaton_index: int) -> jaxdecode.Request:
         request = job.request
         return jaxdecode.Request(
             job.ids,
@@ -134,6 +135,7 @@ class SampledRequests:
             **request.constraints.for_request(),
             seed=request.seed,
             eos_ids=job.eos_ids,
+            automaton_index=automaton_index,
         )
 
     def _record(self, request_id: int, token: int, finish: jaxdecode.Finish | None) -> None:

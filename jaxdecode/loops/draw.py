@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.automata.guide import Guide
 from jaxdecode.constraints.combined import Constraints, Effects
 from jaxdecode.core.backend import Backend
-from jaxdecode.core.bitmask import first_ids
 from jaxdecode.core.rows import each_row
 from jaxdecode.loops.callbacks import Callback, call_for_logits
 from jaxdecode.loops.carry import replicated
 from jaxdecode.loops.stopping import Finish, StopRules
 from jaxdecode.ops.kept_bans import bitmask_of
 from jaxdecode.ops.next_token import NextToken, draw, draw_edited, with_bans_listed
-from jaxdecode.ops.penalties import edit_rows
+from jaxdecode.ops.penalties import edit_rows, masked
 from jaxdecode.ops.sample import row_keys
+from jaxdecode.sampling.automaton import DEAD, Place
+from jaxdecode.sampling.edits import first_ids
 from jaxdecode.sampling.report import Report
 from jaxdecode.sampling.settings import Settings
 
@@ -28,16 +30,10 @@ class Sampler:
 
     settings: Settings
     constraints: Constraints
+    guide: Guide | None
     processor: Callback | None
     report: Report = dataclasses.field(metadata={"static": True})
     backend: Backend = dataclasses.field(metadata={"static": True})
-
-
-class Grammar(NamedTuple):
-    """The tokens that each row may take on one step. No forced token overrides it."""
-
-    bitmask: jax.Array  # [rows, words]
-    must_end: jax.Array  # [rows], whether it allows only EOS ids.
 
 
 class Output(NamedTuple):
@@ -46,6 +42,7 @@ class Output(NamedTuple):
     tokens: jax.Array  # [rows, N], padded with -1.
     lengths: jax.Array  # [rows]
     finish: jax.Array  # [rows]
+    states: jax.Array | None = None  # [rows], in the automaton, if there is one.
 
 
 def step(
@@ -56,31 +53,36 @@ def step(
     stops: StopRules,
     processor_state: Any = None,
     *,
-    grammar: Grammar | None = None,
+    bitmask: jax.Array | None = None,
     replicate: bool = False,
 ) -> tuple[Output, NextToken, Any]:
     """The longer output, the draw, and the processor's state.
 
     They take on the sharding of the logits' rows, unless `replicate`. Logits past the constraints'
-    vocabulary are banned, and `grammar` must not allow them.
+    vocabulary are banned, and `bitmask` must not allow them. No forced token overrides that mask,
+    or the automaton.
     """
     settings, constraints, report = sampler.settings, sampler.constraints, sampler.report
     penalties, backend = constraints.penalties, sampler.backend
+    running = output.finish == Finish.RUNNING.value
     if settings.temperature is not None:  # Rows whose token is thrown away take the cheapest path.
-        running = output.finish == Finish.RUNNING.value
         temperature = jnp.where(running, settings.temperature, 0.0)
         settings = dataclasses.replace(settings, temperature=temperature)
 
     of_rows = constraints.for_each_row(len(logits))
-    effects = each_row(_effects, of_rows, output, stops.eos_ids, grammar and grammar.must_end)
+    if (guide := sampler.guide) is not None:
+        assert output.states is not None
+        allowed = guide.allowed(output.states, stops.eos_ids)
+        bitmask = allowed if bitmask is None else allowed & bitmask
+    effects = each_row(_effects, of_rows, output, stops.eos_ids, bitmask)
     edits, forced = constraints.edits(effects, output.tokens), effects.forced
-    edits = dataclasses.replace(edits, bitmask=grammar and grammar.bitmask)
+    edits = dataclasses.replace(edits, bitmask=bitmask)
     # A trainer has the model's logits. `bans` are the edits that a replay must be told of.
     model_logits, bans, reranked = logits, edits, None
     if logits.shape[1] > constraints.vocab_size:  # A slice would spoil the head's padded width.
         known = jnp.arange(logits.shape[1], dtype=jnp.int32)[None] < constraints.vocab_size
         logits = jnp.where(known, logits, -jnp.inf)
-        if grammar is None:
+        if bitmask is None:
             bans = dataclasses.replace(
                 edits, bitmask=jnp.asarray(first_ids(constraints.vocab_size))
             )
@@ -94,10 +96,12 @@ def step(
         has_edits = jax.tree.leaves((edits, penalties))
         edited = edit_rows(logits, edits, penalties) if has_edits else logits
         edited = edited if forced is None else forced.before_processor(edited)
+        edited = edited if forced is None else masked(edited, bitmask)
         arguments = processor_state, edited, output.tokens, output.lengths
         processed, processor_state = call_for_logits(
             "generate", "processor", sampler.processor, logits.shape, *arguments
         )
+        processed = masked(processed, bitmask)
         processed = processed if forced is None else forced.after_processor(processed)
         drawn = draw_edited(keys, logits, processed, settings, report, backend)
         if report.max_kept:
@@ -108,22 +112,31 @@ def step(
 
     if replicate:
         drawn = jax.tree.map(replicated, drawn)
-    return each_row(_append, output, stops, of_rows, drawn.token), drawn, processor_state
+    place = None
+    if guide is not None and output.states is not None:
+        place = guide.follow(output.states, drawn.token)
+    return each_row(_append, output, stops, of_rows, drawn.token, place), drawn, processor_state
 
 
 def _effects(
-    constraints: Constraints, row: Output, eos_ids: jax.Array, must_end: jax.Array | None
+    constraints: Constraints, row: Output, eos_ids: jax.Array, bitmask: jax.Array | None
 ) -> Effects:
     running = row.finish == Finish.RUNNING.value
-    history = constraints.history(row.tokens, row.lengths, eos_ids, must_end)
+    history = constraints.history(row.tokens, row.lengths, eos_ids, bitmask)
     return constraints.effects(dataclasses.replace(history, wanted=running))
 
 
-def _append(row: Output, stops: StopRules, constraints: Constraints, token: jax.Array) -> Output:
+def _append(
+    row: Output, stops: StopRules, constraints: Constraints, token: jax.Array, place: Place | None
+) -> Output:
     """Adds a token to one row, unless it has finished."""
     running = row.finish == Finish.RUNNING.value
     drew = running & (token >= 0)
     tokens = row.tokens.at[jnp.where(drew, row.lengths, len(row.tokens))].set(token, mode="drop")
     may_stop = constraints.may_stop(constraints.history(tokens, row.lengths + 1, stops.eos_ids))
-    reason = stops.reason(tokens, row.lengths + 1, may_stop)
-    return Output(tokens, row.lengths + jnp.int32(drew), jnp.where(running, reason, row.finish))
+    is_spelt = place is not None and place.ends(stops.eos_ids)
+    reason = stops.reason(tokens, row.lengths + 1, may_stop, is_spelt)
+    finish = jnp.where(running, reason, row.finish)
+    # A finished row must not stay in a state that has many edges to set at each step.
+    state = None if place is None else jnp.where(finish == Finish.RUNNING.value, place.state, DEAD)
+    return Output(tokens, row.lengths + jnp.int32(drew), finish, state)

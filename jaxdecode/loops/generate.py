@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.automata.automaton import Automaton, check_guide
 from jaxdecode.constraints.combined import Constraints
 from jaxdecode.constraints.registry import LoopKeywords
 from jaxdecode.constraints.signatures import takes_constraints
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks, never_empty
+from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids, check_prefill, never_empty
 from jaxdecode.core.rows import each_row
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.loops.arguments import check_eos_ids, check_prefill
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
 from jaxdecode.loops.carry import while_loop
 from jaxdecode.loops.draw import Output, Sampler, step
@@ -75,6 +75,8 @@ def generate(
     repetition: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     presence: ArrayLike | None = None,
+    automaton: Automaton | None = None,
+    automaton_index: ArrayLike = 0,
     processor: Processor | None = None,
     processor_state: Any = None,
     report: Reported = "filtered",
@@ -109,6 +111,9 @@ def generate(
         frequency: As in `apply_penalties`.
         presence: As in `apply_penalties`.
         **constraints
+        automaton: An `Automaton`, which each row's output must follow. A row with no EOS ids ends
+            with `Finish.STOP` in an accepting state that has no edge.
+        automaton_index: int[B], each row's automaton in a stack, or -1 for none.
         processor: `(own_state, logits[B, V], tokens[B, N], lengths[B]) -> (logits, own_state)`,
             called before each draw with the output so far.
         processor_state: The processor's first state.
@@ -147,18 +152,22 @@ def generate(
     )
     penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
     constraints = Constraints.checked(check, sampling, prompt_tokens, **penalties)
+    backend = Backend.resolve(check, implementation, logits)
+    guide, index = check_guide(check, automaton, automaton_index, backend)
     sampler = Sampler(
         check_sampling(check, logits.shape[-1], sampling),
         constraints,
+        guide,
         None if processor is None else Callback.of(check, "processor", processor),
         check_report(check, logits.shape[-1], report, top_n, max_kept),
-        Backend.resolve(check, implementation, logits),
+        backend,
     )
     loop = _Loop(
         check.keys("key", key),
         Callback.of(check, "step_fn", step_fn),
         sampler,
         stops,
+        index,
         check.ints("pad_id", pad_id),
         size,
     )
@@ -174,6 +183,7 @@ class _Loop:
     model: Callback
     sampler: Sampler
     stops: StopRules
+    automaton_index: jax.Array | None
     pad_id: jax.Array
     size: int = dataclasses.field(metadata={"static": True})
 
@@ -217,13 +227,15 @@ def _generate(loop: _Loop, logits: jax.Array, state: Any, processor_state: Any) 
         return draw(c._replace(state=state), new_logits)
 
     zeros = jnp.zeros(batch, jnp.int32)
-    output = Output(jnp.full((batch, size), -1, jnp.int32), zeros, finish)
+    guide, index = loop.sampler.guide, loop.automaton_index
+    states = None if guide is None or index is None else guide.start(jnp.broadcast_to(index, batch))
+    output = Output(jnp.full((batch, size), -1, jnp.int32), zeros, finish, states)
     blank = {name: x for name, x in loop.sampler.report.blank().items() if name != "token"}
     reports = {name: jnp.full((batch, size, *x.shape), x.flat[0]) for name, x in blank.items()}
     # With the first draw outside it, the loop ends on a draw, and carries no logits.
     start = draw(_Carry(jnp.int32(0), output, reports, zeros, state, processor_state), logits)
     end = while_loop(lambda c: (c.output.finish == Finish.RUNNING.value).any(), advance, start)
-    tokens, lengths, finish = end.output
+    tokens, lengths, finish, _ = end.output
     return Generation(
         tokens=jnp.where(tokens >= 0, tokens, loop.pad_id.reshape(-1, 1)),
         lengths=lengths,

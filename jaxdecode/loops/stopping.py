@@ -13,7 +13,7 @@ class Finish(enum.IntEnum):
     Attributes:
         RUNNING: It has not stopped.
         EOS: Its last token is an end-of-sequence id.
-        STOP: Its last tokens are one of its stop sequences.
+        STOP: Its last tokens are one of its stop sequences, or its automaton has come to an end.
         LENGTH: It reached its token limit.
         ERROR: Its logits or its parameters were bad, so no token could be drawn.
 
@@ -37,7 +37,9 @@ class StopRules(NamedTuple):
     stop: jax.Array  # [rows, S, L], padded with -1 at either end.
     limits: jax.Array  # [rows], the most tokens that a row may hold.
 
-    def reason(self, tokens: jax.Array, length: jax.Array, may_stop: jax.Array) -> jax.Array:
+    def reason(
+        self, tokens: jax.Array, length: jax.Array, may_stop: jax.Array, is_spelt: jax.Array | bool
+    ) -> jax.Array:
         """Whether the token just written finishes one row, as the value of a `Finish`.
 
         The first that applies wins: ERROR, EOS, STOP, LENGTH. A limit therefore never hides a stop.
@@ -47,6 +49,7 @@ class StopRules(NamedTuple):
                 there as -1. Whatever lies beyond is never read.
             length: Counting the newest token.
             may_stop: Whether a stop sequence counts.
+            is_spelt: Whether its automaton has come to an end, which counts as a stop.
         """
 
         def from_the_end(distance: jax.Array | int) -> jax.Array:
@@ -59,7 +62,7 @@ class StopRules(NamedTuple):
         reason = jnp.zeros_like(length)
         for applies, finish in (
             (length >= self.limits, Finish.LENGTH),
-            (may_stop & matches.any(), Finish.STOP),
+            (may_stop & matches.any() | is_spelt, Finish.STOP),
             ((newest == self.eos_ids).any(), Finish.EOS),
             (newest < 0, Finish.ERROR),
         ):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-_HANDLERS = ("next_token", "top_k", "beam_top_k", "min_p_filter")
+_HANDLERS = ("next_token", "top_k", "beam_top_k", "min_p_filter", "follow", "allowed")
 
 try:
     _library = ctypes.CDLL(str(Path(__file__).with_name("libjaxdecode.so")))

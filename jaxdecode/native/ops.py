@@ -1,12 +1,14 @@
 """The native side of each op: functions of `[rows, ...]` arrays, as the kernels are."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
 from jaxdecode.native.custom_call import custom_call
 from jaxdecode.sampling import noise
+from jaxdecode.sampling.automaton import Place, Tables, mask_words
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.ranking import Cut
 from jaxdecode.sampling.report import Report, Step
@@ -21,7 +23,9 @@ def sample(logits: jax.Array, keys: noise.Key, settings: Settings) -> jax.Array:
 def cutoff(logits: jax.Array, settings: Settings) -> Cutoff:
     types = Step.types(Report("filtered"), logits.shape[0]).cutoff
     assert types is not None
-    return _as_cutoff(custom_call("next_token", logits, vars(settings), _cutoff_fields(types)))
+    return _as_cutoff(
+        custom_call("next_token", {"logits": logits, **vars(settings)}, _cutoff_fields(types))
+    )
 
 
 def next_token(
@@ -41,33 +45,63 @@ def next_token(
     types = Step.types(report, logits.shape[0])._asdict()
     if cutoff_types := types.pop("cutoff"):
         types |= _cutoff_fields(cutoff_types)
-    results = custom_call("next_token", logits, arguments, types)
+    results = custom_call("next_token", {"logits": logits, **arguments}, types)
     step = Step._make(map(results.get, Step._fields))
     return step._replace(cutoff=_as_cutoff(results)) if cutoff_types else step
 
 
 def top_k(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, ...]:
     types = _with_k(x.shape[0], k, values=x.dtype, indices=jnp.int32)
-    return tuple(custom_call("top_k", x, {"flush": flush}, types).values())
+    return tuple(custom_call("top_k", {"logits": x, "flush": flush}, types).values())
 
 
 def beam_top_k(
     logits: jax.Array,
     beam_scores: jax.Array,
+    bitmask: jax.Array | None = None,
     shifts: jax.Array | None = None,
     *,
     k: int,
     normalize: bool,
 ) -> tuple[jax.Array, ...]:
     types = _with_k(logits.shape[0], k, scores=jnp.float32, parents=jnp.int32, tokens=jnp.int32)
-    arrays = {"beam_scores": beam_scores, "shifts": shifts}
-    results = custom_call("beam_top_k", logits, {**arrays, "normalize": normalize}, types)
+    arrays = {"logits": logits, "beam_scores": beam_scores, "bitmask": bitmask, "shifts": shifts}
+    results = custom_call("beam_top_k", {**arrays, "normalize": normalize}, types)
     return tuple(results.values())
 
 
 def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
     types = {"filtered": jax.ShapeDtypeStruct(probs.shape, probs.dtype)}
-    return custom_call("min_p_filter", probs, {"min_p": min_p}, types)["filtered"]
+    return custom_call("min_p_filter", {"logits": probs, "min_p": min_p}, types)["filtered"]
+
+
+def follow(states: jax.Array, tokens: jax.Array, tables: Tables, *, vocab_size: int) -> Place:
+    types = dict.fromkeys(Place._fields, jax.ShapeDtypeStruct(states.shape, jnp.int32))
+    return Place(**_walk("follow", {"states": states, "tokens": tokens}, tables, vocab_size, types))
+
+
+def allowed(
+    states: jax.Array,
+    eos_ids: jax.Array,
+    kind: jax.Array | None,
+    tables: Tables,
+    *,
+    vocab_size: int,
+) -> jax.Array:
+    types = _with_k(len(states), mask_words(vocab_size), bitmask=jnp.uint32)
+    arguments = {"states": states, "eos_ids": eos_ids, "kind": kind}
+    return _walk("allowed", arguments, tables, vocab_size, types)["bitmask"]
+
+
+def _walk(
+    handler: str,
+    arguments: Mapping[str, jax.Array | None],
+    tables: Tables,
+    vocab_size: int,
+    types: dict[str, jax.ShapeDtypeStruct],
+) -> dict[str, jax.Array]:
+    shared = tables._asdict() | {"starts": None, "vocab_size": jnp.full(1, vocab_size, jnp.int32)}
+    return custom_call(handler, {**arguments, **shared}, types, shared=[*shared, "eos_ids"])
 
 
 def _with_k(rows: int, k: int, **dtypes: jax.typing.DTypeLike) -> dict[str, jax.ShapeDtypeStruct]:

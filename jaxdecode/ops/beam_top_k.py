@@ -16,6 +16,7 @@ from jaxdecode.sampling.beams import beam_offset
 from jaxdecode.sampling.ranking import INF_ORDINAL, from_ordinal, to_ordinal
 from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
 from jaxdecode.xla import beam_top_k as xla
+from jaxdecode.xla.edits import unpack
 
 # The kernel numbers a request's candidates in int32, with each beam's rounded up to 16,384.
 _MAX_KERNEL_BEAMS = 1024
@@ -77,17 +78,28 @@ def beam_top_k(
 
 
 def best_continuations(
-    logits: jax.Array, beam_scores: jax.Array, *, k: int, normalize: bool, backend: Backend
+    logits: jax.Array,
+    beam_scores: jax.Array,
+    bitmask: jax.Array | None = None,
+    *,
+    k: int,
+    normalize: bool,
+    backend: Backend,
 ) -> BeamCandidates:
-    """`beam_top_k` of checked arguments."""
+    """`beam_top_k` of checked arguments.
+
+    With `normalize`, a uint32 `bitmask[..., K, ceil(V / 32)]` bans tokens after the log-softmax.
+    """
+    assert normalize or bitmask is None
     return BeamCandidates(
-        *_beam_top_k(logits, beam_scores, k=k, normalize=normalize, backend=backend)
+        *_beam_top_k(logits, beam_scores, bitmask, k=k, normalize=normalize, backend=backend)
     )
 
 
 def _beam_top_k_sharded(
     logits: jax.Array,
     beam_scores: jax.Array,
+    bitmask: jax.Array | None,
     *,
     k: int,
     normalize: bool,
@@ -104,8 +116,11 @@ def _beam_top_k_sharded(
             beam_scores, to_ordinal(shifts), jnp.log(xla.merge_masses(maxima, masses))
         )
         beam_scores = jnp.where(bad, jnp.nan, offsets)
+    if bitmask is not None:  # A shard may start inside a word, so it masks a copy of its logits.
+        allowed = unpack(bitmask.reshape(-1, bitmask.shape[2]), logits.shape[2], vocabulary)
+        logits = jnp.where(allowed.reshape(logits.shape), logits, -jnp.inf)
     scores, parents, tokens = _shifted_beam_top_k(
-        logits, beam_scores, shifts, k=k, normalize=False, backend=backend.local
+        logits, beam_scores, None, shifts, k=k, normalize=False, backend=backend.local
     )
     ordinals, parents, tokens = vocabulary.concatenate(
         to_ordinal(scores), parents, tokens + vocabulary.offset(logits.shape[-1])
@@ -118,6 +133,7 @@ def _differentiable(
     known: tuple[jax.Array, ...],
     logits: jax.Array,
     beam_scores: jax.Array,
+    bitmask: jax.Array | None,
     *,
     k: int,
     normalize: bool,
@@ -137,7 +153,7 @@ def _differentiable(
     return jnp.where(parents >= 0, scores, 0.0), parents, tokens
 
 
-def _limit(logits: jax.Array, *_: jax.Array, k: int, normalize: bool) -> str | None:
+def _limit(logits: jax.Array, *_: jax.Array | None, k: int, normalize: bool) -> str | None:
     if logits.shape[-2] > _MAX_KERNEL_BEAMS:
         return f"the kernel covers up to {_MAX_KERNEL_BEAMS} beams, not {logits.shape[-2]}"
     return too_wide(logits, k=k)
@@ -145,7 +161,7 @@ def _limit(logits: jax.Array, *_: jax.Array, k: int, normalize: bool) -> str | N
 
 _beam_top_k = Op(
     "beam_top_k",
-    "logits[K V] beam_scores[K]",
+    "logits[K V] beam_scores[K] bitmask[K W]",
     xla=xla.beam_top_k,
     kernel="pallas_kernels.beam_top_k:beam_top_k",
     limit=_limit,
@@ -155,5 +171,5 @@ _beam_top_k = Op(
 )
 # For a shard, whose logits are shifted by the maximum over all shards.
 _shifted_beam_top_k = dataclasses.replace(
-    _beam_top_k, operands="logits[K V] beam_scores[K] shifts[K]", differentiable=None, sharded=None
+    _beam_top_k, operands=f"{_beam_top_k.operands} shifts[K]", differentiable=None, sharded=None
 )

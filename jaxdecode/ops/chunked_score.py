@@ -59,7 +59,7 @@ class Plan:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def score_rows(plan: Plan, rows: Rows, head: Head, bitmasks: jax.Array | None) -> Scores:
     def score(chunk: _Chunk, scores: Scores) -> Scores:
-        return chunk.written(scores, chunk.scores(chunk.product(), chunk.floats))
+        return chunk.written(scores, chunk.scores(chunk.logits(), chunk.floats))
 
     zeros = jnp.zeros_like(rows.tokens, jnp.float32)
     return _each_chunk(plan, rows, head, bitmasks, score, (zeros, zeros.sum(1)))
@@ -85,8 +85,8 @@ def _backward(plan: Plan, saved: _Saved, weights: Scores) -> tuple[Rows, Head, N
     def differentiate(chunk: _Chunk, totals: tuple[Floats, Head]) -> tuple[Floats, Head]:
         of_rows, of_head = totals
         scores = functools.partial(chunk.scores, entropy=chunk.read(entropy))
-        slopes, others = jax.vjp(scores, chunk.product(), chunk.floats)[1](chunk.read(weights))
-        of_hidden, of_head = chunk.head.transposed(chunk.rows.hidden, chunk.ids, slopes, of_head)
+        slopes, others = jax.vjp(scores, chunk.logits(), chunk.floats)[1](chunk.read(weights))
+        of_hidden, of_head = chunk.product.transposed(chunk.rows.hidden, chunk.ids, slopes, of_head)
         others = others._replace(hidden=_gradient_of(rows.hidden, of_hidden))
         return chunk.written(of_rows, others), of_head
 
@@ -126,7 +126,7 @@ class _Chunk:
     rows: Rows
     ids: jax.Array | None  # [chunk, K + 1], the columns that they need, or None for all.
     bitmask: jax.Array | None  # [chunk, W]
-    head: Product
+    product: Product
     backend: Backend
 
     @property
@@ -139,14 +139,13 @@ class _Chunk:
     def written(self, tree: T, own: T) -> T:
         return jax.tree.map(lambda x, y: x.at[self.places].set(y, mode="drop"), tree, own)
 
-    def product(self) -> jax.Array:
-        return self.head.logits(self.rows.hidden, self.ids)
+    def logits(self) -> jax.Array:
+        return self.product.logits(self.rows.hidden, self.ids)
 
     def scores(self, logits: jax.Array, floats: Floats, entropy: jax.Array | None = None) -> Scores:
         tokens, kept, ids = self.rows.tokens, self.rows.kept, self.ids
         settings = dataclasses.replace(self.rows.settings, temperature=floats.temperature)
         logits = self._masked(_capped(logits, floats.soft_cap))
-        size = len(self.head.head.columns) * self.backend.vocabulary.shards
 
         def whole(logits: jax.Array, tokens: jax.Array | None) -> Sums:
             return sums(logits, tokens, None, jnp.bool_(True), settings, self.backend)
@@ -161,7 +160,7 @@ class _Chunk:
             only_scored = (ids == tokens) & (kept != tokens).all(1, keepdims=True)
             scored, _ = listed_sums(logits, ids, tokens, settings)
             spread, _ = listed_sums(logits, jnp.where(only_scored, -1, ids), None, settings)
-        return scored.logprobs(tokens, size), spread.entropy(entropy)
+        return scored.logprobs(tokens, self.product.vocab_size), spread.entropy(entropy)
 
     def _masked(self, logits: jax.Array) -> jax.Array:
         if self.bitmask is None:
@@ -197,10 +196,11 @@ def _each_chunk(
     if not rows.tokens.size:
         return carry
     height = max(min(plan.chunk, count), 2)  # XLA's CPU backend miscompiles some products of one.
-    size = len(head.columns) * vocabulary.shards
     product = Product(head, vocabulary, plan.precision)
+    size = product.vocab_size
 
-    def route(takes: jax.Array, most_ids: int, carry: T) -> T:
+    def route(takes: jax.Array, most_ids: int | None, carry: T) -> T:
+        """Visits the rows that it `takes`, with so many columns each, or with the whole head."""
         order = jnp.flatnonzero(takes, size=cdiv(count, height) * height, fill_value=count)
 
         def one_chunk(i: jax.Array, carry: T) -> T:
@@ -209,22 +209,23 @@ def _each_chunk(
             own: Rows = jax.tree.map(
                 lambda x: x[jnp.where(places < count, places, places[0])], rows
             )
-            ids = _needed_ids(own, most_ids, size) if most_ids else None
+            ids = None if most_ids is None else _needed_ids(own, most_ids, size)
             bitmask = None if bitmasks is None else bitmasks[own.mask_index]
             return visit(_Chunk(places, own, ids, bitmask, product, plan.backend), carry)
 
         return lax.fori_loop(0, (takes.sum() + height - 1) // height, one_chunk, carry)
 
     scored = (rows.tokens != -1).any(1)
-    if rows.kept is not None and (most := min(rows.kept.shape[1], size // _COLUMNS_PER_GATHERED)):
+    most = 0 if rows.kept is None else min(rows.kept.shape[1], size // _COLUMNS_PER_GATHERED)
+    if rows.kept is not None and most:
         listed = count_ids(rows.kept, size)
         few = (listed > 0) & (listed <= most)
         carry, scored = route(scored & few, most + 1, carry), scored & ~few
-    return route(scored, 0, carry)
+    return route(scored, None, carry)
 
 
 def _needed_ids(rows: Rows, most: int, size: int) -> jax.Array:
-    """Each row's kept ids and its token, once each. The padding goes last, but for repeats."""
+    """Each row's kept ids and its token, in order. A repeat leaves a -1, as do the places after."""
     assert rows.kept is not None
     ids = jnp.concatenate([rows.kept, rows.tokens], axis=1)
     return distinct(jnp.where(ids >= 0, ids, INT_MAX), size)[:, :most]

@@ -35,6 +35,10 @@ class Product:
     vocabulary: Vocabulary
     precision: str | None
 
+    @property
+    def vocab_size(self) -> int:
+        return len(self.head.columns) * self.vocabulary.shards
+
     def logits(self, hidden: jax.Array, ids: jax.Array | None) -> jax.Array:
         columns, bias = self.head
         if ids is None:
@@ -66,6 +70,8 @@ class Product:
                 slopes = slopes.astype(jnp.bfloat16)
             total = Head(total.columns + self._dot("rv,rd->vd", slopes, hidden), bias)
             return self._dot("rv,vd->rd", slopes, columns), total
+        if not varying_axes(columns):  # Without `check_vma`, the transpose of a sum is a sum.
+            slopes = self.vocabulary.sum(slopes)
         (local, blocks), slopes = self._in_blocks(ids), _in_blocks(slopes, 0)
 
         def one_block(i: jax.Array, sums: tuple[jax.Array, Head]) -> tuple[jax.Array, Head]:

@@ -144,6 +144,9 @@ def check_tokens(check: Checks, tokens: ArrayLike) -> jax.Array:
     if check.batch[-1:] == (1,) and ids.ndim == len(check.batch):
         Checks(check.op, check.batch[:-1]).ints("tokens", ids, "... N")
         return ids[..., None, :]
+    if ids.ndim == len(check.batch) + 1 > 1 and ids.shape[:-1] == check.batch:
+        need = f"of shape {check.batch}. For several ids a row, index the rows with [..., None, :]"
+        raise check.error("tokens", f"shape {ids.shape}", need)
     return check.ints("tokens", ids)[..., None]
 
 

@@ -147,6 +147,11 @@ def needed_edits(edits: Edits, penalties: Penalties) -> Edits:
     return dataclasses.replace(edits, bias=None) if edits.bias_ids is None else edits
 
 
+def masked(logits: jax.Array, bitmask: jax.Array | None) -> jax.Array:
+    """`apply_token_mask` of checked arguments, on a vocabulary that may be split."""
+    return logits if bitmask is None else edit_rows(logits, Edits(bitmask), Penalties())
+
+
 def _widened(*operands: Any) -> jax.Array:
     return edit(*operands).astype(jnp.float32)
 

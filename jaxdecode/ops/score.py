@@ -62,6 +62,7 @@ def score(
 
     The logits are summed in float32, biased, capped and then masked. Reverse-mode gradients reach
     `hidden`, `head`, `head_bias`, `soft_cap` and `temperature`. The head's is summed in float32.
+    It has no forward mode and no second derivatives.
 
     Args:
       hidden: `[..., D]`. A row whose token is -1 is skipped, and may hold anything.
@@ -155,10 +156,11 @@ class _Call:
         if any(is_mapped[len(ranks) :]):
             return jax.vmap(self, tuple(0 if m else None for m in is_mapped))(*leaves)
         batch_rank = operands.hidden.ndim - 1 - is_mapped[0]
-        aligned = [
-            lax.expand_dims(x, range(1, 2 + batch_rank + rank - x.ndim)) if has_axis else x
-            for x, rank, has_axis in zip(leaves, ranks, is_mapped, strict=False)
-        ]
+        aligned = list(leaves[: len(ranks)])
+        for i, rank in enumerate(ranks):
+            if is_mapped[i]:  # It may lack some batch axes, which go after the new one.
+                missing = 1 + batch_rank + rank - leaves[i].ndim
+                aligned[i] = lax.expand_dims(leaves[i], range(1, 1 + missing))
         if not is_mapped[0]:
             aligned[0] = aligned[0][None]
         return custom_vmap.call(self, *aligned, *leaves[len(ranks) :])

@@ -2,6 +2,7 @@
 
 The survivors are those of a cut, or those that an earlier draw kept. Either way the
 logits' gradient is one elementwise function of them, so it stores nothing as wide as they are.
+Only several ids a row add a scatter to it.
 """
 
 import functools

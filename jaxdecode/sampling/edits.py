@@ -4,10 +4,18 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdecode.sampling.fields import per_row
 
 WORD = 32  # The bits in a word of a bitmask.
+
+
+def first_ids(count: int) -> np.ndarray:
+    """The uint32 words that allow the ids under `count`."""
+    words = np.full(-(-count // WORD), 2**WORD - 1, np.uint32)
+    words[-1] >>= -count % WORD
+    return words
 
 
 @jax.tree_util.register_dataclass

@@ -1,19 +1,20 @@
 """`beam_top_k` in plain JAX."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.sampling.beams import beam_offset, continuation
-from jaxdecode.sampling.ranking import ABSENT, INF_ORDINAL, from_ordinal, to_ordinal
+from jaxdecode.sampling.edits import WORD
+from jaxdecode.sampling.ranking import ABSENT, GROUP, INF_ORDINAL, from_ordinal, to_ordinal
 from jaxdecode.xla import selector, summary
+from jaxdecode.xla.edits import group_bits
 
 
 def beam_top_k(
     logits: jax.Array,
     beam_scores: jax.Array,
+    bitmask: jax.Array | None = None,
     shifts: jax.Array | None = None,
     *,
     k: int,
@@ -28,15 +29,27 @@ def beam_top_k(
     elif shifts is None:
         shifts = jnp.zeros_like(beam_scores)
     offsets, bad = beam_offset(beam_scores, to_ordinal(top), log_mass)
+    words = None
+    if bitmask is not None:
+        spare = (0, 0), (0, 0), (0, -bitmask.shape[2] % (GROUP // WORD))
+        words = jnp.pad(bitmask, spare).view(jnp.int32).reshape(*maxima.shape, GROUP // WORD)
+        allowed = group_bits(words.reshape(-1, GROUP // WORD)).reshape(source.shape)
+        maxima = summary.maxima(jnp.where(allowed, source, -jnp.inf))
 
-    def one(x: jax.Array, maxima: jax.Array, shifts: jax.Array, offsets: jax.Array) -> Any:
+    def one(
+        x: jax.Array,
+        words: jax.Array | None,
+        maxima: jax.Array,
+        shifts: jax.Array,
+        offsets: jax.Array,
+    ) -> tuple[jax.Array, ...]:
         def to_ordinals(values: jax.Array, beams: jax.Array) -> jax.Array:
             return to_ordinal(continuation(values, shifts[beams], offsets[beams]))
 
         group_maxima = to_ordinal(continuation(maxima, shifts[:, None], offsets[:, None]))
-        return selector.best_tokens(x, group_maxima, k, to_ordinals)
+        return selector.best_tokens(x, group_maxima, k, to_ordinals, words=words)
 
-    ordinals, parents, tokens = jax.vmap(one)(source, maxima, shifts, offsets)
+    ordinals, parents, tokens = jax.vmap(one)(source, words, maxima, shifts, offsets)
     return finish(ordinals, parents, tokens, bad.any(-1), k)
 
 

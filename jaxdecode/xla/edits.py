@@ -48,12 +48,16 @@ def edit(
 
 
 def marked(ids: jax.Array, size: int) -> jax.Array:
-    """Booleans `[groups, 128]`, true at one row's `ids`, which are distinct or else negative.
-
-    Only a bitmask is stored. It is not unpacked by a reshape, whose result a GPU would store.
-    """
+    """Booleans `[groups, 128]`, true at one row's `ids`, which are distinct or else negative."""
     words = jnp.zeros_like(ids, shape=-(-size // GROUP) * (GROUP // WORD))
-    words = _add_at(words, ids >> 5, 1 << (ids & 31)).reshape(-1, GROUP // WORD)
+    return group_bits(_add_at(words, ids >> 5, 1 << (ids & 31)).reshape(-1, GROUP // WORD))
+
+
+def group_bits(words: jax.Array) -> jax.Array:
+    """The int32 `[groups, 4]` words of a bitmask, as booleans `[groups, 128]`.
+
+    It does not unpack them by a reshape, whose result a GPU would store.
+    """
     lanes, word = jnp.arange(GROUP, dtype=jnp.int32)[None], words[:, :1]
     for i in range(1, GROUP // WORD):
         word = jnp.where(lanes >= i * WORD, words[:, i : i + 1], word)
@@ -82,6 +86,13 @@ def unpack(bitmask: jax.Array, width: int, vocabulary: Vocabulary) -> jax.Array:
 def is_set(bitmask: jax.Array, ids: jax.Array) -> jax.Array:
     """Whether one row's bitmask allows each of `ids`."""
     return _get(bitmask, ids >> 5) >> (ids & 31).astype(bitmask.dtype) & 1 == 1
+
+
+def allows_only(bitmask: jax.Array, ids: jax.Array) -> jax.Array:
+    """Whether one row's bitmask allows no token but a few `ids`, which may repeat or be -1."""
+    is_repeat = jnp.tril(ids[:, None] == ids[None], -1).any(1)
+    listed = (is_set(bitmask, ids) & ~is_repeat).sum(dtype=jnp.int32)
+    return lax.population_count(bitmask).astype(jnp.int32).sum() == listed
 
 
 def totalled(ids: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:

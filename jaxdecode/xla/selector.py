@@ -21,6 +21,7 @@ from jaxdecode.sampling.ranking import (
     to_ordinal,
 )
 from jaxdecode.sampling.transforms import any_row
+from jaxdecode.xla.edits import group_bits
 
 Ranked: TypeAlias = tuple[jax.Array, jax.Array]  # Ordinals, best first, and their positions.
 
@@ -67,6 +68,7 @@ def best_tokens(
     k: int,
     to_ordinals: Callable[[jax.Array, jax.Array], jax.Array],
     *,
+    words: jax.Array | None = None,
     first: jax.Array | int = 0,
     rank: Callable[[jax.Array, int], Ranked] = best,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -77,6 +79,7 @@ def best_tokens(
       group_maxima: `[K, G]`, the ordinal of the best entry in each group of the whole rows.
       k: How many to return, if there are that many groups' worth.
       to_ordinals: Ranks the values `[n, GROUP]` of groups, given the row `[n, 1]` of each.
+      words: `[K, G, 4]`, a bitmask of the entries that count.
       first: The number of a shard's first group.
       rank: `best` or `best_exactly`.
 
@@ -87,6 +90,9 @@ def best_tokens(
     chosen = lax.sort(chosen, is_stable=False)  # By id, which then breaks ties between tokens.
     per_row = jnp.int32(group_maxima.shape[-1])
     values, here = read(groups.reshape(-1, GROUP), chosen - first)
+    if words is not None:
+        allowed = group_bits(read(words.reshape(-1, words.shape[2]), chosen - first)[0])
+        values = jnp.where(allowed, values, -jnp.inf)
     ordinals = to_ordinals(values, lax.div(chosen, per_row)[:, None])
     ordinals, found = rank(jnp.where(here[:, None], ordinals, ABSENT).ravel(), k)
     chosen = chosen[lax.div(found, jnp.int32(GROUP))]

@@ -33,6 +33,14 @@ class Llama2TextTest(DemoTestCase):
     def test_a_stop_may_start_with_the_first_space(self):
         self.assertEqual(self.results(recorded.CASES[1], stop=[" END"]), [("", "stop")])
 
+    def test_a_choice_gains_no_space_and_loses_none(self):
+        recorded.tokenizer().save_pretrained(
+            self.checkpoint(vocab_size=len(recorded.PIECES), weights=WEIGHTS)
+        )
+        choices, prompt = ["return", " return", "習"], recorded.ids("<s>", "x")
+        results = self.generate([{"prompt_ids": prompt, "choices": [c]} for c in choices]).results
+        self.assertEqual([result["text"] for result in results], choices)
+
     def test_a_broken_character_spoils_no_other(self):
         prompt, broken = recorded.ids("<s>", "x"), recorded.ids("習")[:2]
         cut, inside = recorded.ids("語学") + broken, broken + recorded.ids("\n語")

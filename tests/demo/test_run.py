@@ -32,6 +32,34 @@ def expected(prompt, count=6):
     return oracle.greedy(SIZES, WEIGHTS, list(prompt.encode()), count)
 
 
+class ChoicesTest(DemoTestCase):
+    CHOICES = ("yes", "yes!", "é", "</s>")
+
+    @parameterized.parameters(({"eos_token_id": EOS}, "eos"), ({}, "stop"))
+    def test_each_request_keeps_to_its_own(self, config, finish):
+        self.checkpoint(**config)
+        choices = self.CHOICES[finish == "stop" :]  # With no EOS, none can start another.
+        sampled = [{"prompt": "a", "choices": choices, "max_new_tokens": 6}] * 8
+        others = greedy("xy"), greedy("a", choices=["no"]), beam("a", 5, 6, choices=choices)
+        *drawn, free, only, searched = self.generate([*sampled, *others], **BUDGET).results
+        self.assertContainsSubset([result["text"] for result in drawn], choices)
+        self.assertEqual((free["tokens"], only["text"]), (expected("xy"), "no"))
+        self.assertCountEqual([found["text"] for found in searched["beams"]], choices)
+        self.assertEqual({result["finish"] for result in (*drawn, only, searched)}, {finish})
+
+    def test_the_flag(self):
+        arguments = "run", "--model", self.checkpoint(), "--prompt", "a", "--choice", "no"
+        self.assertEqual(main(*arguments, "--max-new-tokens", 6).stdout, "no\n")
+        outcome = main(*arguments, "--max-new-tokens", 1)
+        self.assert_one_line(outcome, "'no' in --choice needs --max-new-tokens to be at least")
+
+    @parameterized.parameters(([],), ([""],), ("yes",), ([1],))
+    def test_bad_lists(self, choices):
+        self.checkpoint()
+        outcome = main("run", self.config([greedy("a", choices=choices)]))
+        self.assert_one_line(outcome, "choices must be a list of")
+
+
 class SampledTest(DemoTestCase):
     def test_greedy_equals_the_oracle(self):
         self.check_greedy(budget=70, slots=3)

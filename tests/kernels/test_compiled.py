@@ -263,6 +263,19 @@ class OneGpuTest(CompiledTestCase):
 
         self.assertEqual(compiled.describe(run, *operands("sample")).host_reads, 1)
 
+    @cases([(1024, ())], [(512, (0,))])
+    def test_wide_beams_under_an_automaton(self, beams, eos_ids):
+        def search(logits, automaton):
+            model = (lambda state, tokens: (logits, state)), None, logits[::beams]
+            options = {"eos_ids": eos_ids, "automaton": automaton, "implementation": "pallas"}
+            return jaxdecode.beam_search(*model, num_beams=beams, max_new_tokens=4, **options)
+
+        automaton = jaxdecode.Automaton.from_sequences([[1]], vocab_size=32768, capacity=10**6)
+        logits = jax.ShapeDtypeStruct((2 * beams, 32768), BF16)
+        program = compiled.describe(search, logits, automaton)
+        self.assertLess(program.scratch, logits.size * 2 / 4)
+        self.assert_fits_every_gpu(program)
+
     @cases([("sample", 2**19), ("sample", 2**20)], [(n, 2**20 - 1) for n in OVER_VOCABULARY])
     def test_the_widest_rows_fit(self, name, width):
         program = on_one_gpu(name, width, "float32")[0]

@@ -17,6 +17,7 @@ from jaxdecode.ops.shard_summary import of_shard
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.report import Report
 from jaxdecode.sampling.settings import Settings
+from tests.ops.test_beam_top_k import masked_beams, random_masks
 from tests.ptx.launch import compile_kernel, emulated
 from tests.ptx.memory import Fault
 from tests.step_cases import BIAS, EVERY_EDIT, random_case
@@ -171,6 +172,13 @@ class KernelsTest(parameterized.TestCase):
         self.assert_agrees(
             jaxdecode.beam_top_k, logits, scores, k, normalize=normalize, tolerance=1e-5
         )
+
+    @cases([(1001, BF16, 3)], [(50257, F32, 1), (8192, F16, 40)])
+    def test_beams_under_a_bitmask(self, width, dtype, beams):
+        rng = np.random.default_rng(0)
+        logits = awkward_rows(width, dtype)[np.resize([0, 1, 2, 4, 5, 8], (2, beams))]
+        scores, (_, words) = -rng.random((2, beams), np.float32), random_masks(rng, logits.shape)
+        self.assert_agrees(masked_beams, logits, scores, words, 9, tolerance=1e-5)
 
     @cases(
         [(8323, BF16, False)],

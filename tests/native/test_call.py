@@ -91,7 +91,7 @@ class CallTest(parameterized.TestCase):
     )
     def test_a_malformed_call_is_an_error(self, arguments, width, message):
         results = {"token": jax.ShapeDtypeStruct((8, width), jnp.int32)}
-        call = jax.jit(lambda x: custom_call("next_token", x, arguments, results))
+        call = jax.jit(lambda x: custom_call("next_token", {"logits": x, **arguments}, results))
         with self.assertRaisesRegex(Exception, f"jaxdecode: .*{message}"):
             jax.block_until_ready(call(X))
 

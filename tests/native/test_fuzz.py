@@ -130,6 +130,27 @@ class FuzzTest(parameterized.TestCase):
         np.testing.assert_array_equal(indices, selection.top_k(x, indices.shape[1])[1])
         self.assertTrue((got["beams"].tokens < width).all() and (got["beams"].parents < 2).all())
 
+    @parameterized.parameters(1, 33, 128)
+    def test_random_calls_on_an_automaton(self, width):
+        """Its tables are traced too, so they may hold anything."""
+        rng, odd = np.random.default_rng(width), [-INT_MAX - 1, -2, -1, width, 999, INT_MAX]
+        good = jaxdecode.Automaton.from_sequences(
+            rng.integers(width, size=(200, 3)), vocab_size=width
+        )
+        for share in (0, 0.01, 0.3):
+            automaton = jax.tree.map(lambda x, s=share: np.int32(spoilt(rng, x, odd, s)), good)
+            states = np.int32(spoilt(rng, rng.integers(-2, 40, 500), odd, 0.1))
+            ids = jax.numpy.int32(spoilt(rng, rng.integers(width, size=(500, 2)), odd, 0.2))
+            masks = np.asarray(automaton.bitmask(states, eos_ids=ids))
+            bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
+            following = automaton.advance(states, ids[:, 0])
+            if share == 0:
+                self.assertTrue(bits.any() and not bits[:, width:].any())
+                np.testing.assert_array_equal(
+                    following, good.advance(states, ids[:, 0], implementation="xla")
+                )
+            self.assertEqual(np.asarray(following).shape, states.shape)
+
     @parameterized.parameters(1, 7)
     def test_any_number_of_threads(self, threads):
         """XLA takes the size of its pool from these variables."""

@@ -4,8 +4,23 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
+from jaxdecode.core.backend import Backend
+from jaxdecode.core.checks import Checks
+from jaxdecode.ops.beam_top_k import best_continuations
 from tests.oracles import selection as oracle
 from tests.util import awkward_logits, each_implementation, grid
+
+
+def random_masks(rng, shape):
+    """Each beam allows none, a few, half or all of its tokens. Returns them, and their words."""
+    allowed = rng.random(shape) < rng.choice([0, 0.01, 0.01, 0.5, 1], (*shape[:-1], 1))
+    padded = np.pad(allowed, ((0, 0), (0, 0), (0, -shape[-1] % 32)))
+    return allowed, np.packbits(padded, axis=-1, bitorder="little").view(np.uint32)
+
+
+def masked_beams(logits, scores, words, k, implementation):
+    backend = Backend.resolve(Checks("test"), implementation)
+    return best_continuations(logits, scores, words, k=k, normalize=True, backend=backend)
 
 
 class BeamTopKTest(parameterized.TestCase):
@@ -36,6 +51,19 @@ class BeamTopKTest(parameterized.TestCase):
         logits[6, :, 2:] = -np.inf  # Four candidates for six places.
         scores[7] = -np.inf
         self.assert_matches(logits, scores, 6, implementation)
+
+    @each_implementation
+    def test_a_bitmask_bans_after_the_log_softmax(self, implementation):
+        for beams in (1, 5):
+            rng = np.random.default_rng(beams)
+            logits = awkward_logits(8, 4 * beams, 1001).reshape(4, beams, 1001)
+            allowed, words = random_masks(rng, logits.shape)
+            logits[3, 0, 7], scores = np.nan, -rng.random((4, beams), np.float32)
+            got = masked_beams(logits, scores, words, 20, implementation)
+            for i in range(len(logits)):
+                expected = oracle.beam_top_k(logits[i], scores[i], 20, allowed=allowed[i])
+                np.testing.assert_allclose(got.scores[i], expected[0], atol=2e-5)
+                np.testing.assert_array_equal((got.parents[i], got.tokens[i]), expected[1:])
 
     @each_implementation
     def test_without_normalizing(self, implementation):

@@ -289,7 +289,7 @@ class MeshTest(ScoreTestCase):
     @parameterized.parameters(True, False)
     def test_shard_map(self, check_vma):
         case, mesh = (
-            random_case(4, "filters" if check_vma else "plain"),
+            random_case(4, "filters" if check_vma else "replay"),
             make_mesh((2, 2), ("x", "v")),
         )
         local = functools.partial(rows_score, chunk=4, axis_name="v")

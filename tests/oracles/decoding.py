@@ -54,8 +54,13 @@ def beam_search(
     early_stopping=False,
     min_new_tokens=0,
     processor=lambda tokens, logprobs: logprobs,
+    accepts=lambda tokens: True,
+    is_spelt=lambda tokens: False,
 ):
-    """The finished beams as (score, tokens), best first, by transformers' rules."""
+    """The finished beams as (score, tokens), best first, by transformers' rules.
+
+    Only an output that `accepts` may reach the limit, and one that `is_spelt` ends without an EOS.
+    """
     live, finished = [(0.0, [])], []
     for length in range(1, max_new_tokens + 1):
         candidates = []
@@ -65,10 +70,12 @@ def beam_search(
                 logprobs[list(eos_ids)] = -np.inf
             logprobs = processor(tokens, logprobs)
             candidates += [(total + p, [*tokens, t]) for t, p in enumerate(logprobs) if p > -np.inf]
+        if length == max_new_tokens:
+            candidates = [c for c in candidates if c[1][-1] in eos_ids or accepts(c[1])]
         candidates.sort(key=lambda beam: -beam[0])
         live = []
         for rank, (total, tokens) in enumerate(candidates):
-            if tokens[-1] not in eos_ids and length < max_new_tokens:
+            if tokens[-1] not in eos_ids and length < max_new_tokens and not is_spelt(tokens):
                 live.append((total, tokens))
             elif rank < num_beams:
                 finished.append((total / length**length_penalty, tokens))

@@ -16,8 +16,8 @@ def top_k(x, k):
     return np.take_along_axis(x, indices, -1), indices
 
 
-def beam_top_k(logits, beam_scores, k, normalize=True):
-    """For one request."""
+def beam_top_k(logits, beam_scores, k, normalize=True, allowed=True):
+    """For one request. What is not `allowed` is banned after the log-softmax."""
     logits = np.asarray(logits).astype(np.float64)
     table = np.full(logits.shape, -np.inf)
     for beam, (row, score) in enumerate(zip(logits, beam_scores, strict=True)):
@@ -27,6 +27,7 @@ def beam_top_k(logits, beam_scores, k, normalize=True):
             return np.full(k, np.nan), np.full(k, -1), np.full(k, -1)
         if row.max() > -np.inf:
             table[beam] = score + row - (np.logaddexp.reduce(row) if normalize else 0)
+    table = np.where(allowed, table, -np.inf)
     order = ranking(table.ravel())[:k]
     order = order[table.ravel()[order] > -np.inf]
     parts = table.ravel()[order], *np.divmod(order, logits.shape[1])

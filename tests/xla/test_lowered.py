@@ -63,6 +63,17 @@ class LoweredTest(parameterized.TestCase):
         )
         self.assert_suits_a_tpu(lowered.describe(fn, *arguments(), mesh=mesh))
 
+    def test_an_automaton(self):
+        def search(logits, automaton):
+            model = (lambda state, tokens: (logits, state)), None, logits[:2]
+            beams = jaxdecode.beam_search(
+                *model, num_beams=32, max_new_tokens=4, automaton=automaton
+            )
+            return automaton.lookup(beams.tokens)
+
+        automaton = jaxdecode.Automaton.from_sequences([[1]], vocab_size=WIDTH, capacity=10**5)
+        self.assert_suits_a_tpu(lowered.describe(search, arguments()[1], automaton))
+
     def test_score(self):
         def objective(hidden, head, kept):
             scored = jaxdecode.score(hidden, head, kept[:, 0], kept=kept, bitmask=kept)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from jaxdecode.bench.case import Case, Setup
 from jaxdecode.bench.suites import (
+    automata,
     constraints,
     growth,
     next_token,
@@ -28,6 +29,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "top_k": selection.top_k,
     "beam_top_k": selection.beam_top_k,
     "beam_step": selection.beam_step,
+    "automata": automata.automata,
     "constraints": constraints.constraints,
     "min_p_filter": selection.min_p_filter,
     "rebuild_padding": packing.rebuild_padding,

@@ -79,6 +79,19 @@ class Pretrained:
             found = self._processor(text=[text], images=[pictures], **options, **self._tiling)
         return list(found["input_ids"][0]), _tiles(found)
 
+    def spell(self, text: str, after: Sequence[int]) -> list[int] | None:
+        """Ids that add exactly `text` after others, if there are any. None of them is special."""
+
+        def encode(text: str) -> list[int]:
+            with explained(f"the tokenizer of {self._source} failed"):
+                return self._tokenizer.encode(
+                    text, add_special_tokens=False, split_special_tokens=True
+                )
+
+        # Some tokenizers put a space before a text, but not after a line's end.
+        spellings = encode(text), encode("\n" + text)[len(encode("\n")) :]
+        return next((ids for ids in spellings if self.decode(ids, after=after) == text), None)
+
     def cut_images(self, images: Sequence[Path]) -> list[np.ndarray]:
         """The tiles of images whose placeholders are already in a prompt."""
         if not (pictures := self._read_images(images)):

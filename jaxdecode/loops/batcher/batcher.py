@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from absl import logging
 
+from jaxdecode.automata.automaton import Automaton, check_automaton, guide_of
 from jaxdecode.constraints.registry import SIZES, BatcherKeywords
 from jaxdecode.constraints.signatures import documents_sizes, takes_sizes
 from jaxdecode.core.backend import Backend, Implementation
@@ -56,6 +57,7 @@ class Batcher:
         token_budget: The most tokens in a step.
         vocab_size: A request with an id beyond it is refused, and a wider head never draws one.
         encoder: Needed for requests with items, such as images.
+        automaton: An `Automaton`, or a stack of them, for requests with an `automaton_index`.
         report: As for `next_token`, like `top_n` and `max_kept`. They fill `StepReport.logprobs`.
         max_draft: The most tokens that a request guesses in a step, with `propose_draft`, and runs
             in the budget that is left. The cache must allow a position to be written again.
@@ -102,6 +104,7 @@ class Batcher:
         token_budget: int,
         vocab_size: int,
         encoder: ItemEncoder | None = None,
+        automaton: Automaton | None = None,
         report: Reported = None,
         top_n: int = 0,
         max_kept: int = 0,
@@ -159,6 +162,7 @@ class Batcher:
         self._jobs = Jobs(max_slots, config.report)
         self._unread: StepOutput | None = None  # Of a step that has run, until it is reported.
         self._failure: BaseException | None = None  # What lost the cache, until one is set.
+        self.automaton = automaton
 
     @property
     def pending(self) -> int:
@@ -186,6 +190,24 @@ class Batcher:
         self._device.set_cache(cache)
         self._failure = None
 
+    @property
+    def automaton(self) -> Automaton | None:
+        """Set it only while no pending request uses it. One of the same shapes compiles nothing."""
+        return self._automaton
+
+    @automaton.setter
+    def automaton(self, automaton: Automaton | None) -> None:
+        check = Checks("Batcher")
+        if automaton is not None:
+            check_automaton(check, automaton, self._limits.vocab_size)
+        if users := [job.request_id for job in self._jobs if job.has_automaton]:
+            need = "set only while no pending request uses it, so finish or cancel those first"
+            raise check.error("automaton", f"one while request {users[0]} is pending", need)
+        self._automaton, device = automaton, self._device
+        guide = None if automaton is None else guide_of(automaton, device.config.backend)
+        device.guide = device.upload(guide)
+        self._starts: list[int] = jax.device_get(automaton.starts).tolist() if automaton else []
+
     def warmup(self) -> None:
         """Compiles every program, so that no later request, bitmask or weights compile any.
 
@@ -208,7 +230,7 @@ class Batcher:
         """
         self._require_cache("submit")
         idle, request_id = self._device.idle, self._jobs.submitted
-        row = request_row(request, request_id, self._limits, idle)
+        row = request_row(request, request_id, self._limits, idle, self._starts)
         payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
         rules = request_rules(request, self._limits, self._device.idle_rules)
         self._jobs.add(Job(request_id, row, int(row.prompt_len), rules, payloads))
@@ -267,7 +289,7 @@ class Batcher:
         elif 2 * drafting >= len(running):  # A few drafts would not repay the wider step.
             shape = Shape.DRAFTS
         masks = {slot: job.mask for slot, job in running.items() if job.mask is not None}
-        constrained = masks or any(job.rules for job in running.values())
+        constrained = masks or any(job.rules or job.has_automaton for job in running.values())
         return self._device.step(
             shape if shape in self._shapes else Shape.BUDGET,
             self._items.encode(self._device, self._jobs),
@@ -285,7 +307,7 @@ class Batcher:
                 raise check.error("a key of bitmasks", str(key), "an id that submit has returned")
             if job := self._jobs.get(request_id):
                 name, size = f"bitmasks[{request_id}]", self._limits.vocab_size
-                checked.append((job, Bitmasks.of_request(name, words, job.row.eos_ids, size)))
+                checked.append((job, Bitmasks.of_request(name, words, size)))
         return checked
 
     @contextlib.contextmanager

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxdecode.core.bitmask import PACKED, check_packed, first_ids
+from jaxdecode.core.bitmask import PACKED, check_packed
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.batcher.slots import Array
-from jaxdecode.sampling.edits import WORD
+from jaxdecode.sampling.edits import WORD, first_ids
 
 
 class Bitmasks(NamedTuple):
@@ -17,29 +17,23 @@ class Bitmasks(NamedTuple):
 
     words: Array  # uint32[ceil(vocab_size / 32)], with every id where none was given.
     given: Array
-    only_eos: Array  # Whether it leaves no way to go on, and so overrides `min_new_tokens`.
 
     @classmethod
     def of_slots(cls, rows: Mapping[int, "Bitmasks"], slots: int, vocab_size: int) -> "Bitmasks":
         words = np.tile(first_ids(vocab_size), (slots, 1))
-        table = cls(words, np.zeros(slots, bool), np.zeros(slots, bool))
+        table = cls(words, np.zeros(slots, bool))
         for slot, row in rows.items():
             for column, value in zip(table, row, strict=True):
                 column[slot] = value
         return table
 
     @classmethod
-    def of_request(
-        cls, name: str, value: object, eos_ids: np.ndarray, vocab_size: int
-    ) -> "Bitmasks":
+    def of_request(cls, name: str, value: object, vocab_size: int) -> "Bitmasks":
         """Checks a caller's words, and copies them, since grammar libraries reuse their buffers."""
         given = _checked(name, value, vocab_size)
         words = np.zeros(-(-vocab_size // WORD), np.uint32)
         words[: given.size] = given[: words.size]
-        words &= first_ids(vocab_size)
-        ends = np.unique(eos_ids[eos_ids < vocab_size])
-        allowed_ends = (words[ends // WORD] >> ends % WORD & 1).sum()
-        return cls(words, True, allowed_ends == np.bitwise_count(words).sum())
+        return cls(words & first_ids(vocab_size), True)
 
 
 def _checked(name: str, value: object, vocab_size: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jaxdecode.automata.guide import Guide
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.program import (
@@ -41,6 +42,7 @@ class Device:
         self.max_slots = len(progress.running)
         self.upload = functools.partial(jax.device_put, device=_placement((cache, model)))
         self._no_masks = self.upload(Bitmasks.of_slots({}, self.max_slots, config.vocab_size))
+        self.guide: Guide | None = None
         self.clear_slots()
 
     def clear_slots(self) -> None:
@@ -82,7 +84,7 @@ class Device:
         if masks:
             table = self.upload(Bitmasks.of_slots(masks, self.max_slots, self.config.vocab_size))
         rows = None if shape is Shape.DECODE else item_rows
-        limited = table and Constrained(self.rules, table)
+        limited = table and Constrained(self.rules, table, self.guide)
         self.cache, self.progress, output = run_step(
             self.config, shape, self.model, self.cache, self.slots, self.progress, rows, limited
         )

@@ -6,16 +6,19 @@ bear the draft out therefore gives the very tokens that no draft would.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.automata.guide import Guide
 from jaxdecode.loops.batcher.packing import PackedBatch
 from jaxdecode.loops.batcher.slots import Draft, Progress, Slots
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.propose_draft import propose_draft
 from jaxdecode.ops.schedule import pack_tokens
+
+T = TypeVar("T")
 
 # A right guess adds one to a request's trust, and a wrong one halves it. With any trust, it drafts
 # in rows that would run anyway. Free text often repeats a pair of tokens, so widening takes more.
@@ -83,6 +86,21 @@ class Draws(NamedTuple):
         places = jnp.arange(progress.output.shape[1], dtype=jnp.int32)[None]
         tokens = progress.token_or_draft(jnp.arange(len(self.counts))[:, None], places)
         return jnp.where(places < self.lengths[:, None], tokens[self.slots], -1)
+
+    def states(self, progress: Progress, guide: Guide) -> jax.Array:
+        """The automaton's state before each draw, if its slot's draft is right so far."""
+        assert progress.draft is not None
+
+        def follow(states: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return guide.follow(states, tokens).state, states
+
+        last, earlier = jax.lax.scan(follow, progress.state, progress.draft.tokens.T)
+        depths = self.lengths - progress.output_len[self.slots]
+        return jnp.concatenate([earlier, last[None]])[depths, self.slots]
+
+    def of_owners(self, tree: T) -> T:
+        """Arrays with a row for each slot, as ones with a row for each draw."""
+        return jax.tree.map(lambda x: x[self.slots], tree)
 
     def kept(self, draft: Draft, tokens: jax.Array, finish: jax.Array) -> jax.Array:
         """How many of each slot's draws count: up to the first that ends it or leaves its draft."""

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxdecode.loops.batcher.report import (
 )
 from jaxdecode.loops.batcher.slots import SlotRules, Slots
 from jaxdecode.loops.stopping import Finish
+from jaxdecode.sampling.automaton import FREE
 from jaxdecode.sampling.report import Report
 
 
@@ -32,6 +33,10 @@ class Job:
     slot: int | None = None
     mask: Bitmasks | None = None  # For its next draw.
     trusted: bool = False  # Whether its next draft is worth a wider step.
+
+    @property
+    def has_automaton(self) -> bool:
+        return self.row.first_state != FREE
 
     def prefill(self, tokens: int) -> tuple[int, int]:
         """Moves on by up to `tokens` of the prompt. Returns the text and the item tokens."""
@@ -57,6 +62,10 @@ class Jobs:
 
     def __len__(self) -> int:
         return len(self._by_id) + len(self.failed)
+
+    def __iter__(self) -> Iterator[Job]:
+        """Those that are running or queued."""
+        return iter(self._by_id.values())
 
     def get(self, request_id: int) -> Job | None:
         return self._by_id.get(request_id)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.automata.guide import Guide
 from jaxdecode.constraints.combined import Constraints
 from jaxdecode.core.backend import Backend
 from jaxdecode.core.checks import Checks
@@ -17,7 +18,7 @@ from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.packing import PackedBatch, pack
 from jaxdecode.loops.batcher.slots import Array, Progress, SlotRules, Slots
 from jaxdecode.loops.callbacks import Callback
-from jaxdecode.loops.draw import Grammar, Output, Sampler, step
+from jaxdecode.loops.draw import Output, Sampler, step
 from jaxdecode.loops.stopping import Finish, StopRules
 from jaxdecode.ops.next_token import NextToken
 from jaxdecode.ops.padding import last_rows
@@ -59,6 +60,7 @@ class Constrained(NamedTuple):
 
     rules: SlotRules
     masks: Bitmasks
+    guide: Guide | None
 
 
 class StepOutput(NamedTuple):
@@ -119,18 +121,22 @@ def run_step(
         config, model, cache, batch, picks if shape is Shape.BUDGET else None
     )
 
+    guide = limited and limited.guide
     if draws is None:
-        output, drawn = _draw(
-            config, logits, slots, limited, progress.output, progress.output_len, plan.samples
-        )
+        states = None if guide is None else progress.state
+        before = Output(progress.output, progress.output_len, _finish(plan.samples), states)
+        output, drawn = _draw(config, logits, slots, limited, before)
         first, firsts = None, drawn.token
     else:
-        owners, their_limits = jax.tree.map(lambda x: x[draws.slots], (slots, limited))
-        before = draws.outputs(progress), draws.lengths
-        output, drawn = _draw(config, logits, owners, their_limits, *before, draws.slots >= 0)
         assert progress.draft is not None
+        owners, theirs = draws.of_owners(slots), None
+        if limited is not None:
+            theirs = Constrained(*draws.of_owners((limited.rules, limited.masks)), guide)
+        states = None if guide is None else draws.states(progress, guide)
+        before = Output(draws.outputs(progress), draws.lengths, _finish(draws.slots >= 0), states)
+        output, drawn = _draw(config, logits, owners, theirs, before)
         first, counts = draws.first, draws.kept(progress.draft, drawn.token, output.finish)
-        output, firsts = Output(*(x[first + counts - 1] for x in output)), drawn.token[first]
+        output, firsts = jax.tree.map(lambda x: x[first + counts - 1], output), drawn.token[first]
 
     progress = _advance(progress, plan, output, counts)
     result = StepOutput(seq_lens, counts, output.finish, drawn, first)
@@ -160,35 +166,29 @@ def _run_model(
     return logits, result[1]
 
 
+def _finish(draws: jax.Array) -> jax.Array:
+    """A row that does not draw sits the step out, as a finished row does."""
+    return jnp.where(draws, jnp.int32(Finish.RUNNING.value), Finish.LENGTH.value)
+
+
 def _draw(
-    config: StepConfig,
-    logits: jax.Array,
-    slots: Slots,
-    limited: Constrained | None,
-    tokens: jax.Array,
-    lengths: jax.Array,
-    wanted: jax.Array,
+    config: StepConfig, logits: jax.Array, slots: Slots, limited: Constrained | None, before: Output
 ) -> tuple[Output, NextToken]:
-    """Draws the token that follows `tokens`. Every argument has a row for each row of `logits`."""
+    """Draws the token that follows `before`. Every argument has a row for each row of `logits`."""
     sampling = slots.sampling
     if logits.shape[1] > config.vocab_size:
         assert sampling.top_k is not None
         top_k = jnp.where(sampling.top_k < config.vocab_size, sampling.top_k, 0)
         sampling = dataclasses.replace(sampling, top_k=top_k)
-    rules: SlotRules = ()
-    grammar = None
-    if limited is not None:
-        rules, grammar = limited.rules, Grammar(limited.masks.words, limited.masks.only_eos)
+    rules, masks, guide = limited or ((), None, None)
     constraints = Constraints(rules, slots.penalties, slots.prompt, config.vocab_size)
-    # A row that is not wanted sits the step out, as a finished row does.
-    finish = jnp.where(wanted, jnp.int32(Finish.RUNNING.value), Finish.LENGTH.value)
     output, drawn, _ = step(
-        jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key_data), lengths),
+        jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key_data), before.lengths),
         logits,
-        Output(tokens, lengths, finish),
-        Sampler(sampling, constraints, None, config.report, config.backend),
+        before,
+        Sampler(sampling, constraints, guide, None, config.report, config.backend),
         StopRules(slots.eos_ids, slots.stop, slots.limit),
-        grammar=grammar,
+        bitmask=masks and masks.words,
         replicate=True,  # The slots are whole on every device, however the head splits its rows.
     )
     return output, drawn
@@ -199,8 +199,10 @@ def _advance(progress: Progress, plan: StepPlan, output: Output, counts: jax.Arr
     running = progress.running & ~(plan.samples & (output.finish != Finish.RUNNING.value))
     # The cache past a rejected draft is written again.
     past_len = progress.past_len + plan.seq_lens + jnp.maximum(counts - 1, 0)
+    state = progress.state if output.states is None else output.states
     return progress._replace(
         running=running,
+        state=jnp.where(plan.samples, state, progress.state),
         output=jnp.where(plan.samples[:, None], output.tokens, progress.output),
         output_len=jnp.where(plan.samples, output.lengths, progress.output_len),
         past_len=jnp.where(running, past_len, 0),

@@ -16,6 +16,7 @@ from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_
 from jaxdecode.loops.batcher.limits import Limits
 from jaxdecode.loops.batcher.slots import SlotRules, Slots
 from jaxdecode.ops.split_fuse import locate_items
+from jaxdecode.sampling.automaton import FREE
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.settings import Settings
 
@@ -40,6 +41,7 @@ class Request:
         eos_ids: An id, or several, that end the request. -1 is padding.
         stop: Sequences of ids that end the request, ragged or padded with -1.
         bias: What to add to the logits, by token id. -inf bans a token.
+        automaton_index: Its automaton in the batcher's stack, or -1 for none.
         **constraints
 
     Example:
@@ -64,6 +66,7 @@ class Request:
     eos_ids: ArrayLike = ()
     stop: Sequence[ArrayLike] = ()
     bias: Mapping[int, float] | None = None
+    automaton_index: int = -1
 
     if TYPE_CHECKING:  # The constraints' fields are added as the class is made.
 
@@ -84,6 +87,7 @@ class Request:
             eos_ids: ArrayLike = (),
             stop: Sequence[ArrayLike] = (),
             bias: Mapping[int, float] | None = None,
+            automaton_index: int = -1,
             **constraints: Unpack[RequestKeywords],
         ) -> None: ...
 
@@ -141,12 +145,18 @@ def idle_row(limits: Limits, order: Settings) -> Slots:
         eos_ids=np.full(limits.max_stops, -1, np.int32),
         stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
         limit=zero,
+        first_state=np.full((), FREE, np.int32),
         arrival=zero,
     )
 
 
-def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) -> Slots:
-    """Checks a request and returns its row, unpadded so that a long queue stays small."""
+def request_row(
+    request: Request, request_id: int, limits: Limits, idle: Slots, starts: Sequence[int] = ()
+) -> Slots:
+    """Checks a request and returns its row, unpadded so that a long queue stays small.
+
+    `starts` has the first state of each of the batcher's automata.
+    """
     check = Checks("Batcher.submit", batch=())
     if not isinstance(request, Request):
         raise check.type_error("request", type(request).__name__, "a jaxdecode.Request")
@@ -163,6 +173,10 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
     eos_ids = [request.eos_ids] if jnp.isscalar(request.eos_ids) else request.eos_ids
     eos_ids = limits.room.ids(check, "eos_ids", eos_ids, padded=True)
     limits.room.require(check, "eos_ids", eos_ids.size, "max_stops")
+    index = check.static_int("automaton_index", request.automaton_index, low=-1)
+    if index >= len(starts):
+        need = f"-1, or less than the number of automata that the batcher has, {len(starts)}"
+        raise check.error("automaton_index", str(index), need)
     item_starts, item_lens = _items(check, request.items, prompt, limits, idle)
     return idle._replace(
         prompt=prompt,
@@ -173,6 +187,7 @@ def request_row(request: Request, request_id: int, limits: Limits, idle: Slots) 
         eos_ids=eos_ids,
         stop=limits.room.table(check, "stop", request.stop, "max_stops", "max_stop_len"),
         limit=np.int32(limit),
+        first_state=np.int32(FREE if index < 0 else starts[index]),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdecode.constraints.base import Constraint
 from jaxdecode.loops.batcher.limits import Limits
+from jaxdecode.sampling.automaton import FREE
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.settings import Settings
 
@@ -31,6 +32,7 @@ class Slots(NamedTuple):
     eos_ids: Array  # [max_stops]
     stop: Array  # [max_stops, max_stop_len]
     limit: Array
+    first_state: Array  # In the automaton.
     arrival: Array
 
 
@@ -49,6 +51,7 @@ class Progress(NamedTuple):
     output_len: Array
     past_len: Array
     waited: Array
+    state: Array  # In the automaton.
     draft: Draft | None
 
     @classmethod
@@ -58,7 +61,7 @@ class Progress(NamedTuple):
 
         draft = Draft(full(-1, limits.max_draft), full(0)) if limits.max_draft else None
         output = full(-1, limits.max_len)
-        return cls(np.zeros(slots, bool), output, full(0), full(0), full(0), draft)
+        return cls(np.zeros(slots, bool), output, full(0), full(0), full(0), full(FREE), draft)
 
     def token_or_draft(self, slot: jax.Array, index: jax.Array) -> jax.Array:
         """New token `index` of a `slot`, where its draft stands in for those yet to be drawn."""
@@ -77,7 +80,13 @@ def put_row(
     slots = slots._replace(arrival=jnp.where(progress.running, slots.arrival - 1, 0))
     draft = progress.draft and Draft(tokens=-1, trust=1)
     start = Progress(
-        running=row.prompt_len > 0, output=-1, output_len=0, past_len=0, waited=0, draft=draft
+        running=row.prompt_len > 0,
+        output=-1,
+        output_len=0,
+        past_len=0,
+        waited=0,
+        state=row.first_state,
+        draft=draft,
     )
     return jax.tree.map(lambda rows, x: rows.at[slot].set(x), (slots, progress), (row, start))
 

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids
 from jaxdecode.core.rows import each_row
-from jaxdecode.loops.arguments import check_eos_ids
 from jaxdecode.ops.beam_top_k import BeamCandidates, best_continuations
 
 EarlyStopping: TypeAlias = bool | Literal["never"]
@@ -136,21 +135,32 @@ def beam_step(
         need = f"of shape [{batch}, {num_beams}, V] or [{batch * num_beams}, V], a row per beam"
         raise check.error("logits", f"shape {logits.shape}", need)
     backend = Backend.resolve(check, implementation, logits)
-    return advance(beams, logits, check.flag("normalize", normalize), backend)
-
-
-def advance(beams: BeamState, logits: jax.Array, normalize: bool, backend: Backend) -> BeamState:
-    """`beam_step` of checked arguments."""
-    batch, num_beams = beams.scores.shape
-    # Enough candidates that K of them go on even if every EOS of every beam is among them.
     candidates = best_continuations(
         logits.reshape(batch, num_beams, logits.shape[-1]),
         beams.scores,
-        k=max(2, 1 + beams.eos_ids.shape[-1]) * num_beams,
-        normalize=normalize,
+        k=candidates_needed(beams),
+        normalize=check.flag("normalize", normalize),
         backend=backend,
     )
-    return each_row(_advance_beams, beams, candidates)
+    return extend(beams, candidates)
+
+
+def candidates_needed(beams: BeamState) -> int:
+    """Enough that K of them go on even if every EOS of every beam is among them."""
+    return (1 + beams.eos_ids.shape[-1]) * beams.scores.shape[-1]
+
+
+def extend(
+    beams: BeamState,
+    best: BeamCandidates,
+    spelt: jax.Array | None = None,
+    to_go_on: BeamCandidates | None = None,
+) -> BeamState:
+    """The beams after a step whose `best` continuations are given.
+
+    Those that an automaton has `spelt` end without an EOS, and `to_go_on` then leaves them out.
+    """
+    return each_row(_advance_beams, beams, best, spelt, to_go_on or best)
 
 
 def beam_finalize(beams: BeamState) -> BeamResult:
@@ -234,30 +244,37 @@ def _start_beams(
 # The functions below see one request.
 
 
-def _advance_beams(beams: BeamState, candidates: BeamCandidates) -> BeamState:
+def _advance_beams(
+    beams: BeamState, best: BeamCandidates, spelt: jax.Array | None, others: BeamCandidates
+) -> BeamState:
     num_beams, size = beams.tokens.shape
     length = beams.length + jnp.int32(~beams.done)
-    is_eos = (candidates.tokens[:, None] == beams.eos_ids[None]).any(-1)
+
+    def is_eos(tokens: jax.Array) -> jax.Array:
+        return (tokens[:, None] == beams.eos_ids[None]).any(-1)
+
+    def extended(parents: jax.Array, tokens: jax.Array) -> jax.Array:
+        newest = jnp.arange(size, dtype=jnp.int32)[None] == beams.length
+        return jnp.where(newest, tokens[:, None], beams.tokens[jnp.maximum(parents, 0)])
+
     # Nothing is renormalised after a ban, so dropping these equals banning them in the logprobs.
-    real = (candidates.tokens >= 0) & ~(is_eos & (length <= beams.min_new_tokens))
-    ends = is_eos | (length >= size)
-    history = beams.tokens[jnp.maximum(candidates.parents, 0)]
-    newest = jnp.arange(size, dtype=jnp.int32) == beams.length
-    tokens = jnp.where(newest, candidates.tokens[:, None], history)
+    real = (best.tokens >= 0) & ~(is_eos(best.tokens) & (length <= beams.min_new_tokens))
+    ends = is_eos(best.tokens) | (length >= size) | (False if spelt is None else spelt)
+    totals = jnp.where(real & ends & (real.cumsum() <= num_beams), best.scores, -jnp.inf)
+    finished = _keep_best(beams, extended(best.parents, best.tokens), length, totals)
+    ok = finished.ok & ~jnp.isnan(best.scores).any()
 
-    finishes = real & ends & (real.cumsum() <= num_beams)
-    finished = _keep_best(beams, tokens, length, jnp.where(finishes, candidates.scores, -jnp.inf))
-    ok = finished.ok & ~jnp.isnan(candidates.scores).any()
-
-    scores, chosen = jax.lax.top_k(jnp.where(real & ~ends, candidates.scores, -jnp.inf), num_beams)
+    goes_on = (others.tokens >= 0) & ~is_eos(others.tokens) & (length < size) & ok
+    scores, chosen = jax.lax.top_k(jnp.where(goes_on, others.scores, -jnp.inf), num_beams)
+    parents, tokens = others.parents[chosen], others.tokens[chosen]
     done = ~_can_improve(beams, scores[0], length, finished.scores[-1])
     live = (scores > -jnp.inf) & ~done
     return dataclasses.replace(
         beams,
-        parents=jnp.where(live, candidates.parents[chosen], jnp.arange(num_beams, dtype=jnp.int32)),
-        next_tokens=jnp.where(live, candidates.tokens[chosen], 0),
+        parents=jnp.where(live, parents, jnp.arange(num_beams, dtype=jnp.int32)),
+        next_tokens=jnp.where(live, tokens, 0),
         done=done,
-        tokens=jnp.where(live[:, None], tokens[chosen], -1),
+        tokens=jnp.where(live[:, None], extended(parents, tokens), -1),
         length=length,
         scores=jnp.where(live, scores, -jnp.inf),
         finished=dataclasses.replace(finished, ok=ok),

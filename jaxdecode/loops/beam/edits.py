@@ -15,12 +15,17 @@ from jaxdecode.xla.edits import edit
 
 
 def constrain(
-    logprobs: jax.Array, beams: BeamState, constraints: Constraints
+    logprobs: jax.Array, beams: BeamState, constraints: Constraints, bitmask: jax.Array | None
 ) -> tuple[jax.Array, Forced | None]:
-    """`logprobs[B * K, V]` after the biases, penalties and bans, and the tokens that are forced."""
+    """`logprobs[B * K, V]` after the biases, penalties and bans, and the tokens that are forced.
+
+    The constraints may read an automaton's `bitmask[B, K, W]`, but it is not applied here.
+    """
     batch, num_beams, _ = beams.tokens.shape
     constraints = constraints.for_each_row(batch)
-    effects = each_row(_effects_on_beams, constraints, beams.tokens, beams.length, beams.eos_ids)
+    effects = each_row(
+        _effects_on_beams, constraints, beams.tokens, bitmask, beams.length, beams.eos_ids
+    )
     edits = constraints.edits(effects, beams.tokens)
     # Each beam's own lists are [B, K, n], and those that the beams share are [B, n].
     own, shared = (jax.tree.map(lambda x, n=n: x if x.ndim == n else None, edits) for n in (3, 2))
@@ -30,12 +35,17 @@ def constrain(
 
 
 def _effects_on_beams(
-    constraints: Constraints, tokens: jax.Array, length: jax.Array, eos_ids: jax.Array
+    constraints: Constraints,
+    tokens: jax.Array,
+    bitmask: jax.Array | None,
+    length: jax.Array,
+    eos_ids: jax.Array,
 ) -> Effects:
-    def on_beam(output: jax.Array) -> Effects:
-        return constraints.effects(constraints.history(output, length, eos_ids, shares_prompt=True))
+    def on_beam(output: jax.Array, bitmask: jax.Array | None) -> Effects:
+        history = constraints.history(output, length, eos_ids, bitmask, shares_prompt=True)
+        return constraints.effects(history)
 
-    return jax.vmap(on_beam)(tokens)
+    return jax.vmap(on_beam)(tokens, bitmask)
 
 
 def _edit_requests(

@@ -2,32 +2,38 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.automata.automaton import Automaton, check_guide
+from jaxdecode.automata.guide import Guide
 from jaxdecode.constraints.combined import Constraints
 from jaxdecode.constraints.min_new_tokens import MinNewTokens
 from jaxdecode.constraints.registry import LoopKeywords
 from jaxdecode.constraints.signatures import takes_constraints
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks, never_empty
+from jaxdecode.core.checks import ArrayLike, Checks, check_prefill, never_empty
 from jaxdecode.core.settings import suggests_keywords
-from jaxdecode.loops.arguments import check_prefill
 from jaxdecode.loops.beam.advance import (
     BeamResult,
     BeamState,
     EarlyStopping,
-    advance,
     beam_finalize,
+    candidates_needed,
+    extend,
     start_beams,
 )
 from jaxdecode.loops.beam.edits import constrain
+from jaxdecode.loops.beam.guided import advance_guided, first_states
 from jaxdecode.loops.beam.reorder import ByAxes, ByFunction, check_axes, repeat_rows
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
 from jaxdecode.loops.carry import while_loop
 from jaxdecode.loops.eager import jit_when_eager
+from jaxdecode.ops.beam_top_k import BeamCandidates, best_continuations
+from jaxdecode.ops.penalties import masked
+from jaxdecode.sampling.automaton import DEAD
 
 
 @suggests_keywords
@@ -46,6 +52,8 @@ def beam_search(
     repetition: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     presence: ArrayLike | None = None,
+    automaton: Automaton | None = None,
+    automaton_index: ArrayLike = 0,
     processor: Processor | None = None,
     processor_state: Any = None,
     renormalize: bool = False,
@@ -80,6 +88,8 @@ def beam_search(
         frequency: As in `generate`.
         presence: As in `generate`.
         **constraints
+        automaton: As in `generate`. Only outputs that it accepts are returned.
+        automaton_index: As in `generate`.
         processor: `(own_state, logprobs[B * K, V], tokens[B * K, N], lengths[B * K]) ->
             (logprobs, own_state)`, called before each step, after the constraints.
         processor_state: The processor's first state, with B rows. It follows the beams as `state`
@@ -111,7 +121,9 @@ def beam_search(
     penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
     constraints = Constraints.checked(check, keywords, prompt_tokens, **penalties)
     minimum: ArrayLike = 0
-    if processor is None and renormalize is False:
+    backend = Backend.resolve(check, implementation, logits)
+    guide, index = check_guide(check, automaton, automaton_index, backend)
+    if processor is None and guide is None and renormalize is False:
         match constraints.rules:
             case (MinNewTokens(min_new_tokens=minimum),):
                 # Alone, it can drop EOS from the candidates, and so needs no copy of the logits.
@@ -119,77 +131,125 @@ def beam_search(
     beams = start_beams(
         check, num_beams, max_new_tokens, eos_ids, length_penalty, early_stopping, minimum
     )
-    beams = dataclasses.replace(beams, eos_ids=never_empty(beams.eos_ids))
     search = _Search(
         constraints,
+        guide,
         Callback.of(check, "step_fn", step_fn),
         check_axes(check, "state", state, state_axes, len(logits))
         if reorder_fn is None
         else ByFunction(Callback.of(check, "reorder_fn", reorder_fn)),
         None if processor is None else Callback.of(check, "processor", processor),
         check_axes(check, "processor_state", processor_state, processor_state_axes, len(logits)),
-        Backend.resolve(check, implementation, logits),
+        backend,
         check.flag("renormalize", renormalize),
+        candidates_needed(beams),
     )
-    return _beam_search(search, beams, logits, state, processor_state)
+    beams = dataclasses.replace(beams, eos_ids=never_empty(beams.eos_ids))
+    return _beam_search(search, beams, index, logits, state, processor_state)
+
+
+class _Carry(NamedTuple):
+    beams: BeamState
+    automaton_states: jax.Array | None  # [B, K]
+    model_state: Any
+    processor_state: Any
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Search:
     constraints: Constraints
+    guide: Guide | None
     model: Callback
     model_rows: ByAxes | ByFunction
     processor: Callback | None
     processor_rows: ByAxes
     backend: Backend = dataclasses.field(metadata={"static": True})
     renormalize: bool = dataclasses.field(metadata={"static": True})
+    candidates: int = dataclasses.field(metadata={"static": True})
 
-    def step(self, beams: BeamState, logits: jax.Array, own_state: Any) -> tuple[BeamState, Any]:
+    def step(self, c: _Carry, logits: jax.Array, *, is_first: bool = False) -> _Carry:
+        """On the first step, `logits` has a row only for each request's first beam."""
+        beams, states, own_state, normalize = c.beams, c.automaton_states, c.processor_state, True
         has_edits = self.constraints.rules or jax.tree.leaves(self.constraints.penalties)
-        if self.processor is None and not has_edits:
-            return advance(beams, logits, True, self.backend), own_state
+        batch, num_beams = beams.scores.shape
+        if self.processor or has_edits or (self.guide and self.renormalize):
+            logits = repeat_rows(logits, num_beams) if is_first else logits
+            (logits, own_state), normalize = self._edited(c, logits), self.renormalize
+        elif is_first:
+            num_beams = 1
+        logits = logits.reshape(batch, num_beams, logits.shape[1])
+
+        def rank(scores: jax.Array, bitmask: jax.Array | None) -> BeamCandidates:
+            scores, bitmask = jax.tree.map(lambda x: x[:, :num_beams], (scores, bitmask))
+            x, bitmask = (logits, bitmask) if normalize else (masked(logits, bitmask), None)
+            return best_continuations(
+                x, scores, bitmask, k=self.candidates, normalize=normalize, backend=self.backend
+            )
+
+        if self.guide is None or states is None:
+            beams = extend(beams, rank(beams.scores, None))
+        else:
+            beams, states = advance_guided(self.guide, beams, states, rank)
+        if self.processor is not None:
+            own_state = self.processor_rows.reorder(own_state, beams.parents)
+        return _Carry(beams, states, c.model_state, own_state)
+
+    def _edited(self, c: _Carry, logits: jax.Array) -> tuple[jax.Array, Any]:
+        """The logprobs after the constraints and the processor, and the processor's state."""
+        beams, own_state, bitmask = c.beams, c.processor_state, None
         _, num_beams, size = beams.tokens.shape
-        logprobs, forced = constrain(_log_softmax(logits), beams, self.constraints)
-        logprobs = logprobs if forced is None else forced.before_processor(logprobs)
+        if self.guide is not None and c.automaton_states is not None:
+            bitmask = self.guide.allowed(c.automaton_states, beams.eos_ids[:, None])
+        logprobs, forced = constrain(_log_softmax(logits), beams, self.constraints, bitmask)
+        bitmask = None if bitmask is None else bitmask.reshape(len(logits), bitmask.shape[2])
+        logprobs = masked(
+            logprobs if forced is None else forced.before_processor(logprobs), bitmask
+        )
         if self.processor is not None:
             tokens = beams.tokens.reshape(len(logits), size)
             args = own_state, logprobs, tokens, repeat_rows(beams.length, num_beams)
             logprobs, own_state = call_for_logits(
                 "beam_search", "processor", self.processor, logits.shape, *args
             )
-        logprobs = logprobs if forced is None else forced.after_processor(logprobs)
-        beams = advance(beams, logprobs, self.renormalize, self.backend)
-        if self.processor is not None:
-            own_state = self.processor_rows.reorder(own_state, beams.parents)
-        return beams, own_state
+            logprobs = masked(logprobs, bitmask)
+        return logprobs if forced is None else forced.after_processor(logprobs), own_state
 
 
 @jit_when_eager
 def _beam_search(
-    search: _Search, beams: BeamState, logits: jax.Array, state: Any, own_state: Any
+    search: _Search,
+    beams: BeamState,
+    automaton_index: jax.Array | None,
+    logits: jax.Array,
+    state: Any,
+    own_state: Any,
 ) -> BeamResult:
     batch, num_beams = beams.scores.shape
-    logits = repeat_rows(logits, num_beams)
-    if (valid := search.constraints.is_valid()) is not True:
+    shape = batch * num_beams, logits.shape[1]
+    valid, states = search.constraints.is_valid(), None
+    if search.guide is not None and automaton_index is not None:
+        states = first_states(search.guide, automaton_index, beams)
+        valid &= states[:, 0] != DEAD
+    if valid is not True:
         scores = jnp.where(jnp.reshape(valid, (-1, 1)), beams.scores, jnp.nan)
         beams = dataclasses.replace(beams, scores=scores)
 
-    def next_step(carry: tuple[Any, BeamState, Any]) -> tuple[Any, BeamState, Any]:
-        state, beams, own_state = carry
-        args = (search.model_rows.reorder(state, beams.parents), beams.next_tokens.reshape(-1))
-        new_logits, state = call_for_logits(
-            "beam_search", "step_fn", search.model, logits.shape, *args
-        )
-        return state, *search.step(beams, new_logits, own_state)
+    def next_step(c: _Carry) -> _Carry:
+        state = search.model_rows.reorder(c.model_state, c.beams.parents)
+        args = state, c.beams.next_tokens.reshape(-1)
+        new_logits, state = call_for_logits("beam_search", "step_fn", search.model, shape, *args)
+        return search.step(c._replace(model_state=state), new_logits)
 
-    own_state = search.processor_rows.expand(own_state, batch, num_beams)
-    start = (
+    start = _Carry(
+        beams,
+        states,
         search.model_rows.expand(state, batch, num_beams),
-        *search.step(beams, logits, own_state),
+        search.processor_rows.expand(own_state, batch, num_beams),
     )
-    _, beams, _ = while_loop(lambda carry: ~carry[1].done.all(), next_step, start)
-    return beam_finalize(beams)
+    start = search.step(start, logits, is_first=True)
+    end = while_loop(lambda c: ~c.beams.done.all(), next_step, start)
+    return beam_finalize(end.beams)
 
 
 def _log_softmax(logits: jax.Array) -> jax.Array:

@@ -64,7 +64,21 @@ class Leaders {
     for (int32_t i = 0; i < list.size; ++i) {
       candidates_.push_back({list.ordinals[i], parent, list.ids[i]});
     }
-    if (candidates_.size() >= (bar_ == kMinOrdinal ? 1 : 2) * static_cast<size_t>(k_)) Trim();
+    TrimIfLong();
+  }
+
+  // A bitmask may allow only a few of the row's best tokens, so this visits its bits instead.
+  void AddAllowed(const Row& row, int32_t parent, Continuation score, Span<const uint32_t> words) {
+    for (int32_t word = 0; word < words.size; ++word) {
+      if (!words[word] || score(row.maxima[word * 32 / kGroup]) < bar_) continue;
+      for (uint32_t bits = words[word]; bits; bits &= bits - 1) {
+        const int32_t id = word * 32 + __builtin_ctz(bits);
+        if (id >= row.logits.size) break;
+        const int32_t own = score(row.logits.Ordinal(id));
+        if (own >= bar_) candidates_.push_back({own, parent, id});
+      }
+      TrimIfLong();
+    }
   }
 
   // At most k, best first.
@@ -78,6 +92,10 @@ class Leaders {
   static std::vector<Candidate>& Reused() {
     thread_local std::vector<Candidate> candidates;
     return candidates;
+  }
+
+  void TrimIfLong() {
+    if (candidates_.size() >= (bar_ == kMinOrdinal ? 1 : 2) * static_cast<size_t>(k_)) Trim();
   }
 
   void Trim() {
@@ -98,6 +116,8 @@ RowWork BeamTopK(Call& call) {
   const bool normalize = call.Flag("normalize");
   const Rows<const float> beam_scores = call.Operand<float>("beam_scores", batch.beams);
   const Rows<const float> shifts = call.Operand<float>("shifts", batch.beams);
+  const int32_t words = CeilDiv(batch.size, 32);
+  const Rows<const uint32_t> bitmask = call.Operand<uint32_t>("bitmask", batch.beams * words);
   const Rows<float> scores = call.Result<float>("scores");
   const Rows<int32_t> parents = call.Result<int32_t>("parents", scores.width);
   const Rows<int32_t> tokens = call.Result<int32_t>("tokens", scores.width);
@@ -120,7 +140,12 @@ RowWork BeamTopK(Call& call) {
         leaders.Add(row, beam, {shifts.width ? shifts[request][beam] : 0, beam_score});
       } else if (ToOrdinal(beam_score) >= leaders.bar()) {
         const float log_mass = std::log(double{row.WeighGroups().whole});
-        leaders.Add(row, beam, {row.weighing.top, beam_score - log_mass});
+        const Continuation score = {row.weighing.top, beam_score - log_mass};
+        if (bitmask.width) {
+          leaders.AddAllowed(row, beam, score, {&bitmask[request][int64_t{beam} * words], words});
+        } else {
+          leaders.Add(row, beam, score);
+        }
       }
     }
 

@@ -24,8 +24,9 @@ template <typename T>
 struct Rows {
   T* data = nullptr;
   int64_t width = 0;
+  bool is_shared = false;  // Whether one row serves for all.
 
-  Span<T> operator[](int64_t row) const { return {data + row * width, width}; }
+  Span<T> operator[](int64_t row) const { return {data + (is_shared ? 0 : row * width), width}; }
 
   // For an array of one entry a row, which may have been left out.
   std::remove_const_t<T> Get(int64_t row, T otherwise) const {
@@ -60,7 +61,7 @@ class Call {
   template <typename T>
   Rows<const T> Operand(std::string_view name, int64_t width = kAnyWidth) {
     const Rows<std::byte> rows = Find(name, false, sizeof(T), std::is_integral_v<T>, width);
-    return {reinterpret_cast<const T*>(rows.data), rows.width};
+    return {reinterpret_cast<const T*>(rows.data), rows.width, rows.is_shared};
   }
 
   // With `std::byte`, it is an array of the logits' dtype, and `width` counts bytes.
@@ -83,5 +84,7 @@ RowWork NextToken(Call& call);
 RowWork TopK(Call& call);
 RowWork BeamTopK(Call& call);
 RowWork MinPFilter(Call& call);
+RowWork Follow(Call& call);
+RowWork Allowed(Call& call);
 
 }  // namespace jaxdecode

@@ -16,8 +16,8 @@ namespace ffi = xla::ffi;
 
 // Waking a thread takes about as long as reading this many logits.
 constexpr int64_t kLogitsPerThread = 1 << 18;
-// What a row costs besides reading it, in the same unit.
-constexpr int64_t kRowOverhead = 1 << 13;
+// In the same unit: what a row of logits costs besides reading it, and a row of an automaton.
+constexpr int64_t kRowOverhead = 1 << 13, kStateOverhead = 1 << 8;
 
 void Require(bool holds, std::string_view name, std::string_view problem) {
   if (!holds) throw std::invalid_argument(std::string(name) + " " + std::string(problem));
@@ -38,12 +38,12 @@ class XlaCall final : public Call {
     buffers_.reserve(operands.size() + results.size());
     Name(false, [&](size_t i) { return Unwrap(operands.get<ffi::AnyBuffer>(i)); });
     Name(true, [&](size_t i) { return *Unwrap(results.get<ffi::AnyBuffer>(i)); });
-    Require(!buffers_.empty() && first().dimensions().size() >= 2, "logits", "must come first");
-    Require(rows() > 0, "logits", "must have a row");
+    Require(!buffers_.empty() && first().dimensions().size() && rows() > 0, "the first operand",
+            "must have a row");
   }
 
   int64_t rows() const { return first().dimensions().front(); }
-  int64_t cost() const { return first().element_count() + rows() * kRowOverhead; }
+  int64_t cost() const { return first().element_count() + rows() * row_overhead_; }
 
   void RequireAllRead() const {
     Require(unread_ == 0, "the call", "has an argument that this build lacks. Reinstall jaxdecode");
@@ -53,9 +53,11 @@ class XlaCall final : public Call {
     const auto dimensions = first().dimensions();
     const ffi::DataType type = first().element_type();
     Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16, "logits", "must be floats");
-    Require(dimensions.size() <= 3 && dimensions.back() > 0 && dimensions.back() <= 1 << 30,
+    Require(dimensions.size() >= 2 && dimensions.size() <= 3 && dimensions.back() > 0 &&
+                dimensions.back() <= 1 << 30,
             "logits", "has the wrong shape");
     --unread_;
+    row_overhead_ = kRowOverhead;
     const Dtype narrow = type == ffi::BF16 ? Dtype::kBfloat16 : Dtype::kFloat16;
     return {static_cast<const std::byte*>(first().untyped_data()),
             type == ffi::F32 ? Dtype::kFloat32 : narrow, static_cast<int32_t>(dimensions.back()),
@@ -98,15 +100,17 @@ class XlaCall final : public Call {
     Require(is_integer ? type == ffi::S32 || type == ffi::U32
                        : type == (bytes == 1 ? first().element_type() : ffi::F32),
             name, "has the wrong dtype");
-    Require(buffer.dimensions().size() && buffer.dimensions().front() == rows(), name,
+    const int64_t own_rows = buffer.dimensions().size() ? buffer.dimensions().front() : 0;
+    Require(own_rows == rows() || (own_rows == 1 && !is_result), name,
             "has the wrong number of rows");
-    const int64_t actual = buffer.size_bytes() / bytes / rows();
+    const int64_t actual = buffer.size_bytes() / bytes / own_rows;
     Require(width == kAnyWidth || width == actual, name, "has the wrong width");
-    return {static_cast<std::byte*>(buffer.untyped_data()), actual};
+    return {static_cast<std::byte*>(buffer.untyped_data()), actual, own_rows == 1};
   }
 
   ffi::Dictionary attributes_;
   size_t unread_;
+  int64_t row_overhead_ = kStateOverhead;
   std::vector<Named> buffers_;
 };
 
@@ -176,6 +180,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_next_token, Handle<NextToken>, Binding()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_top_k, Handle<TopK>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_beam_top_k, Handle<BeamTopK>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_min_p_filter, Handle<MinPFilter>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_follow, Handle<Follow>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_allowed, Handle<Allowed>, Binding());
 #pragma GCC visibility pop
 
 }  // namespace jaxdecode

@@ -1,0 +1,1 @@
+"""Automata over token ids: how they are stored, built on the host, and walked on the device."""
