@@ -9,9 +9,11 @@ from jaxdecode.loops.batcher.report import StepReport
 from jaxdecode.loops.batcher.request import ItemEncoder, Request
 from jaxdecode.loops.beam.advance import BeamResult, BeamState, beam_finalize, beam_init, beam_step
 from jaxdecode.loops.beam.search import beam_search
-from jaxdecode.loops.generate import Generation, generate
+from jaxdecode.loops.generate import generate
+from jaxdecode.loops.generation import Generation
 from jaxdecode.loops.generation_config import from_generation_config
 from jaxdecode.loops.stopping import Finish
+from jaxdecode.loops.stream import stream
 from jaxdecode.ops.bans import apply_bad_words, apply_no_repeat_ngram
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
 from jaxdecode.ops.entropy import entropy
@@ -78,6 +80,7 @@ __all__ = [
     "schedule_step",
     "score",
     "split_fuse",
+    "stream",
     "top_k",
     "top_logprobs",
     "verify_draft",

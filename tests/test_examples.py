@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import json
+import re
 import runpy
 from pathlib import Path
 from unittest import mock
@@ -106,6 +107,30 @@ class ExamplesTest(absltest.TestCase):
         for schema, (text, finish) in zip(schemas, answers, strict=True):
             self.assertEqual(finish, Finish.EOS)
             pytest.importorskip("jsonschema").validate(json.loads(text), schema)
+
+    @pytest.mark.model
+    def test_a_draft_model_changes_no_token(self):
+        """The target is the first layers of SmolLM2, and the drafter is those with noise added."""
+        hub = pytest.importorskip("huggingface_hub")
+        example, rng = runpy.run_path(str(EXAMPLES / "draft_model.py")), np.random.default_rng(0)
+        try:
+            weights = example["smollm2"].load_weights()
+        except hub.errors.LocalEntryNotFoundError as error:  # No network, and not in the cache.
+            pytest.skip(str(error))
+        target = {k: w for k, w in weights.items() if not re.match(r"layers\.([2-9]|\d\d)", k)}
+        noise = np.float32(1 + 0.1 * rng.normal(size=target["norm.weight"].shape))
+        drafter, prompts = (
+            target | {"norm.weight": target["norm.weight"] * noise},
+            [[9, 504], [7, 8, 30]],
+        )
+        for temperature in (0.0, 0.8):
+            alone, noisy, same = (
+                example["serve"](target, model, prompts, temperature)
+                for model in (None, drafter, target)
+            )
+            self.assertEqual([noisy.outputs, same.outputs], [alone.outputs] * 2)
+            self.assertEqual(same.accepted, same.drafted)
+            self.assertBetween(noisy.accepted, noisy.drafted / 4, noisy.drafted)
 
     def test_equinox(self):
         pytest.importorskip("equinox")

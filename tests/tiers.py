@@ -27,7 +27,7 @@ _QUICK = """
     ops/test_score*oracle3 ops/test_score*explicit1 ops/test_score*inside_and_outside
     ops/test_overflow*2_native ops/test_penalties ops/test_schedule
     loops/test_eager*test_a_ loops/test_eager*freed
-    loops/test_long*copies
+    loops/test_long*copies loops/test_stream*Memory loops/test_stream*compiles
     loops/test_meshes loops/test_batcher.py*one_request_native constraints/test_loops*oracle
     kernels/test_compiled*program_sample_151936 kernels/test_ptx*sample_8323 kernels/test_threads
     test_setups*SavedProgram test_setups*short_drafts xla/test_lowered*one_device
@@ -67,7 +67,7 @@ _RULES = {
         loops/test_batcher_properties*more_slots loops/test_batcher_serving*after_warmup1
         loops/test_batcher_serving*lone_draft paddle/*_xla
         demo/test_run*half_precision cli/test_cli*second_prompt cli/test_cli*compared_with_none
-        test_examples*retrieval test_examples*json_schema
+        test_examples*retrieval test_examples*json_schema test_examples*draft_model
         test_examples*t5 test_examples*harm_no_other test_examples*flax test_examples*every_answer
         test_docs*page_runs_distributed test_setups*under_x64 core/test_sharding*two_processes
     """,

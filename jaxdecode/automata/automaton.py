@@ -94,8 +94,8 @@ class Automaton:
         parts = list(automata) if isinstance(automata, Iterable) else []
         if not parts:
             raise check.error("automata", f"{automata!r:.40}", "a list of at least one Automaton")
+        size = getattr(parts[0], "vocab_size", 0)
         for i, part in enumerate(parts):
-            size = getattr(parts[0], "vocab_size", 0)
             check_automaton(check, part, size, f"automata[{i}]")
         return _on_device(build.stacked(check, list(map(_tables_of, parts)), capacity), size)
 
@@ -156,7 +156,8 @@ class Automaton:
         Args:
             tokens: int `[..., N]`, padded with -1. They are read up to the first EOS.
             eos_ids: An id, int `[E]` or int `[..., E]`, padded with -1.
-            index: int `[...]`, into a stack.
+            index: int `[...]`, into a stack. For beams `[B, K, N]`, one for each request has the
+                shape `[B, 1]`, and its EOS ids `[B, 1, E]`.
         """
         check = Checks("Automaton.lookup")
         tokens = check.sequences("tokens", tokens, "... N", low=np.iinfo(np.int32).min)

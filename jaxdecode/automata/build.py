@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -57,9 +57,11 @@ def reachable(
     if not isinstance(transitions, Mapping):
         need = "a mapping like {state: {token: state}}"
         raise check.type_error("transitions", type(transitions).__name__, need)
-    if not isinstance(accepting, Iterable):
+    accepting = accepting.tolist() if hasattr(accepting, "tolist") else accepting
+    if isinstance(accepting, str) or not isinstance(accepting, Iterable):
         raise check.type_error("accepting", type(accepting).__name__, "a collection of states")
-    accepting = set(accepting.tolist() if hasattr(accepting, "tolist") else accepting)
+    accepting = _states(check, "accepting", accepting)
+    _states(check, "start", [start])
     if not transitions.get(start):
         raise check.error("start", repr(start), "a state that has edges in transitions")
 
@@ -71,7 +73,7 @@ def reachable(
         if not edges and state not in accepting:
             need = "free of edges to a state that has no edges and does not accept"
             raise check.error("transitions", f"an edge to state {state!r}", need)
-        for target in dict.fromkeys(edges.values()):
+        for target in _states(check, name, edges.values()):
             if numbers.setdefault(target, len(states)) == len(states):
                 states.append(target)
         ids = _as_ids(check, f"the tokens of {name}", edges, len(edges))
@@ -87,7 +89,7 @@ def reachable(
 
 def as_tables(check: Checks, graph: Graph, vocab_size: int, capacity: int | None) -> Tables:
     degrees, accepting, tokens, targets, places = graph
-    size = _checked_capacity(check, capacity, len(tokens)) + SPARE
+    size = _checked_capacity(check, capacity, len(tokens), "the number of edges") + SPARE
     offsets = 2 * np.append(0, degrees.cumsum()) + np.append(accepting, False)
     flags = accepting * Edges.TO_ACCEPTING + (degrees > 0) * Edges.TO_MORE
     labels = (tokens << FLAG_BITS | flags[targets]).astype(np.int32)
@@ -100,13 +102,22 @@ def as_tables(check: Checks, graph: Graph, vocab_size: int, capacity: int | None
 
 def stacked(check: Checks, parts: Sequence[Tables], capacity: int | None) -> Tables:
     """One after another. A part's last entry stands for a state that nothing leads to."""
+    _require_concrete(check, "automata", parts)
     moved, base = [], 0
     for offsets, labels, targets, starts in jax.device_get(parts):
         targets = np.where(targets < 0, targets, targets + base)
         moved.append((offsets + 2 * base, labels, targets, starts + base))
         base += len(offsets)
-    size = _checked_capacity(check, capacity, base - SPARE) + SPARE
+    size = _checked_capacity(check, capacity, base - SPARE, "the default") + SPARE
     return _padded(Tables._make(map(np.concatenate, zip(*moved, strict=True))), size)
+
+
+def _states(check: Checks, name: str, states: Iterable[Any]) -> dict[Hashable, None]:
+    """Each once, in order."""
+    try:
+        return dict.fromkeys(states)
+    except TypeError as error:
+        raise check.type_error(f"the states in {name}", str(error), "hashable") from None
 
 
 def _dense(labels: np.ndarray, vocab_size: int) -> np.ndarray:
@@ -124,16 +135,20 @@ def _padded(tables: Tables, size: int) -> Tables:
     return Tables._make([*padded, tables.starts])
 
 
-def _checked_capacity(check: Checks, capacity: int | None, edges: int) -> int:
+def _checked_capacity(check: Checks, capacity: int | None, edges: int, least: str) -> int:
     room = check.static_int("capacity", edges if capacity is None else capacity, high=MAX_CAPACITY)
     if room < edges:
-        raise check.error("capacity", str(room), f"at least the number of edges, {edges}")
+        raise check.error("capacity", str(room), f"at least {least}, {edges}")
     return room
 
 
 def _flattened(check: Checks, sequences: Any, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
     """All the ids without their padding, and how many each sequence has."""
     need = "a list of sequences of ids, or an array [items, length] that is padded with -1"
+    if isinstance(sequences, Set):
+        raise check.type_error("sequences", "a set, which has no order for lookup to give", need)
+    if isinstance(sequences, jax.Array):
+        _require_concrete(check, "sequences", sequences)
     if isinstance(sequences, np.ndarray | jax.Array) and sequences.dtype != object:
         table = np.asarray(sequences)
         if table.size and (table.ndim != 2 or table.dtype.kind not in "iu"):
@@ -152,8 +167,16 @@ def _flattened(check: Checks, sequences: Any, vocab_size: int) -> tuple[np.ndarr
     lengths = np.diff(np.append(0, is_id.cumsum())[widths.cumsum()], prepend=0)
     if not lengths.all():
         raise check.error(f"sequences[{lengths.argmin()}]", "an empty one", "at least one id long")
+    rows, places = np.repeat(np.arange(len(widths)), lengths), np.flatnonzero(is_id)
+    if (gaps := rows[1:][(np.diff(places) > 1) & (np.diff(rows) == 0)]).size:
+        raise check.error(f"sequences[{gaps[0]}]", "-1 between two ids", "padded only at its ends")
     _require_known(check, "sequences", ids[is_id], vocab_size)
     return ids[is_id].astype(np.int64), lengths
+
+
+def _require_concrete(check: Checks, name: str, tree: Any) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        raise check.type_error(name, "a traced value", "known on the host, so build it outside jit")
 
 
 def _as_ids(check: Checks, name: str, values: Iterable[Any], n: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """The serving benchmark: a config's requests through the batching loop, beside transformers.
 
 All requests arrive at once, decode greedily and run to `max_new_tokens`, whatever their settings,
-so that all engines do the same work. A config with drafts also runs without them. Compilation and
-loading are not timed.
+so that all engines do the same work. It also runs with no shared prefixes, and a config with drafts
+without them. Compilation and loading are not timed.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from jaxdecode.demo.models.layers import Params, Weights
 from jaxdecode.demo.result import Timeline
 from jaxdecode.demo.sampled import new_batcher, step
 
-NO_DRAFTS = "jaxdecode, no drafts"
+NO_DRAFTS, NO_SHARING = "jaxdecode, no drafts", "jaxdecode, no shared prefixes"
 _SCHEDULER_SLOTS = 64
 _SCHEDULER_CALLS = 200
 _DECODE_STEPS = 7
@@ -41,6 +41,7 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
     engines = {"jaxdecode": _engine(model, params, jobs, config)}
     if config.max_draft:
         engines[NO_DRAFTS] = _engine(model, params, jobs, dataclasses.replace(config, max_draft=0))
+    engines[NO_SHARING] = _engine(model, params, jobs, config, shares_prefixes=False)
     devices = dict.fromkeys(engines, jax.devices()[0].device_kind)
     versions, not_run = {"jaxdecode": jaxdecode.__version__, "jax": jax.__version__}, {}
     try:
@@ -76,6 +77,7 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
         "scheduler": _scheduler_share(model, params),
     }
     ours = medians["jaxdecode"]
+    results["prefixes"] = _compare(ours, medians[NO_SHARING]) | {"reused": ours.reused}
     if theirs := medians.get("transformers"):
         results |= _compare(ours, theirs)
     if plain := medians.get(NO_DRAFTS):
@@ -118,20 +120,21 @@ def _greedy(ids: Sequence[int], max_new_tokens: int) -> jaxdecode.Request:
 
 
 def _engine(
-    model: Model, params: Params, jobs: Sequence[Job], config: Config
+    model: Model, params: Params, jobs: Sequence[Job], config: Config, shares_prefixes: bool = True
 ) -> Callable[[], Timeline]:
     """A function that serves `jobs`, with its programs compiled."""
 
-    def serve() -> Timeline:
-        return _serve(new_batcher(model, params, jobs, config), jobs)
+    def batcher() -> jaxdecode.Batcher:
+        return new_batcher(model, params, jobs, config, shares_prefixes=shares_prefixes)
 
-    new_batcher(model, params, jobs, config).warmup()
-    return serve
+    batcher().warmup()
+    return lambda: _serve(batcher(), jobs)
 
 
 def _serve(batcher: jaxdecode.Batcher, jobs: Sequence[Job]) -> Timeline:
     jax.block_until_ready(batcher.cache)
-    timeline, drafted, accepted = Timeline([[] for _ in jobs], [[] for _ in jobs]), 0, 0
+    timeline = Timeline([[] for _ in jobs], [[] for _ in jobs])
+    drafted = accepted = reused = 0
     start = time.perf_counter()
     for job in jobs:
         batcher.submit(_greedy(job.ids, job.request.max_new_tokens))
@@ -139,12 +142,13 @@ def _serve(batcher: jaxdecode.Batcher, jobs: Sequence[Job]) -> Timeline:
         report = step(batcher)
         drafted += sum(work.drafted for work in report.drafts)
         accepted += sum(work.accepted for work in report.drafts)
+        reused += sum(report.reused.values())
         for request_id, token, finish in report.events:
             if finish == jaxdecode.Finish.ERROR:
                 raise InputError(f"request {request_id + 1}: the model's logits were not finite.")
             timeline.tokens[request_id].append(token)
             timeline.times[request_id].append(time.perf_counter() - start)
-    return timeline._replace(drafted=drafted, accepted=accepted)
+    return timeline._replace(drafted=drafted, accepted=accepted, reused=reused)
 
 
 def _rates(timeline: Timeline) -> dict[str, Any]:

@@ -49,7 +49,8 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
     }
     for key, (kind, purpose) in REQUEST_KEYS.items():
         purpose += "; may be repeated" * (kind == "texts")
-        group.add_argument(flag(key), dest=key, help=purpose, **kinds[kind])
+        options = kinds[kind] | (kinds["text"] if kind == "texts" and key != "images" else {})
+        group.add_argument(flag(key), dest=key, help=purpose, **options)
 
 
 def given_keys(args: argparse.Namespace) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple
     assert model.pretrained  # A flag cannot give a table of sizes.
     chats = "prompt" in given and (model.pretrained.has_chat_template or "system" in given)
     given = {"chat": chats} | given
-    prompt = model.encode(0, _parse({"max_new_tokens": 1} | given))
+    prompt = model.encode(_parse({"max_new_tokens": 1} | given))
     model.check_length(len(prompt.ids), given.get("max_new_tokens", 1))
     generation = model.pretrained.checkpoint.generation
     length = len(prompt.ids)

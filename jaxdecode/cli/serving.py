@@ -62,6 +62,12 @@ def _format(results: dict[str, Any]) -> str:
             "{speedup:.2f}x the tokens per second of transformers, with the same tokens in "
             "{same_tokens} of {requests} requests.".format(**results)
         )
+    lines.append(
+        "Shared prefixes: {reused} prompt tokens reused, for {speedup:.2f}x the tokens per second, "
+        "with the same tokens in {same_tokens} of {0} requests.".format(
+            results["requests"], **results["prefixes"]
+        )
+    )
     if "drafts" in results:
         lines.append(
             "Drafts of up to {max_draft}: {accepted} of {drafted} tokens accepted ({share:.0%}), "

@@ -24,6 +24,11 @@ def draw_trace(reports: Sequence[jaxdecode.StepReport], width: int) -> str:
     if drafts := [work for report in reports for work in report.drafts]:
         drafted, accepted = sum(w.drafted for w in drafts), sum(w.accepted for w in drafts)
         lines.append(f"{accepted} of {drafted} drafted tokens accepted   + ten or more")
+    if reused := sum(sum(report.reused.values()) for report in reports):
+        run = sum(w.text_tokens + w.item_tokens for report in reports for w in report.work)
+        lines.append(
+            f"{reused} of {reused + run} prompt tokens reused   = starts from a shared prefix"
+        )
     return "\n".join(line.rstrip() for line in lines)
 
 
@@ -31,8 +36,10 @@ def _rows(reports: Sequence[jaxdecode.StepReport], slot: int) -> list[tuple[str,
     """A slot's labels and marks: its work, and its drafts if it ran any."""
     work, drafted, accepted = ([" "] * len(reports) for _ in range(3))
     for step, report in enumerate(reports):
-        for _, owner, text, image, decode in report.work:
-            if owner == slot:
+        for request_id, owner, text, image, decode in report.work:
+            if owner == slot and request_id in report.reused:
+                work[step] = "="
+            elif owner == slot:
                 work[step] = "I" if image else "T" if text else "." if decode else "_"
         for _, owner, *counts in report.drafts:
             if owner == slot:

@@ -168,6 +168,22 @@ class Checks:
             raise self.error(name, repr(value), "one of " + ", ".join(map(repr, options)))
         return value
 
+    def like(self, name: str, new: Any, old: Any, old_name: str) -> None:
+        """Two pytrees must have the same structure, shapes and dtypes."""
+        got, need = map(jax.tree.structure, (new, old))
+        if got != need:  # type: ignore[operator]
+            raise self.error(name, f"{got!s:.200}", f"a pytree like {old_name}, {need!s:.200}")
+
+        def describe(leaf: Any) -> str:
+            if not isinstance(leaf, jax.Array | np.ndarray | np.number | int | float):
+                return type(leaf).__name__
+            return f"{jax.typeof(leaf).dtype}{list(np.shape(leaf))}"
+
+        for (path, a), b in zip(jax.tree.leaves_with_path(new), jax.tree.leaves(old), strict=True):
+            if describe(a) != describe(b):
+                where = name + jax.tree_util.keystr(path)
+                raise self.error(where, describe(a), f"{describe(b)}, like {old_name}")
+
     def _shaped(self, name: str, value: Any, shape: str) -> Any:
         """`value` as a JAX or NumPy array, once its shape is known to match."""
         x = value

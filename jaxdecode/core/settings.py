@@ -58,7 +58,11 @@ def check_traced(check: Checks, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def suggests_keywords(function: F) -> F:
     """Answers a misspelt keyword with the nearest real one. `**sampling` takes the settings."""
-    known = set(inspect.signature(function).parameters)
+    parameters = inspect.signature(function).parameters
+    known = set(parameters)
+    required = {
+        n for n, p in parameters.items() if p.kind is p.KEYWORD_ONLY and p.default is p.empty
+    }
     if "sampling" in known:
         known = known - {"sampling"} | {*SAMPLING, *ORDER_FLAGS}
     op = function.__qualname__.removesuffix(".__init__")
@@ -69,6 +73,8 @@ def suggests_keywords(function: F) -> F:
             nearest = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
             raise TypeError(f"{op}: got an unexpected keyword argument {name!r}.{hint}")
+        for name in sorted(required - keywords.keys()):
+            raise TypeError(f"{op}: missing the required keyword argument {name!r}.")
         return function(*args, **keywords)
 
     return cast(F, checked)

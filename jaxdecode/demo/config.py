@@ -25,6 +25,7 @@ TOKEN_BUDGET = 64
 _MAX_CONFIG_MIB = 64
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MAX_BEAMS = 1024  # Each beam holds a copy of the KV cache.
+_MAX_SAMPLES = 1024
 _MAX_LENGTH_PENALTY = 8  # A length to a higher power can overflow float32.
 _MAX_SEED = 2**32 - 1  # Larger seeds would give the keys of smaller ones.
 
@@ -42,6 +43,7 @@ class RequestConfig:
     """One `[[request]]`. `prompt` is a text, token ids, or how many random ids to draw."""
 
     prompt: str | tuple[int, ...] | int
+    position: int  # Of its table, which seeds a random prompt.
     system: str | None
     chat: bool
     images: tuple[Path, ...]
@@ -147,8 +149,21 @@ def parse_config(table: Table, folder: Path) -> Config:
         max_draft=table.integer("max_draft", 0, low=0),
         split_images=table.flag("split_images") if "split_images" in table else None,
         order={name: table.flag(name, False) for name in ORDER_FLAGS},
-        requests=tuple(parse_request(r, i, folder) for i, r in enumerate(requests)),
+        requests=tuple(_with_samples(requests, folder)),
     )
+
+
+def _with_samples(tables: list[Table], folder: Path) -> list[RequestConfig]:
+    """A table stands for `samples` requests, which differ only in their seeds."""
+    requests: list[RequestConfig] = []
+    for table in tables:
+        request = parse_request(table, len(requests), folder)
+        if request.beams:
+            table.forbid(["samples"], "does not apply to a beam search; remove it, or num_beams")
+        for sample in range(table.integer("samples", 1, high=_MAX_SAMPLES)):
+            seed = (request.seed + sample) % (_MAX_SEED + 1)
+            requests.append(dataclasses.replace(request, seed=seed))
+    return requests
 
 
 def find_model(name: str, folder: Path) -> str | Path:
@@ -165,15 +180,18 @@ def find_model(name: str, folder: Path) -> str | Path:
 
 def parse_request(table: Table, position: int, folder: Path) -> RequestConfig:
     table.forbid(TOP_KEYS, "must come before the first [[request]]")
-    table.allow_only(REQUEST_KEYS)
+    table.allow_only([*REQUEST_KEYS, "samples"])
     images = tuple(_path(folder, name) for name in table.strings("images"))
     for path in images:
         if not os.path.isfile(path):
             raise table.error(f"there is no image file {path}.")
+    if "choices" in table:
+        table.forbid(["stop"], f"would cut an answer short; remove it, or {table.name('choices')}")
     if table.get("choices", False) == []:
         raise table.wrong("choices", "a list of at least one string")
     return RequestConfig(
         prompt=_parse_prompt(table),
+        position=position,
         system=table.string("system") if "system" in table else None,
         chat=table.flag("chat", False),
         images=images,

@@ -47,7 +47,7 @@ def checkpoint_defaults(
     stops = settings.pop("stop_strings", []) if settings.get("num_beams", 1) == 1 else []
     keywords = _keywords(generation, settings, prompt_len)
     keys = {PENALTY_KEYS.get(name, name): value for name, value in keywords.items()}
-    if stops:
+    if stops and "choices" not in given:
         keys["stop"] = [stops] if isinstance(stops, str) else stops
     if "bias" in keys:
         keys["bias"] = dict(zip(map(str, keys["bias_ids"]), keys["bias"], strict=True))

@@ -70,7 +70,7 @@ class Model:
         self.context_len = min(self.llama.max_position_embeddings, _MAX_TOKENS)
         self._check_memory("the model", 0)
 
-    def encode(self, index: int, request: RequestConfig) -> Prompt:
+    def encode(self, request: RequestConfig) -> Prompt:
         if isinstance(request.prompt, str):
             assert self.pretrained  # The config reader refuses text for random weights.
             chat, system = request.chat, request.system
@@ -81,7 +81,8 @@ class Model:
         if not isinstance(request.prompt, int):
             return Prompt(list(request.prompt), tiles)
         self.check_length(request.prompt, request.max_new_tokens)
-        drawn = np.random.default_rng(index).integers(self.llama.vocab_size, size=request.prompt)
+        rng = np.random.default_rng(request.position)
+        drawn = rng.integers(self.llama.vocab_size, size=request.prompt)
         return Prompt(np.where(drawn == self.placeholder_id, 0, drawn).tolist(), tiles)
 
     def prepare(
@@ -92,7 +93,7 @@ class Model:
         name: Callable[[str], str] = str,
     ) -> Job:
         """The request's job, or an `InputError` that says why not. It calls keys by `name`."""
-        ids, tiles = prompt or self.encode(index, request)
+        ids, tiles = prompt or self.encode(request)
         self.check_length(len(ids), request.max_new_tokens)
         self._check_memory("the model with its cache", self._request_bytes(request, len(ids)))
         request = self._with_thinking(request)
@@ -120,7 +121,7 @@ class Model:
                 f"raise token_budget from {self.config.token_budget} to at least that."
             )
         job = Job(index, request, ids, tiles, self._eos_ids(request))
-        choices = [self._spelt(job, choice, name) for choice in request.choices]
+        choices = [self._choice_ids(job, choice, name) for choice in request.choices]
         return dataclasses.replace(job, choices=choices)
 
     def automaton(self, jobs: Sequence[Job]) -> tuple[jaxdecode.Automaton | None, list[int]]:
@@ -192,7 +193,7 @@ class Model:
                 f"{max_new_tokens} must add up to at most {self.context_len}."
             )
 
-    def _spelt(self, job: Job, choice: str, name: Callable[[str], str]) -> list[int]:
+    def _choice_ids(self, job: Job, choice: str, name: Callable[[str], str]) -> list[int]:
         assert self.pretrained  # The config reader refuses choices for random weights.
         shown = f"{choice[:SHOWN_CHARS]!r} in {name('choices')}"
         ids = self.pretrained.spell(choice, job.context)

@@ -32,6 +32,7 @@ class Timeline(NamedTuple):
     times: list[list[float]]
     drafted: int = 0
     accepted: int = 0
+    reused: int = 0
 
     @property
     def seconds(self) -> float:

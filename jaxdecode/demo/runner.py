@@ -34,6 +34,7 @@ def serve(
             for step in requests.steps():
                 steps.append(step)
                 done += sum(w.text_tokens + w.item_tokens for w in step.work) + len(step.events)
+                done += sum(step.reused.values())
                 show(done)
         results |= requests.results
     searched = [job for job in jobs if job.request.beams]

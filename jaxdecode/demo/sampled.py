@@ -46,6 +46,8 @@ def new_batcher(
     jobs: Sequence[Job],
     config: Config,
     implementation: Implementation = "auto",
+    *,
+    shares_prefixes: bool = True,
 ) -> jaxdecode.Batcher:
     """A batcher with no more slots, cache or budget than `jobs` can use, or `config` allows."""
     llama, max_len = model.llama, model.cache_length(jobs)
@@ -73,6 +75,7 @@ def new_batcher(
         token_budget=budget,
         vocab_size=llama.vocab_size,
         encoder=encoder,
+        copy_fn=attention.copy_slot if shares_prefixes and len(jobs) > 1 else None,
         max_draft=max_draft,
         max_stops=max(1, *(len(job.eos_ids) for job in jobs)),
         **room,

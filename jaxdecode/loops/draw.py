@@ -95,11 +95,11 @@ def step(
     else:  # It must see the edited logits, so they are stored.
         has_edits = jax.tree.leaves((edits, penalties))
         edited = edit_rows(logits, edits, penalties) if has_edits else logits
-        edited = edited if forced is None else forced.before_processor(edited)
-        edited = edited if forced is None else masked(edited, bitmask)
+        if forced is not None:  # Forcing lifts every ban on its token, but the mask's must stay.
+            edited = masked(forced.before_processor(edited), bitmask)
         arguments = processor_state, edited, output.tokens, output.lengths
         processed, processor_state = call_for_logits(
-            "generate", "processor", sampler.processor, logits.shape, *arguments
+            backend.caller, "processor", sampler.processor, logits.shape, *arguments
         )
         processed = masked(processed, bitmask)
         processed = processed if forced is None else forced.after_processor(processed)

@@ -27,28 +27,38 @@ def jit_when_eager(loop: Callable[..., T]) -> Callable[..., T]:
 
     There the callbacks may close over tracers, which `jit`'s cache must not keep alive.
     """
-    jitted = jax.jit(loop)
 
     @functools.wraps(loop)
     def call(*args: Any) -> T:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
             return loop(*args)
-        nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Callback))
-        if all(node.holds_its_arrays for node in nodes if isinstance(node, Callback)):
-            return jitted(*args)
-        return _traced_afresh(loop, args)
+        return compiled_for(loop, *args)(*args)
 
     return call
 
 
-def _traced_afresh(loop: Callable[..., T], args: tuple[Any, ...]) -> T:
+def compiled_for(loop: Callable[..., T], *args: Any, donates: bool = False) -> Callable[..., T]:
+    """`loop` for arguments of these types, on the arrays that their callbacks see now.
+
+    If it `donates`, each call takes over the buffers of its first argument.
+    """
+    nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Callback))
+    if all(node.holds_its_arrays for node in nodes if isinstance(node, Callback)):
+        return _jitted(loop, donates)
+
     # A new function each time, since JAX keeps the traces of an old one.
     traced, shapes = jax.make_jaxpr(lambda *args: loop(*args), return_shape=True)(*args)
-    operands = list(traced.consts), jax.tree.leaves(args)
+    consts, results = list(traced.consts), jax.tree.structure(shapes)
+
+    def operands(first: Any, *others: Any) -> tuple[list[Any], ...]:
+        return jax.tree.leaves(first), jax.tree.leaves(others), consts
+
     # Once more, for a program that holds none of today's arrays.
-    program = jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(traced.jaxpr, c, *x))(*operands)
-    results = _run_loop(_Program(_fingerprint(program, {}), program), *jax.tree.leaves(operands))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    program = jax.make_jaxpr(lambda a, b, c: jax.core.eval_jaxpr(traced.jaxpr, c, *a, *b))(
+        *operands(*args)
+    )
+    run = _jitted(_Program(_fingerprint(program, {}), program), donates)
+    return lambda *args: jax.tree.unflatten(results, run(*operands(*args)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +66,15 @@ class _Program:
     fingerprint: Hashable
     jaxpr: ClosedJaxpr = dataclasses.field(compare=False)
 
+    __name__ = "loop"
 
-@jax.jit(static_argnums=0)
-def _run_loop(program: _Program, *operands: jax.Array) -> list[jax.Array]:
-    return jax.core.eval_jaxpr(program.jaxpr.jaxpr, program.jaxpr.consts, *operands)
+    def __call__(self, *operands: list[jax.Array]) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *jax.tree.leaves(operands))
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(fn: Callable[..., T], donates: bool) -> Callable[..., T]:
+    return jax.jit(fn, donate_argnums=0 if donates else ())
 
 
 def _fingerprint(value: Any, known: dict[int, Hashable]) -> Hashable:

@@ -22,7 +22,7 @@ from jaxdecode.sampling.transforms import any_row
 from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary, vary
 from jaxdecode.xla import summary
 from jaxdecode.xla.batch import among_all_groups, shard_phase
-from jaxdecode.xla.edits import edit
+from jaxdecode.xla.edits import edit, unpack
 
 # Bans that weigh no more than this share of the survivors move no logprob by more.
 _NEGLIGIBLE = 1e-5
@@ -95,6 +95,13 @@ def _rows_with_bans(
         if reranked is not None:
             needs_mask |= reranked & (values[:, -1] != -jnp.inf)
         listed = jnp.roll(jnp.where(values == -jnp.inf, -1, best), 1, axis=1)
+        if edits.bitmask is not None and jax.tree.leaves((edits.banned_ids, edits.bias)):
+            # A grammar's bans may fill the list, and a trainer who has only its mask would then
+            # pass the test. So the last place goes to the best of the others, if they matter.
+            others = jnp.where(unpack(edits.bitmask, ids.shape[1], vocabulary), weights, 0.0)
+            other = largest(others, 1, backend).indices[:, 0]
+            matters = needs_mask & (vocabulary.sum(others.sum(1)) > _NEGLIGIBLE * cutoff.mass)
+            listed = listed.at[:, -1].set(jnp.where(matters, other, listed[:, -1]))
         rows = Overflow(survivors, needs_mask, listed).written()
         return vary(jnp.where(overflowed[:, None], rows, kept), vocabulary.row_axes(logits))
 

@@ -100,6 +100,20 @@ class GenerateTest(parameterized.TestCase):
         for machine, (tokens, reason) in zip(machines[1:], outputs(got)[1:], strict=True):
             self.assertTrue(reason != "EOS" or machine.accepts(tokens[:-1]))
 
+    def test_a_replay_that_lacks_another_ban_is_nan_and_never_wrong(self):
+        automaton = Automaton.from_transitions(
+            {0: {1: 0, 2: 0, 3: 0}}, start=0, accepting=[0], vocab_size=8
+        )
+        logits = jnp.float32([[1, 0, 0.1, 0.2, 5, 4, 3, 2]])
+        options = {"eos_ids": 0, "min_new_tokens": 1, "max_kept": 2, "automaton": automaton}
+        got = jaxdecode.generate(
+            KEYS[0], lambda x, _: (x, x), logits, logits, max_new_tokens=1, **options
+        )
+        for mask, expected in ((0b1111, np.nan), (0b1110, got.logprobs[0, 0])):
+            masked = jaxdecode.apply_token_mask(logits, [mask])
+            replayed = jaxdecode.logprobs(masked, got.tokens[:, 0], kept=got.kept[:, 0])
+            np.testing.assert_allclose(replayed, expected, atol=1e-6)
+
     def test_chi_square(self):
         rng, rows = np.random.default_rng(0), 20000
         sequences = sorted({tuple(rng.integers(12, size=2).tolist()) for _ in range(40)})

@@ -243,7 +243,8 @@ class ServingBenchmarkTest(DemoTestCase):
             self.assertAlmostEqual(engine["tokens_per_second"] * engine["seconds"], 12)
             self.assertBetween(engine["first_token_seconds"]["median"], 0, engine["seconds"])
         self.assertCountEqual(
-            [*results["engines"], *results["not_run"]], ["jaxdecode", "transformers"]
+            [*results["engines"], *results["not_run"]],
+            ["jaxdecode", "jaxdecode, no shared prefixes", "transformers"],
         )
         if not results["not_run"]:
             self.assertEqual(results["same_tokens"], 3)

@@ -30,7 +30,7 @@ class ConfigTest(DemoTestCase):
         )
         first, second = parsed.requests
         self.assertEqual((first.sampling["temperature"], first.chat, first.seed), (1, False, 0))
-        self.assertEqual(second, dataclasses.replace(first, seed=1))
+        self.assertEqual(second, dataclasses.replace(first, position=1, seed=1))
 
     def test_byte_order_mark_and_crlf(self):
         parsed = self.parse(CLEAN.replace("\n", "\r\n").encode("utf-8-sig"))

@@ -60,6 +60,22 @@ class ChoicesTest(DemoTestCase):
         self.assert_one_line(outcome, "choices must be a list of")
 
 
+class SamplesTest(DemoTestCase):
+    def test_they_share_a_prefill_and_differ_only_in_their_seeds(self):
+        self.checkpoint()
+        request = {"prompt": "a prompt", "max_new_tokens": 6}
+        together = self.generate([request | {"samples": 3, "seed": 5}], "--trace", **BUDGET)
+        alone = [self.generate([request | {"seed": s}], **BUDGET).tokens[0] for s in (5, 6, 7)]
+        self.assertEqual(together.tokens, alone)
+        self.assertRegex(together.stderr, r"slot 0 +TT\.{5}=(.|\n)*14 of 24 prompt tokens reused")
+
+    def test_a_random_prompt_is_drawn_once(self):
+        self.checkpoint()
+        request = {"prompt_length": 5, "max_new_tokens": 6, "temperature": 0}
+        first, second, other = self.generate([request | {"samples": 2}, request], **BUDGET).tokens
+        self.assertTrue(first == second != other)
+
+
 class SampledTest(DemoTestCase):
     def test_greedy_equals_the_oracle(self):
         self.check_greedy(budget=70, slots=3)

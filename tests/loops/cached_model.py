@@ -51,6 +51,12 @@ def fallible_model_fn(params, cache, batch):
     return model_fn(params, jax.pure_callback(run, jax.typeof(cache), cache), batch)
 
 
+def copy_fn(cache, source, target, length):
+    """It spoils the rest of the target, which a batcher must not count on."""
+    places = jnp.arange(MAX_LEN, dtype=jnp.int32)
+    return jax.tree.map(lambda x: x.at[target].set(jnp.where(places < length, x[source], 7)), cache)
+
+
 def head_fn(params, hidden):
     return hidden
 
@@ -66,13 +72,16 @@ def make_batcher(model_fn=model_fn, head_fn=head_fn, *, max_slots=3, token_budge
     return jaxdecode.Batcher(model_fn, head_fn, vocab_size=VOCAB, **arrays | sizes | room | options)
 
 
-def generate(keys, prompts, params=None, **options):
-    """`jaxdecode.generate` on the same model. `prompts` is ragged."""
+def generate(keys, prompts, params=None, inputs=None, **options):
+    """`jaxdecode.generate` on the same model. `prompts` is ragged, as are the model's `inputs`."""
     params = jax.device_put(params or random_params())
-    history = np.array([[*prompt, *[-1] * (MAX_LEN - len(prompt))] for prompt in prompts], np.int32)
+    prompts, history = (
+        np.array([[*row, *[-1] * (MAX_LEN - len(row))] for row in rows], np.int32)
+        for rows in (prompts, inputs or prompts)
+    )
     state = params, history, (history >= 0).sum(1, dtype=np.int32)
     logits = jax.jit(logits_after)(*state)
-    result = jaxdecode.generate(keys, _step_fn, state, logits, prompt_tokens=history, **options)
+    result = jaxdecode.generate(keys, _step_fn, state, logits, prompt_tokens=prompts, **options)
     return jax.device_get(result)
 
 

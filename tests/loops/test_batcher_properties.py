@@ -9,7 +9,8 @@ import numpy as np
 from absl.testing import parameterized
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxdecode import Finish, Request
+from jaxdecode import Finish, ItemEncoder, Request
+from jaxdecode.loops.batcher import prefixes
 from tests.loops import cached_model
 from tests.loops.cached_model import VOCAB
 from tests.oracles.constraints import unpadded
@@ -17,6 +18,7 @@ from tests.util import FULL
 
 COUNT, STEPS, EOS = 48, 20, 0
 REPORT = {"top_n": 2, "max_kept": 4}
+ENCODER = ItemEncoder(lambda _, ids: ids[:, None], VOCAB, width=1, dtype=np.int32, max_items=1)
 
 
 @dataclasses.dataclass
@@ -27,6 +29,8 @@ class Case:
     prompts: list
     columns: dict
     masked: np.ndarray  # [COUNT, STEPS], the token that a bitmask bans at each step, or -1.
+    inputs: list | None = None  # The prompts as the model sees them, if they have items.
+    salts: list = dataclasses.field(default_factory=lambda: [None] * COUNT)
 
     @classmethod
     def random(cls, seed):
@@ -75,14 +79,30 @@ class Case:
         keys = jax.random.split(jax.random.key(seed), COUNT)
         return cls(keys, prompts, columns, np.where(forced, -1, masked))
 
+    def with_items_and_salts(self, seed):
+        """An item is two tokens that only the model sees. Those of equal prompts may differ."""
+        rng, prompts, inputs = np.random.default_rng(seed), [], []
+        for prompt in self.prompts:
+            prompt = (prompt - prompt[0] + prompt[0] % 2) % VOCAB  # So that many start alike.
+            prompts.append(prompt.copy())
+            if len(prompt) > 6 and rng.random() < 0.3:
+                prompts[-1][4:6], prompt[4:6] = VOCAB, rng.integers(VOCAB, size=2)
+            inputs.append(prompt)
+        salts = [(None, None, "a", ("b", 1))[i] for i in rng.integers(4, size=COUNT)]
+        return dataclasses.replace(self, prompts=prompts, inputs=inputs, salts=salts)
+
     def generated(self, report):
         banned = np.concatenate([self.columns["banned_tokens"], self.masked[..., None]], axis=-1)
         options = self.columns | {"banned_tokens": banned, "report": report} | REPORT
-        return cached_model.generate(self.keys, self.prompts, max_new_tokens=STEPS, **options)
+        return cached_model.generate(
+            self.keys, self.prompts, inputs=self.inputs, max_new_tokens=STEPS, **options
+        )
 
     def request(self, row):
         own = {name: column[row].tolist() for name, column in self.columns.items()}
         own["bias"] = dict(zip(unpadded(own.pop("bias_ids")), own["bias"], strict=False))
+        own["cache_salt"] = self.salts[row]
+        own["items"] = [(2, self.inputs[row][4:6])] if VOCAB in self.prompts[row] else []
         return Request(self.prompts[row], own.pop("token_limits"), seed=self.keys[row], **own)
 
     def bitmask(self, row, step):
@@ -114,7 +134,7 @@ class Server:
     def open(self):
         return sorted(set(range(self.submitted)) - self.cancelled - self.finishes.keys())
 
-    def step(self):
+    def step(self, **more):
         masks = {row: self.case.bitmask(row, len(self.steps[row])) for row in self.open()}
         masks = {row: words for row, words in masks.items() if words is not None}
         if self.rng.random() < 0.015:
@@ -122,10 +142,10 @@ class Server:
         elif self.rng.random() < 0.05:  # Ctrl-C, as the host waits for the device.
             with mock.patch.object(jax, "device_get", side_effect=KeyboardInterrupt):
                 try:
-                    return self.batcher.step(bitmasks=masks)
+                    return self.batcher.step(bitmasks=masks, **more)
                 except KeyboardInterrupt:
                     pass
-        return self.batcher.step(bitmasks=masks)
+        return self.batcher.step(bitmasks=masks, **more)
 
     def record(self, report):
         self.reports.append(report)
@@ -137,7 +157,46 @@ class Server:
                 self.finishes[row].append(finish)
         if report.error is not None:
             self.failed |= {event.request_id for event in report.events}
-            self.batcher.cache = cached_model.new_cache(len(self.batcher.cache))
+            self.batcher.cache = jax.tree.map(
+                lambda x: np.zeros(x.shape, x.dtype), self.batcher.cache
+            )
+
+
+def dated_model_fn(params, cache, batch):
+    """Its logits are NaN if other weights wrote any of the cache that they depend on."""
+    hidden, inputs = cached_model.fallible_model_fn(params, cache[0], batch)
+    dates = (
+        cache[1].at[batch.slots, batch.positions].set(params["date"], wrap_negative_indices=False)
+    )
+    seen = np.arange(cached_model.MAX_LEN, dtype=np.int32)[None] <= batch.positions[:, None]
+    stale = (seen & (dates[batch.slots] != params["date"])).any(1, keepdims=True)
+    return jax.numpy.where(stale, np.float32("nan"), hidden), (inputs, dates)
+
+
+class SharingServer(Server):
+    """Also drafts, half of the time rightly, and sets new weights, which ends what is running."""
+
+    def __init__(self, batcher, case, seed, expected):
+        super().__init__(batcher, case, seed)
+        self.expected, self.outdated, self.rate = expected, set(), (1.5, 0.2)[seed % 2]
+
+    def step(self):
+        if self.reports and self.rng.random() < 0.02:
+            self.batcher.params = self.batcher.params | {"date": np.int32(len(self.reports))}
+            self.outdated |= {work.request_id for work in self.reports[-1].work}
+        drafts = {}
+        for row in self.rng.permutation(self.submitted)[:20].tolist():
+            right = unpadded(self.expected.tokens[row, len(self.steps[row]) :][:5])
+            drafts[row] = [
+                t if self.rng.random() < 0.8 else self.rng.integers(VOCAB) for t in right
+            ]
+        return super().step(drafts=drafts)
+
+    def record(self, report):
+        super().record(report)
+        self.failed |= {
+            row for row, token, _ in report.events if token < 0 and row in self.outdated
+        }
 
 
 class BatcherPropertiesTest(parameterized.TestCase):
@@ -164,6 +223,56 @@ class BatcherPropertiesTest(parameterized.TestCase):
         if "max_draft" in sizes:
             kinds |= {"accepted", "rejected", "EOS in a draft", "STOP in a draft"}
         self.assertContainsSubset(kinds, seen)
+
+    @parameterized.parameters((3, 8), (6, 24))
+    @mock.patch.object(prefixes, "_BLOCK", 4)
+    def test_sharing_and_callers_drafts_change_nothing(self, slots, budget):
+        self.addCleanup(cached_model.faults.clear)
+        seen = collections.Counter()
+        for seed in range(24 if FULL else 6):
+            case = Case.random(seed).with_items_and_salts(seed)
+            batcher = cached_model.make_batcher(
+                dated_model_fn,
+                params=jax.device_put(cached_model.random_params() | {"date": np.int32(0)}),
+                cache=(cached_model.new_cache(slots), cached_model.new_cache(slots)),
+                copy_fn=cached_model.copy_fn,
+                encoder=ENCODER,
+                **{"max_slots": slots, "token_budget": budget, "max_draft": 3},
+                **{"report": "filtered", **REPORT},
+            )
+            expected = case.generated("filtered")
+            server = SharingServer(batcher, case, seed, expected)
+            server.run()
+            for row in range(COUNT):
+                self.check_request(server, expected, row)
+            self.check_work(server.reports, budget)
+            seen += self.what_happened(server) + self.check_reuse(server)
+        kinds = {"cancelled", "failed", "accepted", "rejected", "reused", "up to an item", "output"}
+        self.assertContainsSubset(kinds, seen)
+
+    def check_reuse(self, server):
+        """Each prompt is run or reused, and only from an earlier request with the same salt."""
+        case, started, done, seen = server.case, set(), collections.Counter(), collections.Counter()
+        for report in server.reports:
+            for row, length in report.reused.items():
+                prefix = case.prompts[row][:length].tolist()
+                sources = [
+                    other
+                    for other in started
+                    if case.salts[other] == case.salts[row]
+                    and [*case.prompts[other], *(t for t, _ in server.steps[other])][:length]
+                    == prefix
+                ]
+                self.assertTrue(sources and VOCAB not in prefix and length < len(case.prompts[row]))
+                seen["reused"] += 1
+                seen["up to an item"] += case.prompts[row][length] == VOCAB
+                seen["output"] += all(len(case.prompts[other]) < length for other in sources)
+            done.update(report.reused)
+            done.update({w.request_id: w.text_tokens + w.item_tokens for w in report.work})
+            started |= {work.request_id for work in report.work}
+        for row in range(COUNT):
+            self.assertTrue(not server.steps[row] or done[row] == len(case.prompts[row]))
+        return seen
 
     def check_request(self, server, expected, row):
         steps, length = server.steps[row], expected.lengths[row]

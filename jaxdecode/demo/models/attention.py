@@ -71,6 +71,13 @@ def write(cache: LayerCache, layout: Layout, keys: jax.Array, values: jax.Array)
     )
 
 
+def copy_slot(
+    cache: list[LayerCache], source: jax.Array, target: jax.Array, length: jax.Array
+) -> list[LayerCache]:
+    """A batcher's `copy_fn`. What lies past `length` is never read, so it copies the whole slot."""
+    return jax.tree.map(lambda x: x.at[target].set(x[source]), cache)
+
+
 def attend(cache: LayerCache, layout: Layout, queries: jax.Array) -> jax.Array:
     """Attention of `queries[T, kv_heads, group, head_dim]`, each over its own slot's past."""
     slots, positions, chunks = layout

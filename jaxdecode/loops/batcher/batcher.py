@@ -1,8 +1,8 @@
 """Continuous batching: requests join and leave between the steps of one compiled program."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any, Unpack
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, Unpack
 
 import jax
 import numpy as np
@@ -12,14 +12,24 @@ from jaxdecode.automata.automaton import Automaton, check_automaton, guide_of
 from jaxdecode.constraints.registry import SIZES, BatcherKeywords
 from jaxdecode.constraints.signatures import documents_sizes, takes_sizes
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import Checks
+from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.device import Device
+from jaxdecode.loops.batcher.drafts import check_draft, next_keys
 from jaxdecode.loops.batcher.items import ItemRows
 from jaxdecode.loops.batcher.jobs import Job, Jobs
 from jaxdecode.loops.batcher.limits import Limits
-from jaxdecode.loops.batcher.program import HeadFn, Model, ModelFn, Shape, StepConfig, StepOutput
+from jaxdecode.loops.batcher.prefixes import Prefixes
+from jaxdecode.loops.batcher.program import (
+    CopyFn,
+    HeadFn,
+    Model,
+    ModelFn,
+    Shape,
+    StepConfig,
+    StepOutput,
+)
 from jaxdecode.loops.batcher.report import StepReport
 from jaxdecode.loops.batcher.request import (
     ItemEncoder,
@@ -28,11 +38,14 @@ from jaxdecode.loops.batcher.request import (
     idle_rules,
     request_row,
     request_rules,
+    shared_prompt,
 )
 from jaxdecode.loops.batcher.slots import Progress
 from jaxdecode.loops.callbacks import Callback
 from jaxdecode.ops.next_token import Reported, check_report
 from jaxdecode.sampling.settings import Settings
+
+T = TypeVar("T")
 
 
 @documents_sizes
@@ -57,6 +70,9 @@ class Batcher:
         token_budget: The most tokens in a step.
         vocab_size: A request with an id beyond it is refused, and a wider head never draws one.
         encoder: Needed for requests with items, such as images.
+        copy_fn: `(cache, source, target, length) -> cache`, which puts the first `length` positions
+            of one slot into another. With it, a request starts from the longest prefix of its
+            prompt that any slot holds. The cache must keep every position.
         automaton: An `Automaton`, or a stack of them, for requests with an `automaton_index`.
         report: As for `next_token`, like `top_n` and `max_kept`. They fill `StepReport.logprobs`.
         max_draft: The most tokens that a request guesses in a step, with `propose_draft`, and runs
@@ -104,6 +120,7 @@ class Batcher:
         token_budget: int,
         vocab_size: int,
         encoder: ItemEncoder | None = None,
+        copy_fn: CopyFn | None = None,
         automaton: Automaton | None = None,
         report: Reported = None,
         top_n: int = 0,
@@ -143,6 +160,7 @@ class Batcher:
             max_draws=min(max_slots * (limits.max_draft + 1), token_budget),
             vocab_size=limits.vocab_size,
             placeholder_id=limits.placeholder_id,
+            keeps_prefixes=copy_fn is not None,
             report=check_report(check, limits.vocab_size, report, top_n, max_kept),
             backend=Backend.resolve(check, implementation),
         )
@@ -158,8 +176,10 @@ class Batcher:
             Callback.of(check, "model_fn", model_fn), Callback.of(check, "head_fn", head_fn), params
         )
         idle = idle_row(limits, order), idle_rules(limits), Progress.idle(limits, max_slots)
-        self._device = Device(config, model, cache, *idle)
-        self._jobs = Jobs(max_slots, config.report)
+        copier = None if copy_fn is None else Callback.of(check, "copy_fn", copy_fn)
+        self._device = Device(config, model, cache, copier, *idle)
+        self._prefixes = None if copy_fn is None else Prefixes(max_slots, max_len)
+        self._jobs = Jobs(max_slots, config.report, self._prefixes)
         self._unread: StepOutput | None = None  # Of a step that has run, until it is reported.
         self._failure: BaseException | None = None  # What lost the cache, until one is set.
         self.automaton = automaton
@@ -177,6 +197,7 @@ class Batcher:
     @params.setter
     def params(self, params: Any) -> None:
         self._device.set_params(params)
+        self._forget_prefixes()
         for job in self._jobs.running.values():
             job.encoded.clear()
 
@@ -188,6 +209,7 @@ class Batcher:
     @cache.setter
     def cache(self, cache: Any) -> None:
         self._device.set_cache(cache)
+        self._forget_prefixes()
         self._failure = None
 
     @property
@@ -218,6 +240,9 @@ class Batcher:
         seeds: list[Any] = [jax.random.key(0), jax.random.PRNGKey(0), np.zeros(2, np.uint32)]
         for seed in seeds:
             request_row(Request([0], 1, seed=seed), 0, self._limits, self._device.idle)
+        next_keys(
+            *jax.device_put((self._device.idle.key_data, np.int32(0))), self._limits.max_draft
+        )
         with self._noticing_failure():
             self._device.rehearse(self._shapes, self._items.blank(self._device))
 
@@ -233,18 +258,38 @@ class Batcher:
         row = request_row(request, request_id, self._limits, idle, self._starts)
         payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
         rules = request_rules(request, self._limits, self._device.idle_rules)
-        self._jobs.add(Job(request_id, row, int(row.prompt_len), rules, payloads))
+        shared = shared_prompt(request, row)
+        self._jobs.add(Job(request_id, row, int(row.prompt_len), rules, payloads, shared))
         return request_id
 
     def cancel(self, request_id: int) -> bool:
         """Drops a request, which gets no further events. Returns False if it is not pending."""
         job = self._jobs.get(request_id)
         if job is not None and job.slot is not None:
+            held = self._prefixes.held(job.slot) if self._prefixes else 0
             with self._noticing_failure():
-                self._device.fill(job.slot, self._device.idle)
+                self._device.fill(job.slot, self._device.idle, past_len=held)
         return self._jobs.drop(request_id)
 
-    def step(self, *, bitmasks: Mapping[int, Any] | None = None) -> StepReport:
+    def draft_keys(self, request_id: int) -> jax.Array:
+        """The keys of a pending request's next `max_draft` draws.
+
+        A drafter that gives them to `sample`, with the request's settings, guesses right far more
+        often than with keys of its own.
+        """
+        check = Checks("Batcher.draft_keys")
+        if (job := self._jobs.get(self._request_id(check, "request_id", request_id))) is None:
+            raise check.error("request_id", str(request_id), "that of a pending request")
+        return next_keys(
+            *jax.device_put((job.row.key_data, np.int32(job.drawn))), self._limits.max_draft
+        )
+
+    def step(
+        self,
+        *,
+        bitmasks: Mapping[int, Any] | None = None,
+        drafts: Mapping[int, ArrayLike] | None = None,
+    ) -> StepReport:
         """Fills the free slots from the queue, and runs the model once if there is any work.
 
         If the model fails while it runs, its cache is lost. The running requests then end with
@@ -255,20 +300,25 @@ class Batcher:
             bitmasks: By request id, the words that allow the token that it draws next, as for
                 `apply_token_mask`. A mask is kept until that draw, which takes no draft. One that
                 allows only EOS ids overrides `min_new_tokens`. One for an ended request is ignored.
+            drafts: By request id, a guess at its next tokens, for this step and in place of its
+                own. It runs up to `max_draft` and the spare budget, and changes no token. One for a
+                request that has ended, has yet to draw a token or has a mask is ignored.
 
         Raises:
-            ValueError, TypeError: A bitmask is bad. Nothing has changed.
+            ValueError, TypeError: A bitmask or a draft is bad. Nothing has changed.
             RuntimeError: The model has failed, and no cache has been set since.
         """
         if not self._jobs.failed:
             self._require_cache("step")
-        for job, mask in self._checked(bitmasks):
+        masks = self._by_job("bitmasks", bitmasks, Bitmasks.of_request)
+        guesses = self._by_job("drafts", drafts, check_draft)
+        for job, mask in masks:
             job.mask = mask
         output = None
         try:
             with self._noticing_failure():
                 if self._unread is None and self._failure is None:
-                    self._unread = self._start_step()
+                    self._unread = self._start_step(guesses)
                 output = jax.device_get(self._unread)
         except Exception as error:
             if self._failure is not error:
@@ -277,16 +327,24 @@ class Batcher:
         self._unread = None
         return self._jobs.report(output, self._failure)
 
-    def _start_step(self) -> StepOutput | None:
-        self._jobs.admit(self._device.fill)
+    def _start_step(self, guesses: list[tuple[Job, np.ndarray]]) -> StepOutput | None:
+        self._jobs.admit(self._device)
         running = self._jobs.running
         if not running:
             return None
         shape = Shape.DECODE
-        drafting = sum(job.trusted and job.mask is None for job in running.values())
+        drafts = {
+            job.slot: ids
+            for job, ids in guesses
+            if job.slot is not None and job.drawn and job.mask is None and self._limits.max_draft
+        }
+        drafting = sum(
+            job.trusted and job.mask is None and slot not in drafts for slot, job in running.items()
+        )
         if any(job.prompt_left for job in running.values()):
             shape = Shape.BUDGET
-        elif 2 * drafting >= len(running):  # A few drafts would not repay the wider step.
+        # The batcher's own guesses repay a wider step only if many requests have one.
+        elif any(map(len, drafts.values())) or 2 * drafting >= len(running):
             shape = Shape.DRAFTS
         masks = {slot: job.mask for slot, job in running.items() if job.mask is not None}
         constrained = masks or any(job.rules or job.has_automaton for job in running.values())
@@ -294,21 +352,32 @@ class Batcher:
             shape if shape in self._shapes else Shape.BUDGET,
             self._items.encode(self._device, self._jobs),
             masks if constrained else None,
+            drafts,
         )
 
-    def _checked(self, bitmasks: Mapping[int, Any] | None) -> list[tuple[Job, Bitmasks]]:
-        check, checked = Checks("Batcher.step"), []
-        if not isinstance(bitmasks, Mapping | None):
-            need = "a mapping from request id to words"
-            raise check.type_error("bitmasks", type(bitmasks).__name__, need)
-        for key, words in (bitmasks or {}).items():
-            request_id = check.static_int("a key of bitmasks", key, high=np.iinfo(np.int64).max)
-            if request_id >= self._jobs.submitted:
-                raise check.error("a key of bitmasks", str(key), "an id that submit has returned")
+    def _by_job(
+        self, name: str, given: Mapping[int, Any] | None, checked: Callable[[str, Any, int], T]
+    ) -> list[tuple[Job, T]]:
+        """An argument of `step`, for the requests that are pending."""
+        check, pairs = Checks("Batcher.step"), []
+        if not isinstance(given, Mapping | None):
+            raise check.type_error(name, type(given).__name__, "a mapping from request id to array")
+        for key, value in (given or {}).items():
+            request_id = self._request_id(check, f"a key of {name}", key)
             if job := self._jobs.get(request_id):
-                name, size = f"bitmasks[{request_id}]", self._limits.vocab_size
-                checked.append((job, Bitmasks.of_request(name, words, size)))
-        return checked
+                own = checked(f"{name}[{request_id}]", value, self._limits.vocab_size)
+                pairs.append((job, own))
+        return pairs
+
+    def _request_id(self, check: Checks, name: str, value: object) -> int:
+        request_id = check.static_int(name, value, high=np.iinfo(np.int64).max)
+        if request_id >= self._jobs.submitted:
+            raise check.error(name, str(value), "an id that submit has returned")
+        return request_id
+
+    def _forget_prefixes(self) -> None:
+        if self._prefixes:
+            self._prefixes.forget()
 
     @contextlib.contextmanager
     def _noticing_failure(self) -> Iterator[None]:
@@ -320,6 +389,7 @@ class Batcher:
                 self._failure, self._unread = error, None
                 for job in list(self._jobs.running.values()):
                     self._jobs.fail(job)
+                self._forget_prefixes()
                 self._device.clear_slots()
             raise
 

@@ -10,17 +10,20 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxdecode.automata.guide import Guide
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
+from jaxdecode.loops.batcher.drafts import GivenDrafts
 from jaxdecode.loops.batcher.program import (
     Constrained,
     Model,
     Shape,
     StepConfig,
     StepOutput,
+    copy_prefix,
     plan_step,
     run_step,
 )
 from jaxdecode.loops.batcher.request import pad_like
 from jaxdecode.loops.batcher.slots import Progress, SlotRules, Slots, put_row, put_rules
+from jaxdecode.loops.callbacks import Callback
 from jaxdecode.ops.schedule import StepPlan
 
 
@@ -32,6 +35,7 @@ class Device:
         config: StepConfig,
         model: Model,
         cache: Any,
+        copy_fn: Callback | None,
         idle: Slots,
         idle_rules: SlotRules,
         progress: Progress,
@@ -42,6 +46,10 @@ class Device:
         self.max_slots = len(progress.running)
         self.upload = functools.partial(jax.device_put, device=_placement((cache, model)))
         self._no_masks = self.upload(Bitmasks.of_slots({}, self.max_slots, config.vocab_size))
+        self._no_drafts = self.upload(progress.draft and GivenDrafts.of_slots({}, progress.draft))
+        self._copy_fn = copy_fn
+        if copy_fn is not None:  # So that a wrong one is refused before any request needs it.
+            jax.eval_shape(copy_prefix, copy_fn, self.cache, *np.zeros(3, np.int32))
         self.guide: Guide | None = None
         self.clear_slots()
 
@@ -64,20 +72,31 @@ class Device:
     def set_cache(self, cache: Any) -> None:
         self.cache = _own_buffers(_placed_like("cache", cache, self.cache), self.model)
 
-    def fill(self, slot: int, row: Slots, rules: SlotRules | None = None) -> None:
+    def fill(
+        self, slot: int, row: Slots, rules: SlotRules | None = None, past_len: int = 0
+    ) -> None:
         if rules is not None or slot in self._have_rules:
             own = jax.tree.map(pad_like, rules or self.idle_rules, self.idle_rules)
             self.rules = put_rules(self.rules, *self.upload((np.int32(slot), own)))
             (self._have_rules.discard if rules is None else self._have_rules.add)(slot)
-        padded = self.upload((np.int32(slot), jax.tree.map(pad_like, row, self.idle)))
+        padded = self.upload((*np.int32([slot, past_len]), jax.tree.map(pad_like, row, self.idle)))
         self.slots, self.progress = put_row(self.slots, self.progress, *padded)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        assert self._copy_fn is not None
+        places = self.upload(tuple(np.int32([source, target, length])))
+        self.cache = copy_prefix(self._copy_fn, self.cache, *places)
 
     def plan(self) -> StepPlan:
         """The plan that the next step will make, on the host."""
         return jax.device_get(plan_step(self.config, self.slots, self.progress))
 
     def step(
-        self, shape: Shape, item_rows: jax.Array | None, masks: dict[int, Bitmasks] | None
+        self,
+        shape: Shape,
+        item_rows: jax.Array | None,
+        masks: dict[int, Bitmasks] | None,
+        drafts: dict[int, np.ndarray],
     ) -> StepOutput:
         """Starts a step. `masks`, by slot, is None for the program that has no constraints."""
         table = None if masks is None else self._no_masks
@@ -85,8 +104,12 @@ class Device:
             table = self.upload(Bitmasks.of_slots(masks, self.max_slots, self.config.vocab_size))
         rows = None if shape is Shape.DECODE else item_rows
         limited = table and Constrained(self.rules, table, self.guide)
+        given = self._no_drafts
+        if drafts and self._no_progress.draft:
+            given = self.upload(GivenDrafts.of_slots(drafts, self._no_progress.draft))
+        state = self.cache, self.slots, self.progress
         self.cache, self.progress, output = run_step(
-            self.config, shape, self.model, self.cache, self.slots, self.progress, rows, limited
+            self.config, shape, self.model, *state, rows, limited, given
         )
         return output
 
@@ -102,7 +125,9 @@ class Device:
                 for masks in (None, dict[int, Bitmasks]()):
                     # A model may clear the state of a slot that has no past.
                     self.progress = self.progress._replace(past_len=self.upload(past_len.copy()))
-                    jax.block_until_ready(self.step(shape, item_rows, masks))
+                    jax.block_until_ready(self.step(shape, item_rows, masks, {}))
+                if self._copy_fn is not None:  # A whole slot onto itself, which changes nothing.
+                    self.copy(0, 0, len(self.idle.prompt))
                 if item_rows is not None:
                     self.plan()
         finally:
@@ -121,20 +146,9 @@ def _placement(model: Any) -> Sharding | None:
 
 def _placed_like(name: str, new: Any, old: Any) -> Any:
     """`new`, placed so that the programs which were compiled for `old` take it."""
-    check = Checks("Batcher")
-    got, need = map(jax.tree.structure, (new, old))
-    if got != need:  # type: ignore[operator]
-        raise check.error(name, f"{got!s:.200}", f"a pytree like the last, {need!s:.200}")
+    Checks("Batcher").like(name, new, old, "the last")
 
-    def describe(leaf: Any) -> str:
-        if not isinstance(leaf, jax.Array | np.ndarray | np.number | int | float):
-            return type(leaf).__name__
-        return f"{jax.typeof(leaf).dtype}{list(np.shape(leaf))}"
-
-    def place(path: Any, new: Any, old: Any) -> Any:
-        if describe(new) != describe(old):
-            where = name + jax.tree_util.keystr(path)
-            raise check.error(where, describe(new), f"{describe(old)}, like the last")
+    def place(new: Any, old: Any) -> Any:
         if isinstance(old, jax.Array) and old.committed:
             # JAX would compile a program to cut up an array that is whole on one device.
             cut = (
@@ -147,7 +161,7 @@ def _placed_like(name: str, new: Any, old: Any) -> Any:
         committed = isinstance(new, jax.Array) and new.committed
         return jax.device_put(jax.device_get(new) if committed else new)
 
-    return jax.tree.map_with_path(place, new, old)
+    return jax.tree.map(place, new, old)
 
 
 def _own_buffers(cache: Any, model: Model) -> Any:

@@ -6,14 +6,17 @@ bear the draft out therefore gives the very tokens that no draft would.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdecode.automata.guide import Guide
+from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.loops.batcher.packing import PackedBatch
-from jaxdecode.loops.batcher.slots import Draft, Progress, Slots
+from jaxdecode.loops.batcher.slots import Array, Draft, Progress, Slots
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.propose_draft import propose_draft
 from jaxdecode.ops.schedule import pack_tokens
@@ -23,6 +26,43 @@ T = TypeVar("T")
 # A right guess adds one to a request's trust, and a wrong one halves it. With any trust, it drafts
 # in rows that would run anyway. Free text often repeats a pair of tokens, so widening takes more.
 _TRUSTED, _MOST_TRUST = 3, 6
+
+
+class GivenDrafts(NamedTuple):
+    """The caller's, for one step."""
+
+    tokens: Array  # [slots, max_draft], padded with -1.
+    given: Array  # [slots]
+
+    @classmethod
+    def of_slots(cls, rows: Mapping[int, np.ndarray], blank: Draft) -> "GivenDrafts":
+        table = cls(blank.tokens.copy(), np.zeros(len(blank.tokens), bool))
+        for slot, ids in rows.items():
+            ids = ids[: table.tokens.shape[1]]
+            table.tokens[slot, : len(ids)], table.given[slot] = ids, True
+        return table
+
+    def over(self, own: Draft) -> Draft:
+        """They run in place of a request's own guess, whatever its trust."""
+        tokens = jnp.where(self.given[:, None], self.tokens, own.tokens)
+        return Draft(tokens, jnp.where(self.given, _MOST_TRUST, own.trust))
+
+
+def check_draft(name: str, value: ArrayLike, vocab_size: int) -> np.ndarray:
+    """A caller's ids, without the -1 that may pad their end."""
+    check = Checks("Batcher.step")
+    ids = jax.device_get(check.ints(name, jax.device_get(value), "L", low=-1, high=vocab_size - 1))
+    length = np.count_nonzero(ids >= 0)
+    if (ids[:length] < 0).any():
+        raise check.error(name, "-1 before an id", "padded only at its end")
+    return ids[:length]
+
+
+@jax.jit(static_argnums=2)
+def next_keys(key_data: jax.Array, drawn: jax.Array, count: int) -> jax.Array:
+    """Those of a request's next `count` draws, after `drawn` new tokens."""
+    steps = drawn + jnp.arange(count, dtype=jnp.int32)
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.wrap_key_data(key_data), steps)
 
 
 def wanted(slots: Slots, progress: Progress) -> jax.Array:

@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
+from jaxdecode.loops.batcher.device import Device
+from jaxdecode.loops.batcher.prefixes import Prefixes, Prompt
 from jaxdecode.loops.batcher.program import StepOutput
 from jaxdecode.loops.batcher.report import (
     DraftWork,
@@ -29,14 +32,23 @@ class Job:
     prompt_left: int
     rules: SlotRules | None
     payloads: dict[int, Any]  # Of the items that have not run, by index.
+    shared: Prompt
     encoded: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # Likewise.
     slot: int | None = None
     mask: Bitmasks | None = None  # For its next draw.
     trusted: bool = False  # Whether its next draft is worth a wider step.
+    drawn: int = 0  # Its new tokens so far.
+    reused: int = 0  # The prompt tokens that it skipped, until a report has said so.
+    awaits: tuple["Job", int] | None = None  # Another's prefill, and the length that it needs.
 
     @property
     def has_automaton(self) -> bool:
         return self.row.first_state != FREE
+
+    @property
+    def positions(self) -> int:
+        """Those of its slot's cache that count. Its newest token has yet to run."""
+        return int(self.row.prompt_len) - self.prompt_left + max(self.drawn - 1, 0)
 
     def prefill(self, tokens: int) -> tuple[int, int]:
         """Moves on by up to `tokens` of the prompt. Returns the text and the item tokens."""
@@ -51,13 +63,14 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, max_slots: int, report: Report) -> None:
+    def __init__(self, max_slots: int, report: Report, prefixes: Prefixes | None) -> None:
         self.submitted = 0
+        self.prefixes = prefixes
         self.running: dict[int, Job] = {}  # By slot.
         self.failed: list[int] = []  # Ids, for the next report.
         self._by_id: dict[int, Job] = {}  # Running or queued.
         self._queue: collections.OrderedDict[int, Job] = collections.OrderedDict()
-        self._free = list(reversed(range(max_slots)))
+        self._free = dict.fromkeys(reversed(range(max_slots)))  # The last is taken first.
         self._report = report
 
     def __len__(self) -> int:
@@ -74,13 +87,42 @@ class Jobs:
         self._by_id[job.request_id] = self._queue[job.request_id] = job
         self.submitted += 1
 
-    def admit(self, fill: Callable[[int, Slots, SlotRules | None], None]) -> None:
-        """Gives the free slots to the oldest jobs. One that `fill` fails on stays in the queue."""
-        while self._queue and self._free:
-            job = next(iter(self._queue.values()))
-            fill(self._free[-1], job.row, job.rules)
-            job.slot = self._free.pop()
-            self.running[job.slot] = self._queue.pop(job.request_id)
+    def admit(self, device: Device) -> None:
+        """Gives the free slots to the oldest jobs. One that `device` fails on stays in the queue.
+
+        A job that waits for another's prefill leaves a slot free, so later ones cannot starve it.
+        """
+        for job in list(itertools.islice(self._queue.values(), len(self._free))):
+            if self.prefixes is None:
+                device.fill(slot := next(reversed(self._free)), job.row, job.rules)
+                self._start(job, slot)
+            else:
+                self._start_from_a_prefix(job, self.prefixes, device)
+
+    def _start_from_a_prefix(self, job: Job, prefixes: Prefixes, device: Device) -> None:
+        if job.awaits:
+            other, length = job.awaits
+            assert other.slot is not None
+            if other.request_id in self._by_id and prefixes.is_coming(other.slot, length):
+                return
+        tokens = job.shared.tokens[: job.prompt_left - 1]  # The last must run, for its logits.
+        match = prefixes.find(tokens, job.shared.salt)
+        if match.awaited > match.length:
+            job.awaits = self.running[match.runner], match.awaited
+            return
+        slot, source, length = prefixes.place(tokens, match, self._free)
+        if source != slot:
+            prefixes.forget(slot)
+            device.copy(source, slot, length)
+        device.fill(slot, job.row, job.rules, past_len=length)
+        prefixes.start(slot, job.shared, length, source)
+        job.prompt_left -= length
+        job.reused, job.awaits = length, None
+        self._start(job, slot)
+
+    def _start(self, job: Job, slot: int) -> None:
+        del self._free[slot]
+        job.slot, self.running[slot] = slot, self._queue.pop(job.request_id)
 
     def drop(self, request_id: int) -> bool:
         if request_id in self.failed:
@@ -90,10 +132,13 @@ class Jobs:
         self._queue.pop(request_id, None)
         if job is not None and job.slot is not None:
             del self.running[job.slot]
-            self._free.append(job.slot)
+            self._free[job.slot] = None
+            if self.prefixes:
+                self.prefixes.stop(job.slot)
         return job is not None
 
     def fail(self, job: Job) -> None:
+        self._forget(job)
         self.drop(job.request_id)
         self.failed.append(job.request_id)
 
@@ -118,9 +163,14 @@ class Jobs:
             report.work.append(SlotWork(job.request_id, slot, *prefilled, decoded))
             if decoded > 1:
                 report.drafts.append(DraftWork(job.request_id, slot, decoded - 1, count - 1))
+            if job.reused:
+                report.reused[job.request_id], job.reused = job.reused, 0
+            first = slot if output.first is None else int(output.first[slot])
+            job.drawn += count
+            if self.prefixes:
+                self.prefixes.ran(slot, job.positions, tokens[first : first + count])
             if not count:
                 continue
-            first = slot if output.first is None else int(output.first[slot])
             finish = Finish(finishes[slot]) or None
             for row in range(first, first + count):
                 last = row == first + count - 1
@@ -131,5 +181,11 @@ class Jobs:
                     report.logprobs.append(TokenLogprobs.of(output.drawn, row))
             job.mask = None
             job.trusted = output.trusted is not None and bool(output.trusted[slot])
+            if finish == Finish.ERROR:
+                self._forget(job)
             if finish:
                 self.drop(job.request_id)
+
+    def _forget(self, job: Job) -> None:
+        if self.prefixes and job.slot is not None:
+            self.prefixes.forget(job.slot)

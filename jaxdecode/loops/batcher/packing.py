@@ -23,7 +23,8 @@ class PackedBatch:
         seq_lens: int32[S], each slot's rows in this step.
         offsets: int32[S], each slot's first row.
         past_lens: int32[S], the tokens already in each slot's cache. Whatever the cache holds
-            beyond them belongs to an earlier request or a rejected draft, and may be NaN.
+            beyond them belongs to an earlier request or a rejected draft, and may be NaN. With
+            `copy_fn`, a request may start with a past, and a free slot keeps its own.
         is_item: bool[T], the rows that belong to an item.
         item_rows: [T, width], the encoder's output in those rows. It is None without an encoder,
             and when `decode_only`.

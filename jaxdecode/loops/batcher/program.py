@@ -27,6 +27,7 @@ from jaxdecode.sampling.report import Report
 
 ModelFn: TypeAlias = Callable[[Any, Any, PackedBatch], tuple[jax.Array, Any]]
 HeadFn: TypeAlias = Callable[[Any, jax.Array], jax.Array]
+CopyFn: TypeAlias = Callable[[Any, jax.Array, jax.Array, jax.Array], Any]
 
 
 class Shape(enum.Enum):
@@ -45,6 +46,7 @@ class StepConfig(NamedTuple):
     max_draws: int  # The rows of a head that has drafts to check.
     vocab_size: int
     placeholder_id: int
+    keeps_prefixes: bool  # Whether a slot keeps its past when its request ends.
     report: Report
     backend: Backend
 
@@ -100,9 +102,12 @@ def run_step(
     progress: Progress,
     item_rows: jax.Array | None,
     limited: Constrained | None,
+    given: drafts.GivenDrafts | None,
 ) -> tuple[Any, Progress, StepOutput]:
     """With `limited` as None, it is the program for steps that have no constraint or mask."""
-    plan = plan_step(config, slots, progress)
+    plan, own_draft = plan_step(config, slots, progress), progress.draft
+    if given is not None and own_draft is not None:
+        progress = progress._replace(draft=given.over(own_draft))
     rows = {Shape.BUDGET: config.token_budget, Shape.DRAFTS: config.max_draws}.get(shape)
     seq_lens, counts, draws = plan.seq_lens, jnp.int32(plan.samples), None
     if progress.draft is not None and rows is not None:
@@ -138,7 +143,7 @@ def run_step(
         first, counts = draws.first, draws.kept(progress.draft, drawn.token, output.finish)
         output, firsts = jax.tree.map(lambda x: x[first + counts - 1], output), drawn.token[first]
 
-    progress = _advance(progress, plan, output, counts)
+    progress = _advance(config, progress._replace(draft=own_draft), plan, output, counts)
     result = StepOutput(seq_lens, counts, output.finish, drawn, first)
     if progress.draft is not None:
         firsts = jnp.where(plan.samples, firsts, -1)
@@ -146,6 +151,15 @@ def run_step(
         progress = progress._replace(draft=draft)
         result = result._replace(trusted=drafts.trusted(slots, progress))
     return cache, progress, result
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def copy_prefix(
+    copy_fn: Callback, cache: Any, source: jax.Array, target: jax.Array, length: jax.Array
+) -> Any:
+    copied = copy_fn(cache, source, target, length)
+    Checks("Batcher").like("copy_fn's result", copied, cache, "the cache")
+    return copied
 
 
 def _run_model(
@@ -194,7 +208,9 @@ def _draw(
     return output, drawn
 
 
-def _advance(progress: Progress, plan: StepPlan, output: Output, counts: jax.Array) -> Progress:
+def _advance(
+    config: StepConfig, progress: Progress, plan: StepPlan, output: Output, counts: jax.Array
+) -> Progress:
     """Records `counts` new tokens for each slot, and frees the slots that they finish."""
     running = progress.running & ~(plan.samples & (output.finish != Finish.RUNNING.value))
     # The cache past a rejected draft is written again.
@@ -205,6 +221,6 @@ def _advance(progress: Progress, plan: StepPlan, output: Output, counts: jax.Arr
         state=jnp.where(plan.samples, state, progress.state),
         output=jnp.where(plan.samples[:, None], output.tokens, progress.output),
         output_len=jnp.where(plan.samples, output.lengths, progress.output_len),
-        past_len=jnp.where(running, past_len, 0),
+        past_len=jnp.where(running | config.keeps_prefixes, past_len, 0),
         waited=plan.waited,
     )

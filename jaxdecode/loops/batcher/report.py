@@ -79,6 +79,8 @@ class StepReport:
         drafts: A `(request_id, slot, drafted, accepted)` named tuple for each slot that ran a
             draft. Each `accepted` token is an event more, and a step saved.
         error: What lost the cache, such as an error of the running model. Set a new `cache`.
+        reused: By request id, the prompt tokens that it took from a slot and did not run. A request
+            is listed on its first step, if it took any.
     """
 
     events: list[TokenEvent]
@@ -86,3 +88,4 @@ class StepReport:
     logprobs: list[TokenLogprobs] | None = None
     drafts: list[DraftWork] = dataclasses.field(default_factory=list)
     error: BaseException | None = None
+    reused: dict[int, int] = dataclasses.field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
@@ -14,6 +14,7 @@ from jaxdecode.constraints.signatures import with_constraint_fields
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_keywords
 from jaxdecode.loops.batcher.limits import Limits
+from jaxdecode.loops.batcher.prefixes import Prompt
 from jaxdecode.loops.batcher.slots import SlotRules, Slots
 from jaxdecode.ops.split_fuse import locate_items
 from jaxdecode.sampling.automaton import FREE
@@ -42,6 +43,7 @@ class Request:
         stop: Sequences of ids that end the request, ragged or padded with -1.
         bias: What to add to the logits, by token id. -inf bans a token.
         automaton_index: Its automaton in the batcher's stack, or -1 for none.
+        cache_salt: Any hashable value. It shares a prefix only with requests whose salt is equal.
         **constraints
 
     Example:
@@ -67,6 +69,7 @@ class Request:
     stop: Sequence[ArrayLike] = ()
     bias: Mapping[int, float] | None = None
     automaton_index: int = -1
+    cache_salt: Hashable = None
 
     if TYPE_CHECKING:  # The constraints' fields are added as the class is made.
 
@@ -88,6 +91,7 @@ class Request:
             stop: Sequence[ArrayLike] = (),
             bias: Mapping[int, float] | None = None,
             automaton_index: int = -1,
+            cache_salt: Hashable = None,
             **constraints: Unpack[RequestKeywords],
         ) -> None: ...
 
@@ -189,6 +193,17 @@ def request_row(
         limit=np.int32(limit),
         first_state=np.int32(FREE if index < 0 else starts[index]),
     )
+
+
+def shared_prompt(request: Request, row: Slots) -> Prompt:
+    try:
+        hash(request.cache_salt)
+    except TypeError:
+        got, need = type(request.cache_salt).__name__, "hashable, like a string or a tuple"
+        raise Checks("Batcher.submit").type_error("cache_salt", got, need) from None
+    has_items = len(request.items) > 0
+    tokens = row.prompt[: row.item_starts[0] if has_items else None]
+    return Prompt(tokens, request.cache_salt, has_items)
 
 
 def idle_rules(limits: Limits) -> SlotRules:

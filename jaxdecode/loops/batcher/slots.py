@@ -73,7 +73,7 @@ class Progress(NamedTuple):
 
 @functools.partial(jax.jit, donate_argnames=("slots", "progress"))
 def put_row(
-    slots: Slots, progress: Progress, slot: jax.Array, row: Slots
+    slots: Slots, progress: Progress, slot: jax.Array, past_len: jax.Array, row: Slots
 ) -> tuple[Slots, Progress]:
     """Overwrites every field of one slot, so nothing of its last request remains."""
     # The newest request has arrival 0 and the others count down, so no counter ever overflows.
@@ -83,7 +83,7 @@ def put_row(
         running=row.prompt_len > 0,
         output=-1,
         output_len=0,
-        past_len=0,
+        past_len=past_len,
         waited=0,
         state=row.first_state,
         draft=draft,

@@ -154,13 +154,13 @@ def extend(
     beams: BeamState,
     best: BeamCandidates,
     spelt: jax.Array | None = None,
-    to_go_on: BeamCandidates | None = None,
+    others: BeamCandidates | None = None,
 ) -> BeamState:
     """The beams after a step whose `best` continuations are given.
 
-    Those that an automaton has `spelt` end without an EOS, and `to_go_on` then leaves them out.
+    Those that an automaton has `spelt` end without an EOS, and the `others` then go on instead.
     """
-    return each_row(_advance_beams, beams, best, spelt, to_go_on or best)
+    return each_row(_advance_beams, beams, best, spelt, others or best)
 
 
 def beam_finalize(beams: BeamState) -> BeamResult:

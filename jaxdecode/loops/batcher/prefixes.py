@@ -1,0 +1,123 @@
+"""The tokens that each slot's cache holds, so that a new request can start from them.
+
+Each whole block of a slot's tokens has a hash of all the tokens through it. One comparison of those
+finds the slots that share the most blocks with a prompt, and their next block settles the rest.
+"""
+
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+_BLOCK = 32
+# A free slot is taken as it is, unless that would throw away more of it than it saves, and at least
+# this many tokens. Two conversations often share no more than a chat template.
+_WORTH_KEEPING = 64
+
+
+class Prompt(NamedTuple):
+    """The tokens of a request that it may share."""
+
+    tokens: np.ndarray  # Up to its first item, since placeholders do not tell pictures apart.
+    salt: Hashable
+    has_items: bool
+
+
+class Match(NamedTuple):
+    """What the slots have for a prompt."""
+
+    length: int  # The longest prefix that any holds now.
+    holders: np.ndarray  # The slots that hold it.
+    awaited: int  # The longest that any will hold once its prefill has run.
+    runner: int  # The slot that is nearest to holding that.
+
+
+class Prefixes:
+    def __init__(self, slots: int, max_len: int) -> None:
+        self._tokens = np.zeros((slots, max_len + _BLOCK), np.int32)
+        self._hashes = np.zeros((max_len // _BLOCK, slots), np.int64)
+        self._salts: list[Hashable] = [None] * slots
+        self._known = np.zeros(slots, int)  # The tokens that it holds, or is due to run.
+        self._held = np.zeros(slots, int)
+        self._grows = np.zeros(slots, bool)  # Whether its new tokens may be shared too.
+        self._used = np.zeros(slots, int)  # When it last served a request.
+        self._clock = 0
+
+    def held(self, slot: int) -> int:
+        return int(self._held[slot])
+
+    def is_coming(self, slot: int, length: int) -> bool:
+        """Whether the slot has yet to run so many tokens, and will."""
+        return bool(self._held[slot] < length <= self._known[slot])
+
+    def find(self, tokens: np.ndarray, salt: Hashable) -> Match:
+        slots = np.flatnonzero([own == salt for own in self._salts])
+        hashes = np.array(_hashes(tokens, 0), np.int64)
+        blocks = (self._hashes[: len(hashes)] == hashes[:, None]).sum(0)[slots]
+        places = blocks[:, None] * _BLOCK + np.arange(_BLOCK)
+        agree = self._tokens[slots[:, None], places] == np.append(tokens, [-1] * _BLOCK)[places]
+        common = np.zeros_like(self._known)
+        common[slots] = blocks * _BLOCK + agree.cumprod(1).sum(1)
+
+        held, due = np.minimum(common, self._held), np.minimum(common, self._known)
+        runner = np.where(due == due.max(), held, -1).argmax()
+        return Match(
+            int(held.max()), np.flatnonzero(held == held.max()), int(due.max()), int(runner)
+        )
+
+    def place(
+        self, tokens: np.ndarray, match: Match, free: Collection[int]
+    ) -> tuple[int, int, int]:
+        """The free slot for a prompt, the slot that has its prefix, and the length of that."""
+        spare = np.sort(np.fromiter(free, int, len(free)))
+        stalest = int(spare[np.lexsort((self._used[spare], self._held[spare] > 0))[0]])
+        if not match.length:
+            return stalest, stalest, 0
+        source, target = int(match.holders[0]), stalest
+        if (own := np.intersect1d(match.holders, spare)).size:
+            source = int(own[self._held[own].argmin()])
+            lost = self.held(source) - match.length
+            if lost < max(_WORTH_KEEPING, match.length, self.held(stalest) + 1):
+                target = source
+        # So that a collision of hashes can cost time, but never a token.
+        agree = self._tokens[source, : match.length] == tokens[: match.length]
+        return target, source, int(agree.cumprod().sum())
+
+    def start(self, slot: int, prompt: Prompt, reused: int, source: int) -> None:
+        self._clock += 1
+        self._used[[slot, source]] = self._clock
+        self._salts[slot], self._grows[slot] = prompt.salt, not prompt.has_items
+        self._known[slot], self._held[slot] = 0, reused
+        self._hashes[:, slot] = 0
+        self._append(slot, prompt.tokens)
+
+    def ran(self, slot: int, positions: int, drawn: list[int]) -> None:
+        """After a step: the cache has so many `positions` that count, and these tokens are new."""
+        if drawn and self._grows[slot]:
+            self._append(slot, drawn)
+        self._held[slot] = min(positions, self._known[slot])
+
+    def stop(self, slot: int) -> None:
+        """Its request has ended, so it will run no more."""
+        self._clock += 1
+        self._known[slot], self._used[slot] = self._held[slot], self._clock
+
+    def forget(self, slots: int | slice = slice(None)) -> None:
+        """Nothing that their requests go on to run is shared either."""
+        self._known[slots] = self._held[slots] = 0
+        self._grows[slots] = False
+
+    def _append(self, slot: int, tokens: np.ndarray | list[int]) -> None:
+        start = int(self._known[slot])
+        self._known[slot] = end = start + len(tokens)
+        self._tokens[slot, start:end] = tokens
+        if (first := start // _BLOCK) < (last := end // _BLOCK):
+            before = int(self._hashes[first - 1, slot]) if first else 0
+            self._hashes[first:last, slot] = _hashes(
+                self._tokens[slot, first * _BLOCK : end], before
+            )
+
+
+def _hashes(tokens: np.ndarray, before: int) -> list[int]:
+    blocks = tokens[: len(tokens) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
+    return [before := hash((before, block.tobytes())) for block in blocks]

@@ -1,0 +1,102 @@
+"""`generate`, a few steps at a time."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.settings import suggests_keywords
+from jaxdecode.loops.callbacks import StepFn
+from jaxdecode.loops.eager import compiled_for
+from jaxdecode.loops.generate import GenerateKeywords, check_loop, takes_loop_keywords
+from jaxdecode.loops.generation import Generation, Loop, Progress, States
+
+
+@suggests_keywords
+@takes_loop_keywords
+def stream(
+    key: jax.Array,
+    step_fn: StepFn,
+    state: Any,
+    logits: ArrayLike,
+    *,
+    every: int = 1,
+    **keywords: Unpack[GenerateKeywords],
+) -> Iterator[Generation]:
+    """Runs the loop of `generate`, and yields all that it has so far after each `every` steps.
+
+    Call it outside `jit`. It copies `state` once, at the start, and then updates that copy in
+    place, so keep the weights out of it. The caller's arrays and earlier pieces stay valid.
+
+    Args:
+        key: As in `generate`, like `step_fn`, `state`, `logits` and every other keyword.
+        every: The steps from one piece to the next. A new value compiles nothing.
+
+    Returns:
+        An iterator of `Generation`s. In a row that goes on, `finish` is `Finish.RUNNING`. Only the
+        last has `state` and `processor_state`, and it is what `generate` returns.
+
+    Example:
+        >>> import jax, jaxdecode
+        >>> def step_fn(state, tokens):
+        ...     return jax.nn.one_hot(tokens + 1, 8), state
+        >>> model = step_fn, None, jax.nn.one_hot(jax.numpy.array([2]), 8)
+        >>> pieces = jaxdecode.stream(jax.random.key(0), *model, max_new_tokens=3, temperature=0)
+        >>> [piece.tokens[0].tolist() for piece in pieces]
+        [[2, -1, -1], [2, 3, -1], [2, 3, 4]]
+    """
+    check = Checks("stream")
+    loop, logits, processor_state = check_loop(check, key, step_fn, logits, **keywords)
+    steps = jax.device_put(np.int32(min(check.static_int("every", every, low=1), loop.size)))
+    args = States(state, processor_state), loop, logits
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+        need = "called outside jit, since the host takes each piece. Under jit, use generate"
+        raise check.type_error("it", "a traced value", need)
+    states, progress, taken = compiled_for(_start, *args)(*args)
+    # Now and not at the first piece, so that it runs on the weights of this moment.
+    resume = compiled_for(_resume, states, progress, taken, loop, steps, donates=True)
+    return _pieces(resume, _Paused(states, progress, taken), loop, steps)
+
+
+class _Paused(NamedTuple):
+    states: States
+    progress: Progress
+    taken: jax.Array  # The steps that earlier pieces have shown.
+
+
+def _pieces(
+    resume: Callable[..., tuple[_Paused, Generation, jax.Array]],
+    paused: _Paused,
+    loop: Loop,
+    every: jax.Array,
+) -> Iterator[Generation]:
+    first_types = _types(paused)
+    paused, piece, goes_on = resume(*paused, loop, every)
+    if _types(paused) != first_types:  # The model has given its state a sharding or a dtype.
+        resume = compiled_for(_resume, *paused, loop, every, donates=True)
+    while jax.device_get(goes_on):
+        yield piece
+        paused, piece, goes_on = resume(*paused, loop, every)
+    model_state, processor_state = paused.states
+    yield dataclasses.replace(piece, state=model_state, processor_state=processor_state)
+
+
+def _start(states: States, loop: Loop, logits: jax.Array) -> _Paused:
+    states, progress = loop.start(states, logits)
+    return _Paused(jax.tree.map(jnp.copy, states), progress, jnp.int32(0))
+
+
+def _resume(
+    states: States, progress: Progress, taken: jax.Array, loop: Loop, every: jax.Array
+) -> tuple[_Paused, Generation, jax.Array]:
+    states, progress = loop.run(states, progress, until=taken + every)
+    piece = loop.result(States(None, None), progress)
+    return _Paused(states, progress, taken + every), piece, progress.is_running
+
+
+def _types(paused: _Paused) -> list[Any]:
+    return list(map(jax.typeof, jax.tree.leaves(paused)))
