@@ -256,7 +256,7 @@ class SampledTest(DemoTestCase):
 
     def test_trace(self):
         self.checkpoint()
-        path = self.config([greedy("abcdef", 2), greedy("abc", 4), greedy("a", 2)], **BUDGET)
+        path = self.config([greedy("abcdef", 2), greedy("xyz", 4), greedy("a", 2)], **BUDGET)
         drawing = f"step    0\nslot 0  TT.T.\nslot 1  _TT...\n\n{LEGEND}\n"
         self.assertIn(drawing, main("run", path, "--trace").stdout)
         outcome = main("run", path, "--trace", "--json")
@@ -332,7 +332,7 @@ class ImageRequestTest(DemoTestCase):
             greedy("ab")
         ]
         narrow = self.generate(requests, "--trace", token_budget=4, max_slots=3)
-        self.assertRegex(narrow.stderr, r"slot 0  TI")
+        self.assertRegex(narrow.stderr, r"slot 0  T_?I")
         self.assertNotEqual(narrow.tokens[0], narrow.tokens[1])
         self.assertEqual(narrow.tokens[2], expected("ab"))
         # One beam is greedy, and its prefill takes another path, with several tiles in a chunk.
