@@ -55,6 +55,7 @@ class Rival:
         cost: A target: the library takes at most this many times as long.
         inputs: Its own inputs, where the rival is the library itself at a smaller size.
         peer: Whether `fn` takes PyTorch tensors, not JAX arrays.
+        widened: Whether that peer gets the inputs in float32, converted before it is timed.
     """
 
     name: str
@@ -63,6 +64,7 @@ class Rival:
     cost: float | None = None
     inputs: Inputs | None = None
     peer: bool = False
+    widened: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Case:
         memory: A target: it needs at most this many times the memory of its first rival.
         warm: Whether its time is the fastest of many single calls on the same inputs.
         first_call: A target: tracing, compiling and one call take at most this many seconds.
+        keys: For a call whose time depends on its first argument, a random key: how many keys to
+            time, one by one. Such a case has one kind of input, and no rivals.
     """
 
     op: str
@@ -96,6 +100,7 @@ class Case:
     memory: float | None = None
     warm: bool = False
     first_call: float | None = None
+    keys: int = 0
 
     @property
     def name(self) -> str:

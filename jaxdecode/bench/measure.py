@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
+import statistics
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxdecode.bench import peers, timing
 from jaxdecode.bench.case import Case, Inputs, Rival
@@ -42,7 +44,7 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One case. `seconds` is per call, by kind of input, the typical kind first."""
+    """One case. `seconds` is per call, by kind of input or of key, the typical kind first."""
 
     op: str
     setting: str
@@ -60,6 +62,8 @@ class Result:
 
 def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: bool) -> Result:
     """Times the library and its rivals in turns, on each of the case's inputs."""
+    if case.keys:
+        return _over_keys(case, effort)
     rivals = [rival for rival in case.rivals if with_peers or not rival.peer]
     ours: dict[str, float] = {}
     theirs: dict[str, dict[str, float]] = {}
@@ -71,11 +75,13 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
         copies = timing.copies_of(make(), effort)
         # One rotation for all, so that no call reads what the one before left in the cache.
         rotation = itertools.cycle(copies)
+        wide = timing.copies_of(_widened(make()), effort) if any(r.widened for r in rivals) else []
         calls = {}
         for rival in rivals:
             if rival.peer:
                 try:
-                    calls[rival.name] = _started(peers.call(rival.fn, copies))
+                    call = peers.call(rival.fn, wide if rival.widened else copies)
+                    calls[rival.name] = _started(call)
                 except Exception as error:  # Not installed, or it cannot build its kernels.
                     not_run[rival.name] = one_line(error)
             elif rival.inputs is None:
@@ -116,6 +122,39 @@ def compare(rival: Rival, ours: dict[str, float], theirs: dict[str, float]) -> C
     elif rival.cost is not None:
         target = Target.at_most("cost", rival.cost, 1 / worst)
     return Comparison(rival.name, theirs, speedup, target)
+
+
+def _over_keys(case: Case, effort: timing.Effort) -> Result:
+    """The median key and the slowest. A turn of many calls gives their mean, which hides a tail."""
+    (make,) = case.inputs.values()
+    copies = timing.copies_of(make(), effort)
+    keys = list(jax.random.split(copies[0][0], case.keys))
+    by_key, clock = timing.seconds_by_key(case.fn, keys, copies, effort)
+    seconds = {"median key": statistics.median(by_key), "slowest key": max(by_key)}
+    chained = {}
+    if jax.default_backend() != "cpu":
+        slowest = (keys[by_key.index(max(by_key))], *copies[0][1:])
+        chained["slowest key"] = timing.chained_seconds(case.fn, slowest, effort)
+    return Result(
+        case.op,
+        case.setting,
+        case.batch,
+        case.dtype,
+        clock,
+        seconds,
+        bandwidth_share=None,
+        comparisons=[],
+        targets=[],
+        not_run={},
+        chained_seconds=chained,
+    )
+
+
+def _widened(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def widen(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return jax.tree.map(widen, args)
 
 
 def _started(call: Callable[[], None]) -> Callable[[], None]:

@@ -11,7 +11,7 @@ from jaxdecode.bench.timing import CHAIN
 _LEGEND = (
     "time and speedup: on peaked logits. worst: the worse of peaked and flat, which decides each"
     " target.\nof copy: the least bytes that the op must move, per second, as a share of the copy"
-    " bandwidth."
+    " bandwidth.\nOver many keys, time is the median key's, and worst time the slowest key's."
 )
 _CHAINED = f"\nchained: the worse wall time per call, over {CHAIN} calls in one compiled loop."
 _TIME_WIDTH, _TARGET_WIDTH = 7, 38

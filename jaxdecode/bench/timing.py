@@ -9,7 +9,7 @@ import tempfile
 import time
 import timeit
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,9 @@ _MAX_CALLS = 100
 # Idle time around each turn, in case the GPU's clock and the host's differ slightly.
 _GUARD_SECONDS = 1e-3
 CHAIN = 100
+# A loop's counter is a launch of its own on a GPU, so this many calls share each turn of the loop.
+# To unroll the whole chain would compile the op a hundred times.
+UNROLLED = 10
 _TURN = "jaxdecode_bench_turn"
 
 
@@ -88,24 +91,48 @@ def chained_seconds(fn: Callable[..., Any], args: tuple[Any, ...], effort: Effor
 
 @functools.lru_cache(maxsize=4)
 def chain(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled function of `args` that calls `fn(*args)` `CHAIN` times, one after another."""
+    """A compiled function of `args` that calls `fn(*args)` `CHAIN` times, one after another.
+
+    It returns the last `UNROLLED` results.
+    """
 
     def run(args: tuple[Any, ...]) -> Any:
-        # Passing through the barrier with the result, the inputs look new at each turn.
-        def step(_: jax.Array, carry: Any) -> Any:
-            return lax.optimization_barrier((carry[0], fn(*carry[0])))
+        def turn(_: jax.Array, carry: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+            # Every result is carried, or XLA would drop the calls that nothing reads.
+            args, results = carry[0], []
+            for _call in range(UNROLLED):
+                # Passing through the barrier with the result, the inputs look new to each call.
+                args, result = lax.optimization_barrier((args, fn(*args)))
+                results.append(result)
+            return args, results
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(fn, *args))
-        return lax.fori_loop(0, CHAIN, step, (args, blank))[1]
+        return lax.fori_loop(0, CHAIN // UNROLLED, turn, (args, [blank] * UNROLLED))[1]
 
     return jax.jit(run)
+
+
+def seconds_by_key(
+    fn: Callable[..., Any],
+    keys: Sequence[jax.Array],
+    copies: Sequence[tuple[Any, ...]],
+    effort: Effort,
+) -> Timings:
+    """The time of a call with each of `keys` in place of its first argument."""
+    rotation = itertools.cycle(copies)
+
+    def call_with(key: jax.Array) -> Callable[[], Any]:
+        return jax_call(fn, ((key, *args[1:]) for args in rotation))
+
+    one_call_a_turn = dataclasses.replace(effort, turn_seconds=0)
+    return interleaved([call_with(key) for key in keys], one_call_a_turn)
 
 
 def interleaved(functions: Sequence[Callable[[], Any]], effort: Effort) -> Timings:
     """Times the functions round by round, so that a drift in speed affects them all alike.
 
-    On a GPU the time is that of the kernels and copies, from the profiler: most ops take less
-    than Python needs to dispatch them. Elsewhere, or with no profiler, it is the wall time.
+    On a GPU it is the time during which a kernel or a copy ran, from the profiler: most ops take
+    less than Python needs to dispatch them. Elsewhere, or with no profiler, it is the wall time.
     """
     for function in functions:
         function()  # The first call compiles.
@@ -132,11 +159,11 @@ def device_seconds(profile: Any) -> list[float]:
         for line in plane.lines:
             # A GPU's other lines repeat the same work, grouped by op or by module.
             if plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
-                work += [(event.start_ns, event.duration_ns) for event in line.events]
+                work += [(event.start_ns, event.end_ns) for event in line.events]
             elif plane.name.startswith("/host:"):
                 turns += [(e.start_ns, e.end_ns) for e in line.events if e.name == _TURN]
     return [
-        sum(duration for at, duration in work if start <= at < end) * 1e-9
+        _covered(span for span in work if start <= span[0] < end) * 1e-9
         for start, end in sorted(turns)
     ]
 
@@ -162,6 +189,15 @@ def _copy(args: Any, index: int) -> Any:
         return jax.random.fold_in(leaf, index) if is_key else jnp.copy(leaf)
 
     return jax.tree.map(copy, args)
+
+
+def _covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of their union. A kernel may start before another ends, as in FlashInfer."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
 
 
 def _repeat(function: Callable[[], Any], seconds: float) -> tuple[int, float]:

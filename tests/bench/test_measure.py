@@ -1,13 +1,16 @@
 """How the benchmark times a case, and judges it."""
 
+import dataclasses
 import itertools
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 
-from jaxdecode.bench import measure, report, timing
+from jaxdecode.bench import compiled, measure, peers, report, timing
 from jaxdecode.bench.case import TARGET_VOCAB, Case, Rival, Setup
 from jaxdecode.cli import bench as command
 
@@ -47,6 +50,46 @@ class VerdictTest(absltest.TestCase):
         self.assertEqual(targets("gpu", 128)[:6], [10, 2, 1.5, 1.5, 1.5, 1.5])
 
 
+class SamplerCasesTest(absltest.TestCase):
+    EFFORT = timing.Effort(rounds=2, turn_seconds=0.001, cache_bytes=4096)
+
+    def case(self, dtype, setting):
+        cases = command.SUITES["sample"](Setup("gpu", 300, (1,), (dtype,), "auto", True))
+        [case] = [case for case in cases if case.setting == setting]
+        return case
+
+    def test_a_peer_is_timed_on_the_same_logits_in_both_dtypes(self):
+        case = self.case("bfloat16", "p=0.9")
+        case = dataclasses.replace(case, rivals=[rival for rival in case.rivals if rival.peer])
+        with mock.patch.object(peers, "call", return_value=list) as call:
+            result = measure.measure(case, self.EFFORT, 1e9, with_peers=True)
+        bounds = {comparison.rival: comparison.target.bound for comparison in result.comparisons}
+        self.assertEqual(bounds, {"FlashInfer": 1.5, "FlashInfer, on float32": 1.5})
+        narrow, wide = (each.args[1][0][1] for each in call.call_args_list[-2:])
+        self.assertEqual((narrow.dtype, wide.dtype), (jnp.bfloat16, jnp.float32))
+        np.testing.assert_array_equal(narrow.astype(jnp.float32), wide)
+        self.assertLen([rival for rival in self.case("float32", "p=0.9").rivals if rival.peer], 1)
+
+    def test_one_slow_key_of_many_shows(self):
+        case, keys = self.case("float32", "p=0.9, flat, 64 keys"), []
+
+        def one_is_slow(functions, effort):
+            keys.extend(function() for function in functions)
+            return timing.Timings([1e-3 if n == 5 else 1e-5 for n in range(len(keys))], "device")
+
+        case = dataclasses.replace(case, fn=lambda key, *_: jax.random.bits(key))
+        with (
+            mock.patch.object(timing, "interleaved", one_is_slow),
+            mock.patch.object(timing, "chained_seconds", return_value=2e-3) as chained,
+            mock.patch.object(jax, "default_backend", return_value="gpu"),
+        ):
+            [row] = report.rows(measure.measure(case, self.EFFORT, 1e9, with_peers=False))
+        self.assertLen(set(map(int, keys)), 64)
+        self.assertEqual(case.fn(*chained.call_args.args[1]), keys[5])
+        cells = [row[name] for name in ("time", "worst time", "chained")]
+        self.assertEqual(cells, ["10 us", "1 ms", "2 ms"])
+
+
 class TimingTest(absltest.TestCase):
     def test_functions_take_turns(self):
         order = []
@@ -68,11 +111,22 @@ class TimingTest(absltest.TestCase):
             return jax.pure_callback(lambda x: calls.append(x) or x + 1, x, x)
 
         x = np.float32(2)
-        self.assertEqual(timing.chain(counted)((x,)), 3)
+        self.assertEqual(timing.chain(counted)((x,))[-1], 3)
         self.assertLen(calls, timing.CHAIN)
         self.assertGreater(timing.chained_seconds(counted, (x,), timing.Effort(rounds=1)), 0)
 
-    def test_gpu_work_is_assigned_to_its_turn(self):
+    @pytest.mark.kernel
+    @pytest.mark.compiler
+    def test_on_a_gpu_many_calls_share_the_launch_of_the_chains_counter(self):
+        if reason := compiled.unavailable():
+            self.skipTest(reason)
+        x = jax.ShapeDtypeStruct((2, 1024), jnp.float32)
+        program = compiled.describe(timing.chain(lambda x: x.max(-1)), (x,))
+        # The rest are the counter, the loop's condition and the first carry.
+        self.assertBetween(program.launches, timing.UNROLLED + 1, timing.UNROLLED + 4)
+        self.assertEqual((program.loops, program.host_reads), (1, 0))
+
+    def test_gpu_work_is_assigned_to_its_turn_and_overlaps_count_once(self):
         def events(*spans):
             event = "events {{ metadata_id: 1 offset_ps: {}000 duration_ps: {}000 }}"
             return " ".join(event.format(*span) for span in spans)
@@ -86,10 +140,11 @@ class TimingTest(absltest.TestCase):
             planes {{
               name: "/device:GPU:0"
               lines {{ name: "Stream #7(Compute)" {events((10, 5), (30, 7), (150, 9), (210, 3))} }}
-              lines {{ name: "XLA Ops" {events((10, 5))} }}
+              lines {{ name: "Stream #8(Compute)" {events((31, 2), (35, 6), (213, 1))} }}
+              lines {{ name: "XLA Ops" {events((10, 50))} }}
               event_metadata {{ key: 1 value {{ id: 1 name: "fusion" }} }}
             }}""")
-        np.testing.assert_allclose(timing.device_seconds(profile), [12e-9, 3e-9])
+        np.testing.assert_allclose(timing.device_seconds(profile), [16e-9, 4e-9])
 
     def test_a_gpu_with_no_profiler_falls_back_to_wall_time_and_says_so(self):
         if jax.default_backend() != "cpu":

@@ -1,5 +1,6 @@
-"""The benchmark of `sample`, from its cheapest setting to its dearest, with the targets."""
+"""The benchmark of `sample`, from its cheapest setting to its slowest, with the targets."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ _MIDDLE_K, _WIDE_P = 512, 0.95
 # Far more than a kernel's list holds, so top-k and then top-p each search the whole row.
 _COSTLY_K = 100_000
 _CAKE_BATCHES = (1, 32, 128)
+# With top-p alone, the key decides whether a flat row is swept again, and how many times.
+_TAIL_KEYS = 64
 
 
 def row_params(shape: tuple[int, ...], **setting: Any) -> dict[str, np.ndarray]:
@@ -68,6 +71,9 @@ def sample(setup: Setup) -> Iterator[Case]:
         for name, fn, setting, rivals in calls:
             made, size = sample_inputs(shape, dtype, **setting), inputs.size_in_bytes(shape, dtype)
             yield Case("sample", name, batch, dtype, fn, made, rivals, bytes_moved=size)
+        flat = {"flat": sample_inputs(shape, dtype, top_p=TOP_P)["flat"]}
+        name = f"{label(top_p=TOP_P)}, flat, {_TAIL_KEYS} keys"
+        yield Case("sample", name, batch, dtype, ours, flat, rivals=[], keys=_TAIL_KEYS)
 
 
 def _settings(setup: Setup, batch: int, dtype: str) -> list[tuple[dict[str, Any], list[Rival]]]:
@@ -81,8 +87,13 @@ def _settings(setup: Setup, batch: int, dtype: str) -> list[tuple[dict[str, Any]
         return Rival("lax.top_k with static k, draw", _static_top_k(min(k, setup.vocab)), speedup)
 
     def flashinfer(fn: Any, name: str = "FlashInfer", *, has_target: bool = True) -> list[Rival]:
+        if setup.platform != "gpu":
+            return []
         rival = Rival(name, fn, setup.target(gpu=1.5) if has_target else None, peer=True)
-        return [rival] if setup.platform == "gpu" else []
+        if dtype == "float32":
+            return [rival]
+        # Its softmax first copies narrower logits to float32, which a caller may be spared.
+        return [rival, dataclasses.replace(rival, name=f"{name}, on float32", widened=True)]
 
     def with_top_k(k: int, p: float, *rivals: Rival) -> tuple[dict[str, Any], list[Rival]]:
         cake = partial(peers.flashinfer_cake, k=k, p=p)
