@@ -43,7 +43,7 @@ class RequestConfig:
     """One `[[request]]`. `prompt` is a text, token ids, or how many random ids to draw."""
 
     prompt: str | tuple[int, ...] | int
-    position: int  # Of its table, which seeds a random prompt.
+    position: int  # Among the requests. Samples share their first one's, and so a random prompt.
     system: str | None
     chat: bool
     images: tuple[Path, ...]

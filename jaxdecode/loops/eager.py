@@ -48,7 +48,7 @@ def compiled_for(loop: Callable[..., T], *args: Any, donates: bool = False) -> C
 
     # A new function each time, since JAX keeps the traces of an old one.
     traced, shapes = jax.make_jaxpr(lambda *args: loop(*args), return_shape=True)(*args)
-    consts, results = list(traced.consts), jax.tree.structure(shapes)
+    consts, results = on_device(list(traced.consts)), jax.tree.structure(shapes)
 
     def operands(first: Any, *others: Any) -> tuple[list[Any], ...]:
         return jax.tree.leaves(first), jax.tree.leaves(others), consts
@@ -59,6 +59,11 @@ def compiled_for(loop: Callable[..., T], *args: Any, donates: bool = False) -> C
     )
     run = _jitted(_Program(_fingerprint(program, {}), program), donates)
     return lambda *args: jax.tree.unflatten(results, run(*operands(*args)))
+
+
+def on_device(tree: T) -> T:
+    """Uploads NumPy's arrays, which each call of a compiled program would upload again."""
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,8 +24,8 @@ class Generation:
         logprobs: float32[B, N], each token's under the distribution that `report` names. Padded
             with 0.
         finish: int32[B], why each row ended, as a `Finish`.
-        state: The model's last state. No row's last token has been fed to it, and a row that
-            finished early has been fed `finished_token` since.
+        state: The model's last state. A row's last token has not been fed to it, unless the row
+            ended in an error. A row that finished early has been fed `finished_token` since.
         processor_state: The processor's last state.
         top_tokens: int32[B, N, top_n], as in `NextToken`. Padded with -1.
         top_logprobs: float32[B, N, top_n], likewise. Padded with -inf.

@@ -11,7 +11,7 @@ import numpy as np
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.callbacks import StepFn
-from jaxdecode.loops.eager import compiled_for
+from jaxdecode.loops.eager import compiled_for, on_device
 from jaxdecode.loops.generate import GenerateKeywords, check_loop, takes_loop_keywords
 from jaxdecode.loops.generation import Generation, Loop, Progress, States
 
@@ -52,14 +52,18 @@ def stream(
     check = Checks("stream")
     loop, logits, processor_state = check_loop(check, key, step_fn, logits, **keywords)
     steps = jax.device_put(np.int32(min(check.static_int("every", every, low=1), loop.size)))
-    args = States(state, processor_state), loop, logits
+    args = States(state, processor_state), on_device(loop), logits
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
-        need = "called outside jit, since the host takes each piece. Under jit, use generate"
-        raise check.type_error("it", "a traced value", need)
-    states, progress, taken = compiled_for(_start, *args)(*args)
-    # Now and not at the first piece, so that it runs on the weights of this moment.
-    resume = compiled_for(_resume, states, progress, taken, loop, steps, donates=True)
-    return _pieces(resume, _Paused(states, progress, taken), loop, steps)
+        need = "concrete, since the host takes each piece. Under jit, use generate"
+        raise check.type_error("its arguments", "a traced value", need)
+    loop, started = args[1], compiled_for(_start, *args)(*args)
+    # All is traced now and not at the first piece, so that it runs on the weights of this moment.
+    # A run of no steps shows whether the model gives its state another sharding or dtype.
+    resume, types = compiled_for(_resume, *started, loop, steps, donates=True), _types(started)
+    paused, *_ = resume(*started, loop, jax.device_put(np.int32(0)))
+    if _types(paused) != types:
+        resume = compiled_for(_resume, *paused, loop, steps, donates=True)
+    return _pieces(resume, paused, loop, steps)
 
 
 class _Paused(NamedTuple):
@@ -74,10 +78,7 @@ def _pieces(
     loop: Loop,
     every: jax.Array,
 ) -> Iterator[Generation]:
-    first_types = _types(paused)
     paused, piece, goes_on = resume(*paused, loop, every)
-    if _types(paused) != first_types:  # The model has given its state a sharding or a dtype.
-        resume = compiled_for(_resume, *paused, loop, every, donates=True)
     while jax.device_get(goes_on):
         yield piece
         paused, piece, goes_on = resume(*paused, loop, every)

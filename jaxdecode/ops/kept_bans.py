@@ -97,10 +97,12 @@ def _rows_with_bans(
         listed = jnp.roll(jnp.where(values == -jnp.inf, -1, best), 1, axis=1)
         if edits.bitmask is not None and jax.tree.leaves((edits.banned_ids, edits.bias)):
             # A grammar's bans may fill the list, and a trainer who has only its mask would then
-            # pass the test. So the last place goes to the best of the others, if they matter.
-            others = jnp.where(unpack(edits.bitmask, ids.shape[1], vocabulary), weights, 0.0)
+            # pass the test. The last place then goes to the best of the others, if they matter.
+            is_other = unpack(edits.bitmask, ids.shape[1], vocabulary) & (bans > -jnp.inf)
+            others = jnp.where(is_other, weights, 0.0)
             other = largest(others, 1, backend).indices[:, 0]
             matters = needs_mask & (vocabulary.sum(others.sum(1)) > _NEGLIGIBLE * cutoff.mass)
+            matters &= vocabulary.sum((is_other & fits).sum(1)) == 0
             listed = listed.at[:, -1].set(jnp.where(matters, other, listed[:, -1]))
         rows = Overflow(survivors, needs_mask, listed).written()
         return vary(jnp.where(overflowed[:, None], rows, kept), vocabulary.row_axes(logits))

@@ -117,9 +117,30 @@ class SharingTest(parameterized.TestCase):
         self.assertEqual([run.starts[i] for i in (later[0], waiting)], [1, 4])
         self.assertGreater(run.starts[later[1]], 20)
 
+    def test_a_request_never_waits_for_anothers_decode(self):
+        run = Run()
+        run.submit(PROMPT[:3], 40)
+        follower = run.submit([*PROMPT[:3], *greedy(PROMPT[:3], 30)])
+        run.finish()
+        self.assertEqual(run.starts[follower], 2)
+
+    def test_a_newcomer_leaves_the_slots_of_second_turns(self):
+        run, chats = Run(), [[i, *PROMPT] for i in range(3)]
+        for chat in chats:
+            run.reuse_of(chat)
+        _, *turns = (run.submit(p) for p in ([9, 9], [*chats[0], 0], [*chats[1], 0]))
+        run.finish()
+        self.assertGreater(min(run.reused[turn] for turn in turns), len(PROMPT))
+
+    def test_a_late_warmup_copies_nothing(self):
+        run = Run(copy_fn=lambda cache, source, target, _: cache.at[target].set(0))
+        run.reuse_of(PROMPT)
+        run.batcher.warmup()
+        self.assertEqual(run.reuse_of(PROMPT), len(PROMPT) - 1)
+
     def test_salts_and_pictures(self):
         run = Run(encoder=ENCODER)
-        for salt, expected in (("a", 0), ("b", 0), (None, 0), ("a", 19)):
+        for salt, expected in ((("a", 1), 0), (np.int64(7), 0), (None, 0), (("a", 1), 19)):
             self.assertEqual(run.reuse_of(PROMPT, cache_salt=salt), expected)
         with self.assertRaisesRegex(TypeError, "cache_salt must be hashable"):
             run.submit(PROMPT, cache_salt=[1])
@@ -202,6 +223,15 @@ class PrefixesTest(absltest.TestCase):
         for shared, free, expected in ((20, [0, 1], 1), (20, [0], 0), (120, [0, 1], 0)):
             match = table.find(talk[:shared], None)
             self.assertEqual(table.place(talk[:shared], match, free), (expected, 0, shared))
+
+    def test_among_conversations_with_one_template_the_stalest_goes(self):
+        table = prefixes.Prefixes(3, 200)
+        for slot, length in enumerate((190, 100, 150)):
+            table.start(
+                slot, prefixes.Prompt(np.zeros(length, np.int32), None, False), length, slot
+            )
+        template = np.zeros(5, np.int32)
+        self.assertEqual(table.place(template, table.find(template, None), [0, 1, 2]), (0, 0, 5))
 
 
 class CallersDraftsTest(parameterized.TestCase):

@@ -89,12 +89,23 @@ class StreamTest(parameterized.TestCase):
         for result in (last, again):
             jax.tree.map(assert_array_equal, result, jaxdecode.generate(*args, **options))
 
-    def test_it_keeps_the_weights_that_it_was_called_with(self):
+    @parameterized.parameters(0, np.int32(0))  # A Python number changes its type in the loop.
+    def test_it_keeps_the_weights_that_it_was_called_with(self, state):
         model = types.SimpleNamespace(table=jnp.asarray(TABLE))
-        args, options = with_a_table(lambda total, tokens: summing(model.table, total, tokens))
+        args, options = with_a_table(lambda n, ids: (model.table[ids], n + ids.sum()), state)
         expected, pieces = jaxdecode.generate(*args, **options), jaxdecode.stream(*args, **options)
         model.table = -model.table
         assert_array_equal(list(pieces)[-1].tokens, expected.tokens)
+
+    def test_numpy_weights_are_uploaded_once(self):
+        def closure(total, tokens):
+            return summing(jnp.asarray(TABLE), total, tokens)
+
+        for step_fn in (closure, jax.tree_util.Partial(summing, TABLE)):
+            args, options = with_a_table(step_fn)
+            pieces = jaxdecode.stream(*args, **options)
+            with jax.transfer_guard_host_to_device("disallow"):
+                self.assertLen(list(pieces), STEPS)
 
     def test_bad_arguments_raise_at_the_call(self):
         args, options = with_a_table()
@@ -107,7 +118,7 @@ class StreamTest(parameterized.TestCase):
                 jaxdecode.stream(*args, **options, **changes)
         with self.assertRaisesRegex(TypeError, "stream: missing .* 'max_new_tokens'"):
             jaxdecode.stream(*args)
-        with self.assertRaisesRegex(TypeError, "stream: it must be called outside jit"):
+        with self.assertRaisesRegex(TypeError, "stream: its arguments must be concrete"):
             jax.jit(lambda key: list(jaxdecode.stream(key, *args[1:], **options)))(KEY)
 
     def test_a_finished_row_is_fed_finished_token(self):

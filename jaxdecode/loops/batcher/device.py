@@ -126,8 +126,9 @@ class Device:
                     # A model may clear the state of a slot that has no past.
                     self.progress = self.progress._replace(past_len=self.upload(past_len.copy()))
                     jax.block_until_ready(self.step(shape, item_rows, masks, {}))
-                if self._copy_fn is not None:  # A whole slot onto itself, which changes nothing.
-                    self.copy(0, 0, len(self.idle.prompt))
+                if self._copy_fn is not None:  # Not run, since every slot may hold something.
+                    places = self.upload(tuple(np.zeros(3, np.int32)))
+                    copy_prefix.lower(self._copy_fn, self.cache, *places).compile()
                 if item_rows is not None:
                     self.plan()
         finally:

@@ -46,6 +46,11 @@ class Job:
         return self.row.first_state != FREE
 
     @property
+    def reusable(self) -> np.ndarray:
+        """The tokens that it need not run. The last must, for its logits."""
+        return self.shared.tokens[: int(self.row.prompt_len) - 1]
+
+    @property
     def positions(self) -> int:
         """Those of its slot's cache that count. Its newest token has yet to run."""
         return int(self.row.prompt_len) - self.prompt_left + max(self.drawn - 1, 0)
@@ -92,12 +97,23 @@ class Jobs:
 
         A job that waits for another's prefill leaves a slot free, so later ones cannot starve it.
         """
-        for job in list(itertools.islice(self._queue.values(), len(self._free))):
-            if self.prefixes is None:
+        jobs, prefixes = (
+            list(itertools.islice(self._queue.values(), len(self._free))),
+            self.prefixes,
+        )
+        if prefixes is None:
+            for job in jobs:
                 device.fill(slot := next(reversed(self._free)), job.row, job.rules)
                 self._start(job, slot)
-            else:
-                self._start_from_a_prefix(job, self.prefixes, device)
+            return
+
+        def held_for(job: Job) -> int:
+            return 0 if job.awaits else prefixes.find(job.reusable, job.shared.salt).length
+
+        if len(jobs) > 1:  # So that a newcomer does not take the slot of another's last turn.
+            jobs.sort(key=held_for, reverse=True)
+        for job in jobs:
+            self._start_from_a_prefix(job, prefixes, device)
 
     def _start_from_a_prefix(self, job: Job, prefixes: Prefixes, device: Device) -> None:
         if job.awaits:
@@ -105,12 +121,11 @@ class Jobs:
             assert other.slot is not None
             if other.request_id in self._by_id and prefixes.is_coming(other.slot, length):
                 return
-        tokens = job.shared.tokens[: job.prompt_left - 1]  # The last must run, for its logits.
-        match = prefixes.find(tokens, job.shared.salt)
+        match = prefixes.find(job.reusable, job.shared.salt)
         if match.awaited > match.length:
             job.awaits = self.running[match.runner], match.awaited
             return
-        slot, source, length = prefixes.place(tokens, match, self._free)
+        slot, source, length = prefixes.place(job.reusable, match, self._free)
         if source != slot:
             prefixes.forget(slot)
             device.copy(source, slot, length)

@@ -32,13 +32,20 @@ class Match(NamedTuple):
     runner: int  # The slot that is nearest to holding that.
 
 
+class Placement(NamedTuple):
+    slot: int
+    source: int  # The slot that has its prefix. Unless it is the same one, that takes a copy.
+    length: int
+
+
 class Prefixes:
     def __init__(self, slots: int, max_len: int) -> None:
         self._tokens = np.zeros((slots, max_len + _BLOCK), np.int32)
         self._hashes = np.zeros((max_len // _BLOCK, slots), np.int64)
-        self._salts: list[Hashable] = [None] * slots
-        self._known = np.zeros(slots, int)  # The tokens that it holds, or is due to run.
+        self._salts: list[tuple[int, Hashable]] = [_comparable(None)] * slots
         self._held = np.zeros(slots, int)
+        self._due = np.zeros(slots, int)  # What it will hold once its prefill has run.
+        self._known = np.zeros(slots, int)  # Those and its newest token, which has yet to run.
         self._grows = np.zeros(slots, bool)  # Whether its new tokens may be shared too.
         self._used = np.zeros(slots, int)  # When it last served a request.
         self._clock = 0
@@ -47,11 +54,12 @@ class Prefixes:
         return int(self._held[slot])
 
     def is_coming(self, slot: int, length: int) -> bool:
-        """Whether the slot has yet to run so many tokens, and will."""
-        return bool(self._held[slot] < length <= self._known[slot])
+        """Whether the slot has yet to prefill so many tokens, and will."""
+        return bool(self._held[slot] < length <= self._due[slot])
 
     def find(self, tokens: np.ndarray, salt: Hashable) -> Match:
-        slots = np.flatnonzero([own == salt for own in self._salts])
+        wanted = _comparable(salt)
+        slots = np.flatnonzero([own == wanted for own in self._salts])
         hashes = np.array(_hashes(tokens, 0), np.int64)
         blocks = (self._hashes[: len(hashes)] == hashes[:, None]).sum(0)[slots]
         places = blocks[:, None] * _BLOCK + np.arange(_BLOCK)
@@ -59,35 +67,34 @@ class Prefixes:
         common = np.zeros_like(self._known)
         common[slots] = blocks * _BLOCK + agree.cumprod(1).sum(1)
 
-        held, due = np.minimum(common, self._held), np.minimum(common, self._known)
+        held, due = np.minimum(common, self._held), np.minimum(common, self._due)
         runner = np.where(due == due.max(), held, -1).argmax()
         return Match(
             int(held.max()), np.flatnonzero(held == held.max()), int(due.max()), int(runner)
         )
 
-    def place(
-        self, tokens: np.ndarray, match: Match, free: Collection[int]
-    ) -> tuple[int, int, int]:
-        """The free slot for a prompt, the slot that has its prefix, and the length of that."""
+    def place(self, tokens: np.ndarray, match: Match, free: Collection[int]) -> Placement:
         spare = np.sort(np.fromiter(free, int, len(free)))
+        # An empty slot comes first.
         stalest = int(spare[np.lexsort((self._used[spare], self._held[spare] > 0))[0]])
         if not match.length:
-            return stalest, stalest, 0
-        source, target = int(match.holders[0]), stalest
-        if (own := np.intersect1d(match.holders, spare)).size:
-            source = int(own[self._held[own].argmin()])
-            lost = self.held(source) - match.length
-            if lost < max(_WORTH_KEEPING, match.length, self.held(stalest) + 1):
-                target = source
+            return Placement(stalest, stalest, 0)
+        slot, source = stalest, stalest if stalest in match.holders else int(match.holders[0])
+        if (free_holders := np.intersect1d(match.holders, spare)).size:
+            shortest = int(free_holders[self._held[free_holders].argmin()])
+            if self.held(shortest) - match.length < max(_WORTH_KEEPING, match.length):
+                slot = source = shortest
         # So that a collision of hashes can cost time, but never a token.
         agree = self._tokens[source, : match.length] == tokens[: match.length]
-        return target, source, int(agree.cumprod().sum())
+        return Placement(slot, source, int(agree.cumprod().sum()))
 
     def start(self, slot: int, prompt: Prompt, reused: int, source: int) -> None:
         self._clock += 1
-        self._used[[slot, source]] = self._clock
-        self._salts[slot], self._grows[slot] = prompt.salt, not prompt.has_items
-        self._known[slot], self._held[slot] = 0, reused
+        self._used[slot] = self._clock
+        if 2 * reused >= self._held[source]:  # Lending a template does not keep a slot fresh.
+            self._used[source] = self._clock
+        self._salts[slot], self._grows[slot] = _comparable(prompt.salt), not prompt.has_items
+        self._held[slot], self._due[slot], self._known[slot] = reused, len(prompt.tokens), 0
         self._hashes[:, slot] = 0
         self._append(slot, prompt.tokens)
 
@@ -96,15 +103,16 @@ class Prefixes:
         if drawn and self._grows[slot]:
             self._append(slot, drawn)
         self._held[slot] = min(positions, self._known[slot])
+        self._due[slot] = max(self._due[slot], self._held[slot])
 
     def stop(self, slot: int) -> None:
         """Its request has ended, so it will run no more."""
         self._clock += 1
-        self._known[slot], self._used[slot] = self._held[slot], self._clock
+        self._due[slot], self._used[slot] = self._held[slot], self._clock
 
     def forget(self, slots: int | slice = slice(None)) -> None:
         """Nothing that their requests go on to run is shared either."""
-        self._known[slots] = self._held[slots] = 0
+        self._held[slots] = self._due[slots] = self._known[slots] = 0
         self._grows[slots] = False
 
     def _append(self, slot: int, tokens: np.ndarray | list[int]) -> None:
@@ -116,6 +124,11 @@ class Prefixes:
             self._hashes[first:last, slot] = _hashes(
                 self._tokens[slot, first * _BLOCK : end], before
             )
+
+
+def _comparable(salt: Hashable) -> tuple[int, Hashable]:
+    """With the hash first, as in a dict. NumPy would compare a scalar with each item of a tuple."""
+    return hash(salt), salt
 
 
 def _hashes(tokens: np.ndarray, before: int) -> list[int]:
