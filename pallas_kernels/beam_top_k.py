@@ -18,7 +18,7 @@ from jaxdecode.sampling.ranking import ABSENT, MIN_ORDINAL, from_ordinal, to_ord
 from pallas_kernels import threads, threshold, tiles
 from pallas_kernels.order import Order
 from pallas_kernels.overlay import Overlay
-from pallas_kernels.selector import Scratch, Selector
+from pallas_kernels.selector import Selector, launch_selection
 from pallas_kernels.summary import load_summary, summarise, summarise_edited
 from pallas_kernels.sweep import Rows
 from pallas_kernels.tiles import THREADS, Ref, largest, total
@@ -67,7 +67,7 @@ def beam_top_k(
     height, blocks = maxima.shape[1] // THREADS, pl.cdiv(k, THREADS)
 
     def select_beams(request: jax.Array, x: Ref, maxima: Ref, inputs: Any, *refs: Ref) -> None:
-        (beam_scores, shifts, whole, overlay), (scores, parents, tokens, terms, scratch) = (
+        (beam_scores, shifts, whole, overlay), (scores, parents, tokens, terms, scratch, crew) = (
             inputs,
             refs,
         )
@@ -92,7 +92,7 @@ def beam_top_k(
         ordinals, bad = lax.fori_loop(0, beams, prepare, start)
         order = Order(jnp.float32, largest(ordinals))
         overlay = overlay.of_row(request) if beams == 1 else overlay
-        rows = _Beams(x, maxima, request * beams, order, scratch, beams, overlay, terms=terms)
+        rows = _Beams(x, maxima, request * beams, order, scratch, crew, beams, overlay, terms=terms)
 
         def write(rank: jax.Array, where: jax.Array, *fields: jax.Array) -> None:
             for ref, field in zip((scores, parents, tokens), fields, strict=True):
@@ -120,12 +120,12 @@ def beam_top_k(
             rank = count + block * THREADS + tiles.lanes()
             write(rank, rank < k, unfilled, tiles.fill(-1), tiles.fill(-1))
 
-    return tiles.launch(
+    return launch_selection(
         select_beams,
         tuple(jax.ShapeDtypeStruct((requests, k), t) for t in (jnp.float32, jnp.int32, jnp.int32)),
         {"request": requests},
-        [
-            (plgpu.SMEM((beams,), jnp.float32),) * 2,
-            Scratch.of(maxima.shape[1], segments=beams, blocks=blocks),
-        ],
+        maxima.shape[1],
+        (plgpu.SMEM((beams,), jnp.float32),) * 2,
+        segments=beams,
+        blocks=blocks,
     )(x, maxima, (beam_scores, shifts, whole, overlay))

@@ -15,10 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdecode.sampling.ranking import Goal, Tally, from_ordinal
 from pallas_kernels import intrinsics, threads, tiles
+from pallas_kernels.crew import Team
 from pallas_kernels.lists import Lister
 from pallas_kernels.order import Bracket, Order
 from pallas_kernels.sweep import Slab, Source
-from pallas_kernels.tiles import THREADS, WORD, Ref, smallest, total
+from pallas_kernels.tiles import THREADS, WARP, WORD, Ref, smallest, total
 
 _BITS = 8
 _BINS = 1 << _BITS
@@ -32,13 +33,16 @@ _EXPONENT = 0x7F800000
 
 
 class Histogram(NamedTuple):
-    """Shared memory, with a row of counts and two of masses. Bin 0 has the highest ordinals."""
+    """Shared memory, with a row of counts and two of masses. Bin 0 has the highest ordinals.
+
+    Past the last bin, each lane of a warp has one for the tokens that do not count.
+    """
 
     bins: Ref
 
     @staticmethod
     def scratch() -> "Histogram":
-        return Histogram(plgpu.SMEM((3, _BINS), jnp.int32))
+        return Histogram(plgpu.SMEM((3, _BINS + WARP), jnp.int32))
 
     def narrow(
         self, source: Source, order: Order, lister: Lister, bracket: Bracket, goal: Goal
@@ -77,28 +81,31 @@ class Histogram(NamedTuple):
     ) -> None:
         unit = 0.0 if order.mass is None else 1 / _step(order.mass)
 
-        def add(slab: Slab, _: None) -> None:
+        def add(team: Team, slab: Slab, _: None) -> None:
             # An ordinal above the bracket wraps round.
             depth = bracket.high - order.ordinal(slab.values)
             inside = depth.astype(jnp.uint32) < slab.if_valid(span + 1, 0)
-            bins = lax.shift_right_logical(depth, shift)
+            spare = tiles.down(_BINS + (tiles.lanes() & (WARP - 1)), len(depth))
+            bins = jnp.where(inside, lax.shift_right_logical(depth, shift), spare)
             ones = tiles.down(tiles.fill(1), len(bins))
-            threads.scatter_add(self.bins, _COUNTS, bins, ones, inside)
+            threads.scatter_add(self.bins, _COUNTS, bins, ones)
 
             def add_masses() -> None:
                 weights = order.weight(slab.values)
                 high = (weights * unit).astype(jnp.int32)
                 rest = weights * (unit * 2**_LOW_BITS) + high.astype(jnp.float32) * -(2**_LOW_BITS)
                 low = rest.astype(jnp.int32)
-                threads.scatter_add(self.bins, _HIGH, bins, high, inside)
-                threads.scatter_add(self.bins, _LOW, bins, low, inside)
+                threads.scatter_add(self.bins, _HIGH, bins, high)
+                threads.scatter_add(self.bins, _LOW, bins, low)
 
             if order.mass is not None:  # The mass of a bin of one ordinal follows from its count.
                 pl.when(shift > order.grain_bits)(add_masses)
 
-        self.bins[...] = jnp.zeros(self.bins.shape, jnp.int32)
-        source.fold(bracket.low, add, None, _RUN)
         threads.barrier()
+        for row in (_COUNTS,) if order.mass is None else (_COUNTS, _HIGH, _LOW):
+            places = intrinsics.positions(_OWN)
+            threads.scatter(self.bins.at[row], places, tiles.down(tiles.fill(0), _OWN))
+        source.fold(bracket.low, add, None, _RUN)
 
     def _own(self, row: int) -> jax.Array:
         return threads.gather_run(self.bins.at[row], tiles.lanes() * _OWN, length=_OWN, step=_OWN)

@@ -22,10 +22,11 @@ from jaxdecode.sampling.report import Entries, Report, Step, Writer, draw_and_re
 from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import Settings
 from pallas_kernels import threads, tiles
+from pallas_kernels.crew import Crew
 from pallas_kernels.overlay import Overlay
 from pallas_kernels.patch import make_patch
 from pallas_kernels.row import KernelRow, own_key, own_scalars
-from pallas_kernels.selector import Scratch
+from pallas_kernels.selector import Scratch, launch_selection
 from pallas_kernels.summary import summarise_edited, summarise_for
 from pallas_kernels.tiles import THREADS, Ref
 
@@ -46,22 +47,26 @@ def next_token(
         overlay = overlay._replace(patch=patch)
     summaries = _summaries(x, overlay, settings, raw=report.of == "raw")
 
-    def select_step(index: jax.Array, x: Ref, inputs: Any, out: Step, scratch: Scratch) -> None:
+    def select_step(
+        index: jax.Array, x: Ref, inputs: Any, out: Step, scratch: Scratch, crew: Crew
+    ) -> None:
         overlay, summaries, keys, scalars = inputs
         settings, penalties = own_scalars(scalars, index)
         weighted = settings.top_p is not None or report.of == "filtered"
-        scale, overlay = settings.scale(), overlay.of_row(index)
-        row = KernelRow(x, summaries[0], index, scratch, size, scale, weighted, overlay)
+        overlay = overlay.of_row(index)
+        row = KernelRow(x, summaries[0], index, scratch, crew, size, settings, weighted, overlay)
         row.top = jnp.where(in_range(penalties), row.top, INF_ORDINAL)  # Which marks a bad row.
         key = own_key(keys, index)
         token = draw_and_report(row, settings, key, report, _Stores(row, out, index))
         if report.of == "raw":
-            row = KernelRow(x, summaries[-1], index, scratch, size, 1.0, weighted=False)
+            row = KernelRow(
+                x, summaries[-1], index, scratch, crew, size, Settings(), weighted=False
+            )
             report_raw(row, token, report, _Stores(row, out, index))
 
     blocks = pl.cdiv(max(report.top_n, report.max_kept, 1), THREADS)
-    scratch = Scratch.of(summaries[0][0].shape[1], blocks=blocks)
-    kernel = tiles.launch(select_step, Step.types(report, len(x)), {"row": len(x)}, [scratch])
+    out_type, groups = Step.types(report, len(x)), summaries[0][0].shape[1]
+    kernel = launch_selection(select_step, out_type, {"row": len(x)}, groups, blocks=blocks)
     return kernel(x, (overlay, summaries, keys, (settings, penalties)))
 
 

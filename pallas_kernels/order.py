@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.sampling.ranking import Tally, to_ordinal
+from pallas_kernels import intrinsics
 
 
 class Order:
@@ -27,9 +28,9 @@ class Order:
     def ordinal(self, values: jax.Array) -> jax.Array:
         return to_ordinal(values)
 
-    def reaches(self, values: jax.Array, ordinal: jax.Array) -> jax.Array:
-        """Whether each value's ordinal is at least `ordinal`."""
-        return self.ordinal(values) >= ordinal
+    def reaching(self, values: jax.Array, ordinal: jax.Array) -> jax.Array:
+        """For each thread, a bit for each of its values whose ordinal is at least `ordinal`."""
+        return intrinsics.pack(self.ordinal(values) >= ordinal)
 
     def weight(self, values: jax.Array) -> jax.Array:
         raise NotImplementedError

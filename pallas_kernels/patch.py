@@ -138,7 +138,9 @@ class _Window(NamedTuple):
 
         def add(_: jax.Array, places: jax.Array, inside: jax.Array) -> None:
             ones = tiles.down(tiles.fill(1 << _COUNT), len(places))
-            threads.scatter_add(self.tallies, 0, places, ones, inside)
+            own = tiles.down(tiles.lanes(), len(places))  # Where the others add 0.
+            places, ones = jnp.where(inside, places, own), jnp.where(inside, ones, 0)
+            threads.scatter_add(self.tallies, 0, places, ones)
 
         def note(_: jax.Array, places: jax.Array, inside: jax.Array, added: jax.Array) -> None:
             threads.scatter(self.amounts, places, added, inside)  # No id is listed twice.

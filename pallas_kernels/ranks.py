@@ -7,7 +7,8 @@ from jax import lax
 from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.tiles import THREADS, Index, Ref
 
-_RUN = 8  # Ordinals compared in each turn of the loop: two 16-byte loads.
+_RUN = 8  # Ordinals that are compared together: two 16-byte loads.
+_TURN = 32  # Those in a turn of the loop, whose loads overlap.
 
 
 def within_block(ordinals: Ref, start: Index, length: jax.Array) -> jax.Array:
@@ -22,14 +23,16 @@ def within_block(ordinals: Ref, start: Index, length: jax.Array) -> jax.Array:
         return threads.gather_run(ordinals, first + start, length=_RUN, step=4)
 
     def compare(turn: jax.Array, rank: jax.Array) -> jax.Array:
-        # An equal ordinal ranks ahead if its run is earlier.
-        first = tiles.fill(0) + turn * _RUN
-        beaten_by = own - tiles.down((first < own_run).astype(jnp.int32), _RUN)
-        return rank + (run_at(first) > beaten_by).astype(jnp.int32).sum(0)
+        for offset in range(0, _TURN, _RUN):
+            # An equal ordinal ranks ahead if its run is earlier.
+            first = tiles.fill(offset) + turn * _TURN
+            beaten_by = own - tiles.down((first < own_run).astype(jnp.int32), _RUN)
+            rank += intrinsics.count(run_at(first) > beaten_by)
+        return rank
 
     earlier = intrinsics.row_numbers(len(own)) < tiles.down(tiles.lanes() - own_run, _RUN)
-    ties = (earlier & (run_at(own_run) == own)).astype(jnp.int32).sum(0)
-    return lax.fori_loop(0, tiles.steps(jnp.minimum(length, THREADS), _RUN), compare, ties)
+    ties = intrinsics.count(earlier & (run_at(own_run) == own))
+    return lax.fori_loop(0, tiles.steps(jnp.minimum(length, THREADS), _TURN), compare, ties)
 
 
 def in_other_blocks(sorted_ordinals: Ref, block: jax.Array, ordinals: jax.Array) -> jax.Array:

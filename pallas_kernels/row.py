@@ -23,7 +23,9 @@ from jaxdecode.sampling.ranking import (
 )
 from jaxdecode.sampling.row import Groups, Prefix, Row, T
 from jaxdecode.sampling.sampler import Cutoff
+from jaxdecode.sampling.settings import Settings
 from pallas_kernels import intrinsics, threads, threshold, tiles
+from pallas_kernels.crew import Crew, Team
 from pallas_kernels.order import Order
 from pallas_kernels.overlay import UNEDITED, Overlay
 from pallas_kernels.selector import Found, Scratch, Selector
@@ -32,6 +34,7 @@ from pallas_kernels.sweep import Rows, Slab
 from pallas_kernels.tiles import THREADS, Ref, largest, smallest, total
 
 _RUN = 16  # Neighbours that a thread weighs at a time.
+_GROUP_BITS = GROUP.bit_length() - 1
 
 
 def own_scalars(refs: Any, index: jax.Array) -> Any:
@@ -58,8 +61,8 @@ class _LogitOrder(Order):
     def ordinal(self, values: jax.Array) -> jax.Array:
         return logit_ordinal(values)
 
-    def reaches(self, values: jax.Array, ordinal: jax.Array) -> jax.Array:
-        return values >= self.least(ordinal)
+    def reaching(self, values: jax.Array, ordinal: jax.Array) -> jax.Array:
+        return intrinsics.pack_at_least(values, self.least(ordinal))
 
     def least(self, ordinal: jax.Array) -> jax.Array:
         """The lowest value that reaches `ordinal`. Every subnormal has the ordinal 0."""
@@ -82,16 +85,18 @@ class KernelRow(Row):
         summary: tuple[Ref, ...],
         index: jax.Array,
         scratch: Scratch,
+        crew: Crew,
         size: int,
-        scale: jax.Array | float,
+        settings: Settings,
         weighted: bool,
         overlay: Overlay = UNEDITED,
     ) -> None:
+        scale, self.only_races = settings.scale(), bool(settings.most)
         maxima, *masses = (load_summary(ref, index) for ref in summary)
         self.size, self.scratch, self.maxima = size, scratch, logit_ordinal(maxima)
         self.top = largest(self.maxima)
         self.order = _LogitOrder(x.dtype if overlay.patch is None else jnp.float32, self.top, scale)
-        self.rows = Rows(x, summary[0], index, self.order, scratch, overlay=overlay)
+        self.rows = Rows(x, summary[0], index, self.order, scratch, crew, overlay=overlay)
         if masses:
             self.peaks = self.order.weight(maxima)
             self.masses = masses[0] * self.peaks
@@ -105,14 +110,15 @@ class KernelRow(Row):
         return tiles.lanes()
 
     def positions(self, rows: int) -> jax.Array:
-        return intrinsics.positions(rows)
+        lanes = tiles.down(intrinsics.pinned(tiles.lanes()), rows)
+        return intrinsics.row_numbers(rows) * THREADS + lanes
 
     def groups(self, wanted: jax.Array) -> Groups:
         return Groups(self.masses, self.whole)
 
     def column(self, masses: jax.Array, index: jax.Array) -> jax.Array:
         stage, height = self.scratch.values, len(masses)
-        threads.scatter(stage, intrinsics.positions(height), masses)
+        threads.scatter(stage, self.positions(height), masses)
         threads.barrier()
         column = threads.gather(stage, jnp.minimum(tiles.lanes(), height - 1) * THREADS + index)
         return tiles.down(jnp.where(tiles.lanes() < height, column, 0.0), 1)
@@ -123,26 +129,32 @@ class KernelRow(Row):
         return jnp.where(ids < self.size, ordinals, ABSENT)
 
     def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
-        stage, order = self.scratch.values, self.order
-        places = intrinsics.positions(self.rows.height)
+        stage, counts, order = self.scratch.values, self.scratch.histogram.bins, self.order
+        places = self.positions(self.rows.height)
         with_ties, without = order.least(cut.ordinal), order.least(cut.ordinal + 1)
+        # The cut splits the ties of one group alone. The sweep leaves those out, which spares it
+        # a test of every id.
+        split = jnp.clip(cut.last, 0, self.size - 1) >> _GROUP_BITS
+        ties = total(
+            (self.load(split) == cut.ordinal) & (tiles.lanes() <= cut.last - split * GROUP)
+        )
 
-        def add(slab: Slab, tokens: jax.Array) -> jax.Array:
-            ties = intrinsics.row_numbers(len(slab.values)) <= slab.if_valid(
-                cut.last - slab.first, -1
-            )
-            kept = slab.values >= jnp.where(ties, with_ties, slab.if_valid(without, jnp.inf))
+        def add(team: Team, slab: Slab, _: None) -> None:
+            group = (slab.first + (_RUN - 1)) >> _GROUP_BITS
+            least = jnp.where(group < split, tiles.fill(0, jnp.float32) + with_ties, without)
+            kept = slab.values >= slab.if_valid(least, jnp.inf)
             mass = jnp.where(kept, order.weight(slab.values), 0.0).sum(0)
             for distance in (1, 2, 4):  # Eight threads share a group.
                 mass += intrinsics.shuffle(mass, distance)
-            leads = (tiles.lanes() & 7 == 0) & (slab.valid != 0)
-            threads.scatter(stage, (slab.first + (_RUN - 1)) >> 7, mass, where=leads)
-            return tokens + kept.astype(jnp.int32).sum(0)
+            threads.scatter(stage, group, mass, where=(tiles.lanes() & 7 == 0) & (slab.valid != 0))
+            threads.scatter_add(counts, 0, tiles.lanes(), intrinsics.count(kept))
 
+        of_ties = jnp.where(ties > 0, ties.astype(jnp.float32) * self.weight(cut.ordinal), 0.0)
         threads.scatter(stage, places, tiles.down(tiles.fill(0, jnp.float32), len(places)))
-        tokens = total(self.rows.fold(cut.ordinal, add, tiles.fill(0), _RUN))
-        threads.barrier()
-        masses = threads.gather(stage, places)
+        threads.scatter(counts.at[0], tiles.lanes(), tiles.fill(0))
+        self.rows.fold(cut.ordinal, add, None, _RUN)
+        masses = threads.gather(stage, places) + (places == split).astype(jnp.float32) * of_ties
+        tokens = ties + total(threads.gather(counts.at[0], tiles.lanes()))
         return Tally(tokens, total(masses)), masses
 
     def nothing_found(self) -> Found:
@@ -177,7 +189,7 @@ class KernelRow(Row):
             return total(jnp.minimum(rest, GROUP * self.weight(ordinal)))
 
         def guess(goal: Goal) -> tuple[jax.Array, jax.Array]:
-            bound = None if self.order.mass is None else mass_below
+            bound = None if self.order.mass is None or self.only_races else mass_below
             return threshold.guess(self.order, self.maxima, self.rows.groups, goal, bound)
 
         return Selector(self.rows, self.scratch, guess)
@@ -203,7 +215,7 @@ class KernelRow(Row):
         return largest(jnp.where(tiles.lanes() == lane, ordinals, ABSENT))
 
     def first(self, mask: jax.Array) -> jax.Array:
-        positions = tiles.lanes() if mask.ndim == 1 else intrinsics.positions(len(mask))
+        positions = tiles.lanes() if mask.ndim == 1 else self.positions(len(mask))
         return smallest(jnp.where(mask, positions, INT_MAX))
 
     def argmax(self, scores: jax.Array) -> jax.Array:

@@ -17,8 +17,9 @@ from jaxdecode.sampling.ranking import Cut
 from jaxdecode.sampling.row import Row
 from jaxdecode.sampling.settings import Settings
 from pallas_kernels import tiles
+from pallas_kernels.crew import Crew
 from pallas_kernels.row import KernelRow, own_key, own_scalars
-from pallas_kernels.selector import Scratch
+from pallas_kernels.selector import Scratch, launch_selection
 from pallas_kernels.summary import summarise_for
 from pallas_kernels.tiles import Ref
 
@@ -54,15 +55,17 @@ def _map_rows(
     x = tiles.at_least_a_block(logits, -jnp.inf)
     summary = summarise_for(x, settings)
 
-    def select(index: jax.Array, x: Ref, inputs: Any, outputs: Any, scratch: Scratch) -> None:
+    def select(
+        index: jax.Array, x: Ref, inputs: Any, outputs: Any, scratch: Scratch, crew: Crew
+    ) -> None:
         summary, settings, others = inputs
         settings = own_scalars(settings, index)
-        row = KernelRow(x, summary, index, scratch, logits.shape[1], settings.scale(), weighted)
+        row = KernelRow(x, summary, index, scratch, crew, logits.shape[1], settings, weighted)
         results = function(row, settings, index, *others)
         for output, result in zip(*map(jax.tree.leaves, (outputs, results)), strict=True):
             output[index] = result
 
     select.__name__ = function.__name__
     out_type = jax.tree.map(lambda dtype: jax.ShapeDtypeStruct((len(x),), dtype), dtypes)
-    kernel = tiles.launch(select, out_type, {"row": len(x)}, [Scratch.of(summary[0].shape[1])])
+    kernel = launch_selection(select, out_type, {"row": len(x)}, summary[0].shape[1])
     return kernel(x, (summary, settings, others))

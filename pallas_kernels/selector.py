@@ -11,11 +11,12 @@ It finds the shortest prefix of the ranking that meets a goal: so many tokens, o
 If the list overflows or is likely to, or the guess was too high, step 3's histograms run on the row
 itself, and step 2 lists the range of values that they leave. Ties need no search: they are listed
 in order of id and weigh the same, so arithmetic says which of them the cut falls on. A selection
-therefore sweeps a row at most twice to list, and once for each byte of a logit.
+therefore sweeps a row at most three times to list, and once for each byte of a logit.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,24 +25,26 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdecode.sampling.ranking import ABSENT, MAX_K, Cut, Goal, Tally, from_ordinal, select
-from pallas_kernels import intrinsics, lists, ranks, threads, tiles
+from pallas_kernels import intrinsics, ranks, threads, tiles
+from pallas_kernels.crew import Crew, Team, workers_for
 from pallas_kernels.histogram import Histogram
 from pallas_kernels.lists import Lister
 from pallas_kernels.order import Bracket
 from pallas_kernels.sweep import Listed, Rows, Slab, Source
 from pallas_kernels.tiles import THREADS, WORD, Ref, smallest
 
-# For k up to MAX_K, the list always holds the whole prefix. That is at worst k tokens up to the
-# slab where ties stop counting, that slab, and k better tokens after it.
-CAPACITY = 2 * MAX_K + WORD * THREADS
+# Of the list. With beams or very wide rows, only the shorter fits the least shared memory, an L4's.
+_LONG_LIST, _SHORT_LIST = 8192, 6144
+_MOST_GROUPS_FOR_LONG = 4096
 # If more groups than this reach the threshold of a nucleus, a real row overflows the list.
 _CROWDED_GROUPS = 900
-_FETCHES = 8  # Loads that a thread has in flight when it fetches a list's values.
+_FETCHES = 4  # Loads that a thread has in flight when it fetches a list's values.
 
 
 class Scratch(NamedTuple):
     """Shared memory."""
 
+    mail: Ref
     lister: Lister
     histogram: Histogram
     groups: Ref  # The groups that a sweep reads.
@@ -55,12 +58,14 @@ class Scratch(NamedTuple):
     def of(groups: int, *, segments: int = 1, blocks: int = 1) -> "Scratch":
         """For rows of so many `groups`, with `blocks` of 128 finalists."""
         staged = groups if segments == 1 else 0  # The sampler puts a row's groups in `values`.
+        capacity = _LONG_LIST if 0 < staged <= _MOST_GROUPS_FOR_LONG else _SHORT_LIST
         return Scratch(
+            Crew.scratch(),
             Lister.scratch(),
             Histogram.scratch(),
             Rows.scratch(groups, segments),
-            plgpu.SMEM((CAPACITY,), jnp.int32),
-            plgpu.SMEM((max(CAPACITY, staged),), jnp.float32),
+            plgpu.SMEM((capacity,), jnp.int32),
+            plgpu.SMEM((max(capacity, staged),), jnp.float32),
             plgpu.SMEM((blocks * THREADS,), jnp.int32),
             plgpu.SMEM((blocks * THREADS,), jnp.int32),
             plgpu.SMEM((THREADS,), jnp.float32),
@@ -90,6 +95,18 @@ class _Attempt(NamedTuple):
     done: jax.Array
 
 
+class _Narrowed(NamedTuple):
+    """What to list."""
+
+    bracket: Bracket
+    skip: jax.Array  # Its first ties to leave out.
+    ties_last: jax.Array  # Whether its lowest ties would crowd better tokens out of the list.
+
+    @classmethod
+    def of(cls, bracket: Bracket, ties_last: jax.Array) -> "_Narrowed":
+        return cls(bracket, jnp.int32(0), ties_last)
+
+
 class _Narrowing(NamedTuple):
     bracket: Bracket
     too_wide: jax.Array
@@ -102,6 +119,7 @@ class Selector:
         self, rows: Rows, scratch: Scratch, guess: Callable[[Goal], tuple[jax.Array, jax.Array]]
     ) -> None:
         self.rows, self.order, self.scratch, self.guess = rows, rows.order, scratch, guess
+        self.crew = rows.crew
 
     def find(self, goal: Goal, earlier: Found) -> Found:
         """The shortest prefix that meets `goal`, which must be no longer than an `earlier` one."""
@@ -129,14 +147,12 @@ class Selector:
         def exactly_k() -> jax.Array:
             cut, _ = self._read_cut(self._rank(listed, goal), goal)
 
-            def add(slab: Slab, length: jax.Array) -> jax.Array:
+            def add(team: Team, slab: Slab, length: jax.Array) -> jax.Array:
                 ids = threads.gather_run(s.ids, slab.first, length=len(slab.values), step=4)
-                word = lists.pack(cut.keeps(self.order.ordinal(slab.values), ids)) & slab.valid
-                return s.lister.append(s.slots, length, word, slab.first)
+                word = intrinsics.pack(cut.keeps(self.order.ordinal(slab.values), ids)) & slab.valid
+                return s.lister.append(s.slots, length, word, slab.first, team)
 
-            count = Listed(s.values, listed.tokens).fold(None, add, jnp.int32(0), WORD)
-            threads.barrier()
-            return count
+            return Listed(s.values, listed.tokens, self.crew).fold(None, add, jnp.int32(0), WORD)
 
         count = lax.cond(listed.tokens > room, exactly_k, lambda: self._all_are_finalists(listed))
 
@@ -160,38 +176,49 @@ class Selector:
     def _list(self, goal: Goal) -> Bracket:
         """Lists a bracket that holds the cut. For k up to `MAX_K`, it starts at the top."""
         s, order, floor = self.scratch, self.order, self.order.round_up(goal.floor)
+        [capacity] = s.ids.shape
+        room = capacity - MAX_K  # For a bracket, beside the k or fewer tokens above it.
 
-        def narrowed(bracket: Bracket) -> tuple[Bracket, jax.Array]:
-            bracket = self._narrow(self.rows, bracket, goal, CAPACITY - MAX_K)
-            from_top = Bracket.from_top(order, bracket.low), jnp.int32(0)
-            return select(goal.tokens <= MAX_K, from_top, self._skip_ties(bracket, goal))
+        def narrowed(bracket: Bracket) -> _Narrowed:
+            bracket = self._narrow(self.rows, bracket, goal, room)
+            from_top = _Narrowed.of(Bracket.from_top(order, bracket.low), bracket.tokens > room)
+            around = _Narrowed(*self._skip_ties(bracket, goal), ties_last=jnp.bool_(False))
+            return select(goal.tokens <= MAX_K, from_top, around)
 
         def attempt(last: _Attempt) -> _Attempt:
-            bracket, skip = lax.cond(
-                last.narrows, lambda: narrowed(last.bracket), lambda: (last.bracket, jnp.int32(0))
+            bracket, skip, ties_last = lax.cond(
+                last.narrows, narrowed, lambda b: _Narrowed.of(b, jnp.bool_(False)), last.bracket
             )
-            tokens = self._collect(self.rows, bracket, goal, skip, s.ids)
+
+            def collect(turn: jax.Array, length: jax.Array) -> jax.Array:
+                better = bracket._replace(low=bracket.low + ties_last.astype(jnp.int32))
+                part = select(turn == 0, better, bracket._replace(high=bracket.low))
+                return self._collect(self.rows, part, goal, length, s.ids)
+
+            tokens = lax.fori_loop(0, 1 + ties_last.astype(jnp.int32), collect, -skip)
             enough = (tokens >= goal.tokens) | (goal.mass < jnp.inf) | (bracket.low <= floor)
-            done = last.narrows | (enough & (tokens <= CAPACITY))
+            done = last.narrows | (enough & (tokens <= capacity))
             low = jnp.where(last.narrows | enough, bracket.low, floor)
             return _Attempt(bracket._replace(low=low, tokens=tokens), jnp.bool_(True), done)
 
         low, groups = self.guess(goal)
         # A list that overflows late has wasted a sweep. If that is likely, start at step 3.
         by_mass = goal.mass < jnp.inf
-        crowded = (groups > _CROWDED_GROUPS) & (goal.tokens > jnp.where(by_mass, MAX_K, CAPACITY))
+        crowded = (groups > _CROWDED_GROUPS) & (goal.tokens > jnp.where(by_mass, MAX_K, capacity))
         low = jnp.where(crowded & ~by_mass, floor, low)
         start = _Attempt(Bracket.from_top(order, low), narrows=crowded, done=jnp.bool_(False))
         bracket = lax.while_loop(lambda last: ~last.done, attempt, start).bracket
-        length = jnp.minimum(bracket.tokens, CAPACITY)
+        length = jnp.minimum(bracket.tokens, capacity)
 
-        @pl.loop(0, tiles.steps(length, _FETCHES * THREADS))
-        def fetch(step: jax.Array) -> None:
-            slots = step * (_FETCHES * THREADS) + intrinsics.positions(_FETCHES)
-            ids = threads.gather(s.ids, jnp.minimum(slots, length - 1))
-            threads.scatter(s.values, slots, self.rows.take(ids))
+        def fetch(team: Team) -> None:
+            @pl.loop(0, tiles.steps(length, _FETCHES * team.threads))
+            def _(step: jax.Array) -> None:
+                slots = (step * _FETCHES + intrinsics.row_numbers(_FETCHES)) * team.threads
+                slots += tiles.down(team.lanes(), _FETCHES)
+                ids = threads.gather(s.ids, jnp.minimum(slots, length - 1))
+                threads.scatter(s.values, slots, self.rows.take(ids), where=slots < length)
 
-        threads.barrier()
+        self.crew.run(fetch)
         return bracket._replace(tokens=length)
 
     def _rank(self, listed: Bracket, goal: Goal) -> Bracket:
@@ -199,11 +226,11 @@ class Selector:
         s, order = self.scratch, self.order
 
         def narrowed() -> Bracket:
-            source = Listed(s.values, listed.tokens)
+            source = Listed(s.values, listed.tokens, self.crew)
             bracket = listed._replace(low=jnp.maximum(listed.low, order.round_up(goal.floor)))
             bracket = self._narrow(source, bracket, goal, THREADS)
             bracket, skip = self._skip_ties(bracket, goal)
-            tokens = self._collect(source, bracket, goal, skip, s.slots)
+            tokens = self._collect(source, bracket, goal, -skip, s.slots)
             return bracket._replace(tokens=jnp.minimum(tokens, THREADS))
 
         def whole() -> Bracket:
@@ -254,24 +281,26 @@ class Selector:
         return bracket._replace(above=above), skip
 
     def _collect(
-        self, source: Source, bracket: Bracket, goal: Goal, skip: jax.Array, out: Ref
+        self, source: Source, bracket: Bracket, goal: Goal, length: jax.Array, out: Ref
     ) -> jax.Array:
-        """Writes the ids in `bracket` to `out`, less the first `skip`.
+        """Appends the ids in `bracket` to `out[:length]`. A negative `length` skips so many.
 
-        Returns how many there are, or just more than `out` holds.
+        Returns the new length, or just more than `out` holds.
         """
         order = self.order
 
-        def add(slab: Slab, length: jax.Array) -> jax.Array:
+        def add(team: Team, slab: Slab, length: jax.Array) -> jax.Array:
             # Once the goal's count is listed, a later token of the lowest ordinal cannot be needed.
             low = bracket.low + (length >= goal.tokens).astype(jnp.int32)
-            inside = order.reaches(slab.values, low) & ~order.reaches(slab.values, bracket.high + 1)
-            word = lists.pack(inside) & slab.valid
-            return self.scratch.lister.append(out, length, word, slab.first)
+            word = order.reaching(slab.values, low) & slab.valid
+            word = lax.cond(
+                bracket.high < order.top,
+                lambda: word & ~order.reaching(slab.values, bracket.high + 1),
+                lambda: word,
+            )
+            return self.scratch.lister.append(out, length, word, slab.first, team)
 
-        length = source.fold(bracket.low, add, -skip, WORD, lambda length: length <= out.shape[0])
-        threads.barrier()
-        return length
+        return source.fold(bracket.low, add, length, WORD, lambda length: length <= out.shape[0])
 
     def _all_are_finalists(self, listed: Bracket) -> jax.Array:
         slots = self.scratch.slots
@@ -293,3 +322,27 @@ class Selector:
         threads.scatter(s.ordinals, start + rank, ordinals)
         threads.scatter(s.slots, start + rank, slots)
         threads.barrier()
+
+
+def launch_selection(
+    body: Callable[..., None],
+    out_type: Any,
+    grid: dict[str, int],
+    groups: int,
+    *own_scratch: Any,
+    segments: int = 1,
+    blocks: int = 1,
+) -> Callable[..., Any]:
+    """`tiles.launch`, for a `body` that selects from rows of so many `groups`.
+
+    It runs on a crew's leader. Its last arguments are `own_scratch`, a `Scratch` and the `Crew`.
+    """
+    workers = workers_for(groups)
+
+    @functools.wraps(body)
+    def led(*args: Any) -> None:
+        crew = Crew(workers, args[-1].mail)
+        crew.lead(lambda: body(*args, crew))
+
+    scratch = [*own_scratch, Scratch.of(groups, segments=segments, blocks=blocks)]
+    return tiles.launch(led, out_type, grid, scratch, warpgroups=1 + workers)

@@ -5,8 +5,12 @@ A group's mass is the sum of `exp((logit - maximum) / temperature)` over its tok
 Grid: a block for each tile of 64 groups of each row, so that even one row fills many SMs. Four
 threads share a group, and reduce it with two shuffles. A block reads its tile once, and writes
 4 or 8 bytes a group. A row's summary is padded with -inf to a multiple of 128 groups.
+
+A tile that would hang over the end of an aligned row is moved back inside it. Any other row goes
+through shared memory.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,11 +25,11 @@ from jaxdecode.sampling.ranking import GROUP, from_ordinal, to_ordinal
 from jaxdecode.sampling.settings import Settings
 from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.overlay import UNEDITED, Overlay
-from pallas_kernels.sweep import load_slab
+from pallas_kernels.sweep import as_slab, read_run
 from pallas_kernels.tiles import THREADS, WORD, Ref
 
 _GROUPS = 64
-_SLAB = 8  # Groups that an edge copies at a time.
+_SLAB = 32  # Groups that an edge copies at a time. Each turn is a trip to memory.
 _TILE = _GROUPS * GROUP
 _QUADS = plgpu.Layout.WGMMA_UPCAST_4X  # Eight consecutive elements a thread: 16-byte loads.
 
@@ -47,45 +51,51 @@ def summarise(
     """
     rows, width = x.shape
     height = pl.cdiv(width + (GROUP - 1 if phase else 0), GROUP * THREADS)
-    aligned = width % GROUP == 0 and not phase
+    moves_back = width % GROUP == 0 and width >= _TILE and not phase
 
     def summary(row: jax.Array, tile: jax.Array, flat: Ref, tiled: Ref, *refs: Ref) -> None:
         inputs, outputs, stage = refs[: len(settings)], refs[len(settings) : -1], refs[-1]
         start = tile * _TILE - (phase(row, *inputs) if phase else 0)
 
-        def inner() -> jax.Array:
-            if aligned:
-                return tiles.load(tiled.at[row, pl.ds(tile * _GROUPS, _GROUPS)], _QUADS)
+        def reduced(values: jax.Array) -> list[jax.Array]:
+            values = values.astype(jnp.float32)
+            return _weigh(values, scale(row, *inputs)) if scale else [_rank(values)]
+
+        def write(results: list[jax.Array]) -> None:
+            for output, result in zip(outputs, results, strict=True):
+                output[row, pl.ds(tile * _GROUPS, _GROUPS)] = result
+
+        def inner() -> None:
             # A tiled load assumes alignment, so go by way of shared memory.
             layout = plgpu.Layout.WG_STRIDED((_TILE,), vec_size=1)
             values = plgpu.load(flat.at[row, pl.ds(start, _TILE)], layout=layout)
             stage[...] = values.reshape(_GROUPS, GROUP)
-            return tiles.load(stage, _QUADS)
 
-        def edge() -> jax.Array:
-            _stage_edge(flat.at[row], start, stage)
-            return tiles.load(stage, _QUADS)
-
-        def reduce(read: Callable[[], jax.Array]) -> None:
-            values = read().astype(jnp.float32)
-            results = _weigh(values, scale(row, *inputs)) if scale else [_rank(values)]
-            for output, result in zip(outputs, results, strict=True):
-                output[row, pl.ds(tile * _GROUPS, _GROUPS)] = result
-
+        if moves_back:
+            first = jnp.minimum(tile * _GROUPS, width // GROUP - _GROUPS)
+            results = reduced(tiles.load(tiled.at[row, pl.ds(first, _GROUPS)], _QUADS))
+            own = [output.at[row, pl.ds(tile * _GROUPS, _GROUPS)] for output in outputs]
+            back = tile * _GROUPS - first
+            lax.cond(
+                back == 0, lambda: write(results), lambda: _write_moved(results, back, stage, own)
+            )
+            return
+        edge = functools.partial(_stage_edge, flat.at[row], start, stage)
         if width < _TILE:
-            reduce(edge)
+            edge()
         else:
-            # The branches return nothing: under `shard_map` their tiles would differ in type.
-            inside = (start >= 0) & (start + _TILE <= width)
-            lax.cond(inside, lambda: reduce(inner), lambda: reduce(edge))
+            lax.cond((start >= 0) & (start + _TILE <= width), inner, edge)
+        write(reduced(tiles.load(stage, _QUADS)))
 
     return tiles.launch(
         summary,
         (jax.ShapeDtypeStruct((rows, height * THREADS), jnp.float32),) * (2 if scale else 1),
         grid={"row": rows, "tile": 2 * height},
-        scratch=[plgpu.SMEM((_GROUPS, GROUP), x.dtype)],
+        scratch=[
+            plgpu.SMEM(*((_GROUPS,), jnp.float32) if moves_back else ((_GROUPS, GROUP), x.dtype))
+        ],
         approx_math=True,
-    )(x, x.reshape(rows, -1, GROUP) if aligned else x, *settings)
+    )(x, x.reshape(rows, -1, GROUP) if moves_back else x, *settings)
 
 
 def summarise_for(x: jax.Array, settings: Settings) -> tuple[jax.Array, ...]:
@@ -109,7 +119,8 @@ def summarise_edited(
         overlay, temperature = inputs
         first = (tile * THREADS + tiles.lanes()) * WORD
         wanted, first = first < width, jnp.minimum(first, groups * GROUP - WORD)
-        slab = load_slab((x.at[row],), first, WORD, wanted, UNEDITED)
+        logits = read_run((x.at[row],), first, WORD)
+        slab = as_slab(logits, first, x.shape[1], -wanted.astype(jnp.int32), UNEDITED)
         edited = overlay.of_row(row).along(first, first - slab.first, slab.values)
         views = (edited, _scale(row, *jax.tree.leaves(temperature))), (slab.values, 1.0)
         for (values, scale), refs in zip(views, outputs, strict=False):
@@ -144,6 +155,16 @@ def of_shard(
     )
     groups = pl.cdiv(width + (GROUP - 1 if shifted else 0), GROUP)
     return tuple(part[:, :groups] for part in parts)
+
+
+def _write_moved(results: list[jax.Array], back: jax.Array, stage: Ref, outputs: list[Ref]) -> None:
+    """For a tile that was moved `back` so many groups, which another block writes."""
+    places = tiles.lanes() + back
+    for result, output, blank in zip(results, outputs, (-jnp.inf, 0.0), strict=False):
+        stage[...] = result
+        values = threads.gather(stage, jnp.minimum(places, _GROUPS - 1))
+        values = jnp.where(places < _GROUPS, values, blank)
+        threads.scatter(output, tiles.lanes(), values, where=tiles.lanes() < _GROUPS)
 
 
 def _stage_edge(row: Ref, start: jax.Array, stage: Ref) -> None:

@@ -1,7 +1,7 @@
 """The two things that a block sweeps: rows of logits in global memory, and a list of their best.
 
-Both are read in order of id, a slab at a time. A slab is what the block loads in one go: a run of
-up to 32 neighbouring values for each of its 128 threads.
+Both are read in order of id, a slab at a time. A slab is what is loaded in one go: a run of
+up to 32 neighbouring values for each thread of the team that sweeps.
 """
 
 import math
@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdecode.sampling.ranking import GROUP
-from pallas_kernels import intrinsics, lists, threads, tiles
+from pallas_kernels import intrinsics, threads, tiles
+from pallas_kernels.crew import Crew, Team
 from pallas_kernels.order import Order
 from pallas_kernels.overlay import UNEDITED, Overlay
 from pallas_kernels.tiles import THREADS, WORD, Index, Ref, traced_once
@@ -48,16 +49,31 @@ class Slab(NamedTuple):
         return jnp.where(self.if_valid(jnp.int32(1), 0) != 0, tile, otherwise)
 
 
-C = TypeVar("C")  # A fold's carry.
-_Step: TypeAlias = Callable[[Slab, C], C]
+# A fold's carry. A count is the same in all the threads.
+C = TypeVar("C", bound=jax.Array | None)
+_Step: TypeAlias = Callable[[Team, Slab, C], C]
 _More: TypeAlias = Callable[[C], jax.Array] | None
+
+
+class _Read(NamedTuple):
+    """A slab of a row, as it comes from memory."""
+
+    first: jax.Array
+    wanted: jax.Array
+    logits: jax.Array
+
+
+class _Sweeping(NamedTuple):
+    start: jax.Array  # In the list of groups.
+    read: _Read
+    carry: Any
 
 
 class Source(Protocol):
     def fold(self, low: jax.Array, step: _Step[C], init: C, run: int, more: _More[C] = None) -> C:
         """Folds `step` over slabs of at most `run` rows, which hold every ordinal from `low` up.
 
-        It may stop once `more(carry)` is false.
+        It may stop once `more(carry)` is false. It runs as a job of the crew, between barriers.
         """
 
 
@@ -76,10 +92,11 @@ class Rows:
         first_row: jax.Array,
         order: Order,
         scratch: Any,
+        crew: Crew,
         segments: int = 1,
         overlay: Overlay = UNEDITED,
     ) -> None:
-        self.order, self.overlay = order, overlay
+        self.order, self.overlay, self.crew = order, overlay, crew
         self.x, self.maxima, self.first_row, self.segments = x, maxima, first_row, segments
         self.lister, self.listed_groups = scratch.lister, scratch.groups
         self.width, self.height = x.shape[1], maxima.shape[1] // THREADS
@@ -113,22 +130,22 @@ class Rows:
 
     def fold(self, low: jax.Array, step: _Step[C], init: C, run: int, more: _More[C] = None) -> C:
         """Reads only the groups whose maximum reaches `low`."""
-        shift = (GROUP // run).bit_length() - 1  # Threads that share a group, as a power of two.
-        lanes = tiles.lanes()
 
         def sweep(groups: jax.Array, carry: C) -> C:
-            def unfinished(state: tuple[jax.Array, C]) -> jax.Array:
-                return (state[0] < groups) & (more(state[1]) if more else True)
+            def job(team: Team) -> C:
+                def unfinished(s: _Sweeping) -> jax.Array:
+                    return (s.start < groups) & (more(s.carry) if more else True)
 
-            def one(state: tuple[jax.Array, C]) -> tuple[jax.Array, C]:
-                start, carry = state
-                slot = start + (lanes >> shift)
-                group = threads.gather(self.listed_groups, jnp.minimum(slot, groups - 1))
-                first = group * GROUP + (lanes & ((1 << shift) - 1)) * run
-                return start + run, step(self._load(first, run, slot < groups), carry)
+                def one(s: _Sweeping) -> _Sweeping:
+                    # The next slab is on its way from memory while this one is worked on.
+                    start = s.start + run * team.size
+                    ahead = self._read(team, start, groups, run)
+                    return _Sweeping(start, ahead, step(team, self._slab(s.read), s.carry))
 
-            threads.barrier()
-            return lax.while_loop(unfinished, one, (jnp.int32(0), carry))[1]
+                first = _Sweeping(jnp.int32(0), self._read(team, 0, groups, run), carry)
+                return lax.while_loop(unfinished, one, first).carry
+
+            return self.crew.run(job)
 
         parts = self.segments * self.parts
         if parts == 1:
@@ -153,37 +170,59 @@ class Rows:
             first += jnp.minimum(start, (self.height - run) * THREADS)
         maxima = self.maxima.at[self.first_row + segment]
         values = threads.gather_run(maxima, first, length=run, step=math.gcd(run, 4))
-        word = lists.pack(self.order.reaches(self.score(segment, values), low))
+        word = self.order.reaching(self.score(segment, values), low)
         word &= _low_bits(self.groups - first)
         if self.parts > 1:
             word &= ~_low_bits(start - first)
         first += segment * (self.stride // GROUP)
         return self.lister.append(self.listed_groups, length, word, first)
 
-    def _load(self, first: jax.Array, run: int, wanted: jax.Array) -> Slab:
+    def _read(self, team: Team, start: Index, groups: jax.Array, run: int) -> _Read:
+        """The team's slab of the listed `groups`, from the one at `start` on."""
+        shift = (GROUP // run).bit_length() - 1  # Threads that share a group, as a power of two.
+        slot, [room] = start + (team.lanes() >> shift), self.listed_groups.shape
+        listed = threads.gather(self.listed_groups, jnp.minimum(slot, room - 1))
+        wanted = -(slot < groups).astype(jnp.int32)
+        first = (listed & wanted) * GROUP + (team.lanes() & ((1 << shift) - 1)) * run
         segment, token = self.split(first)
-        where: tuple[Ref, ...] = (self.x.at[self.first_row],)
+        row = (
+            (self.x, self.first_row + segment)
+            if self.segments > 1
+            else (self.x.at[self.first_row],)
+        )
+        return _Read(first, wanted, read_run(row, token, run))
+
+    def _slab(self, read: _Read) -> Slab:
+        segment, token = self.split(read.first)
         overlay = self.overlay
         if self.segments > 1:
-            where = self.x, self.first_row + segment
-            overlay = overlay._replace(rows=where[1])
-        slab = load_slab(where, token, run, wanted, overlay)
-        first = slab.first if self.segments == 1 else first - (token - slab.first)
+            overlay = overlay._replace(rows=self.first_row + segment)
+        slab = as_slab(read.logits, token, self.width, read.wanted, overlay)
+        first = slab.first if self.segments == 1 else read.first - (token - slab.first)
         return slab._replace(values=self.score(segment, slab.values), first=first)
 
 
-def load_slab(
-    row: tuple[Ref, ...], first: jax.Array, run: int, wanted: jax.Array, overlay: Overlay
+def read_run(row: tuple[Ref, ...], first: jax.Array, run: int) -> jax.Array:
+    """Each thread's `run` logits from `first` on. `row` is a ref, and any index before the last.
+
+    A run that hangs over the end of the row is moved back inside it.
+    """
+    width = row[0].shape[-1]
+    start = jnp.minimum(first, width - run) if width % GROUP else first
+    step = math.gcd(tiles.WIDEST_LOAD // row[0].dtype.itemsize, width)
+    return threads.gather_run(*row, start, length=run, step=step).astype(jnp.float32)
+
+
+def as_slab(
+    logits: jax.Array, first: jax.Array, width: int, valid: jax.Array, overlay: Overlay
 ) -> Slab:
-    """Each thread's `run` logits from `first` on. `row` is a ref, and any index before the last."""
-    x, valid, back = row[0], -wanted.astype(jnp.int32), None
-    width, start = x.shape[-1], first
-    if width % GROUP:  # A run that hangs over the end of the row is moved back inside it.
+    """What `read_run` gave, edited. `valid` is -1 for the threads whose runs count, and else 0."""
+    run, start, back = len(logits), first, None
+    if width % GROUP:
         back = jnp.maximum(first - (width - run), 0)
         start, valid = first - back, jnp.where(back < run, valid & ~_low_bits(back), 0)
-    step = math.gcd(tiles.WIDEST_LOAD // x.dtype.itemsize, width)
-    values = threads.gather_run(*row, start, length=run, step=step).astype(jnp.float32)
-    return Slab(overlay.along(first, back, values), start, valid, width % run > 0)
+    values = overlay.along(first, back, logits)
+    return Slab(values, start, valid, width % run > 0)
 
 
 class Listed(NamedTuple):
@@ -191,16 +230,21 @@ class Listed(NamedTuple):
 
     values: Ref
     length: jax.Array
+    crew: Crew
 
     def fold(self, low: object, step: _Step[C], init: C, run: int, more: _More[C] = None) -> C:
-        run = _LIST_RUN
+        run, [room] = _LIST_RUN, self.values.shape
 
-        def one(slab: jax.Array, carry: C) -> C:
-            first = (slab * THREADS + tiles.lanes()) * run
-            values = threads.gather_run(self.values, first, length=run, step=run)
-            return step(Slab(values, first, _low_bits(self.length - first), True), carry)
+        def job(team: Team) -> C:
+            def one(slab: jax.Array, carry: C) -> C:
+                first = (slab * team.threads + team.lanes()) * run
+                valid, first = _low_bits(self.length - first), jnp.minimum(first, room - run)
+                values = threads.gather_run(self.values, first, length=run, step=run)
+                return step(team, Slab(values, first, valid, True), carry)
 
-        return lax.fori_loop(0, tiles.steps(self.length, run * THREADS), one, init)
+            return lax.fori_loop(0, tiles.steps(self.length, run * team.threads), one, init)
+
+        return self.crew.run(job)
 
 
 @traced_once

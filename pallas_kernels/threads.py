@@ -7,7 +7,6 @@ another thread's use of the same place.
 Each function begins with its twin for the interpreter.
 """
 
-import functools
 from collections.abc import Iterator
 
 import jax
@@ -18,10 +17,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, memref, scf, vector
 
-from pallas_kernels import inline
+from pallas_kernels import inline, tiles
 from pallas_kernels.tiles import THREADS, WORD, Ref
 
-_NE, _UNSIGNED_LESS = arith.CmpIPredicate.ne, arith.CmpIPredicate.ult
+_NE, _BELOW = arith.CmpIPredicate.ne, arith.CmpIPredicate.ult
+_BITS_A_TURN = 4  # Finding a bit is slow, but the searches of one turn overlap.
 
 
 def gather(ref: Ref, *index: jax.Array) -> jax.Array:
@@ -72,68 +72,81 @@ def scatter(ref: Ref, index: jax.Array, value: jax.Array, where: jax.Array | Non
 def scatter_bits(ref: Ref, start: jax.Array, word: jax.Array, first: jax.Array) -> None:
     """Stores `first + i` for each set bit `i` of a thread's `word`, in order from `ref[start]` on.
 
-    What falls outside `ref` is dropped. Each thread loops over its own bits.
+    What falls outside `ref` is dropped.
     """
-    [size] = ref.shape
     if inline.interpreting.value:
         bits = jnp.arange(WORD)[:, None]
         is_set = (word[None] >> bits) & 1
         index = start[None] + is_set.cumsum(0) - 1
         return scatter(ref, index, first[None] + bits, (is_set == 1) & (index >= 0))
+    [size] = ref.shape
 
     def store(ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
-        [start], [word], [first] = map(inline.own, arrays)
-        constant = functools.partial(mgpu.c, ty=word.type)
-        # From the highest bit down, since the hardware finds that one in one instruction.
-        state = [word, arith.addi(start, math.ctpop(word))]
-        loop = scf.WhileOp([word.type] * 2, state)
+        [at], [word], [first] = map(inline.own, arrays)
+        zero, one, end = (mgpu.c(n, word.type) for n in (0, 1, size))
+        loop = scf.WhileOp([word.type] * 2, [word, at])
         before, body = (region.blocks.append(word.type, word.type) for region in loop.regions)
         with ir.InsertionPoint(before):
-            scf.condition(arith.cmpi(_NE, before.arguments[0], constant(0)), before.arguments)
+            scf.condition(arith.cmpi(_NE, before.arguments[0], zero), before.arguments)
         with ir.InsertionPoint(body):
-            word, at = body.arguments[0], arith.subi(body.arguments[1], constant(1))
-            bit = arith.subi(constant(WORD - 1), math.ctlz(word))
-            _store(ref, at, arith.addi(first, bit), arith.cmpi(_UNSIGNED_LESS, at, constant(size)))
-            scf.yield_([arith.xori(word, arith.shli(constant(1), bit)), at])
+            word, at = body.arguments
+            for _ in range(_BITS_A_TURN):
+                wanted = arith.andi(arith.cmpi(_NE, word, zero), arith.cmpi(_BELOW, at, end))
+                _store(ref, at, arith.addi(first, math.cttz(word)), wanted)
+                word, at = arith.andi(word, arith.subi(word, one)), arith.addi(at, one)
+            scf.yield_([word, at])
         utils.warp_barrier()  # The warp goes on as one.
 
     inline.writing(store, ref, start, word, first)
 
 
-def scatter_add(ref: Ref, row: int, index: jax.Array, value: jax.Array, where: jax.Array) -> None:
-    """`ref[row, index] += value` in shared memory, atomically, where `where` holds.
+def scatter_add(ref: Ref, row: int, index: jax.Array, value: jax.Array) -> None:
+    """`ref[row, index] += value` in shared memory, atomically.
 
-    It takes int32 alone, whose sum does not depend on which thread comes first.
+    It takes int32 alone, whose sum does not depend on which thread comes first. It has no `where`,
+    since `ptxas` makes a branch of each predicated atomic: aim the others at a harmless place.
     """
     if inline.interpreting.value:
-        ref[...] = ref[...].at[row, index].add(jnp.where(where, value, 0), mode="drop")
+        ref[...] = ref[...].at[row, index].add(value)
         return
     # With the row in the instruction, the rows share their addresses.
     ptx = f"red.shared.add.s32 [$0+{row * ref.shape[1] * ref.dtype.itemsize}], $1;"
-    _atomically(ptx, ref, index, value, where)
+    _atomically(ptx, ref, index, value)
 
 
 def set_bits(ref: Ref, bits: jax.Array, where: jax.Array) -> None:
-    """Sets bits of a bitmask in shared memory, atomically, where `where` holds."""
+    """Sets bits of a bitmask of 128 words or more in shared memory, atomically, `where` told to."""
     if inline.interpreting.value:
         size = ref.shape[0] * WORD
         marks = jnp.zeros(size, jnp.int32).at[jnp.where(where, bits, size)].set(1, mode="drop")
         ref[...] = ref[...] | (marks.reshape(-1, WORD) << jnp.arange(WORD)[None]).sum(1)
         return
-    _atomically("red.shared.or.b32 [$0], $1;", ref, bits >> 5, 1 << (bits & (WORD - 1)), where)
+    own = tiles.lanes() if bits.ndim == 1 else tiles.down(tiles.lanes(), len(bits))
+    words = jnp.where(where, bits >> 5, own), jnp.where(where, 1 << (bits & (WORD - 1)), 0)
+    _atomically("red.shared.or.b32 [$0], $1;", ref, *words)
 
 
 def barrier() -> None:
+    """For one warpgroup."""
     if not inline.interpreting.value:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
-def _atomically(ptx: str, ref: Ref, index: jax.Array, value: jax.Array, where: jax.Array) -> None:
-    def update(ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
-        for at, item, wanted in zip(*map(inline.own, arrays), strict=True):
-            utils.inline_ptx(ptx, _address(ref, at), item, predicate=wanted)
+def wider_barrier(number: int, threads: int) -> None:
+    """For several warpgroups, which the interpreter never runs."""
 
-    inline.writing(update, ref, index, value, where)
+    def wait(_: object) -> None:
+        utils.inline_ptx(f"bar.sync {number}, {threads};", convergent=True)
+
+    plgpu.inline_mgpu()(wait)()
+
+
+def _atomically(ptx: str, ref: Ref, index: jax.Array, value: jax.Array) -> None:
+    def update(ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
+        for at, item in zip(*map(inline.own, arrays), strict=True):
+            utils.inline_ptx(ptx, _address(ref, at), item)
+
+    inline.writing(update, ref, index, value)
 
 
 def _store(ref: ir.Value, index: ir.Value, item: ir.Value, wanted: ir.Value | None = None) -> None:

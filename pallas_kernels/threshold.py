@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.sampling.ranking import Goal, from_ordinal, midpoint, select, to_ordinal
+from pallas_kernels import intrinsics
 from pallas_kernels.order import Order
 from pallas_kernels.tiles import total
 
@@ -84,7 +85,7 @@ def guess(
         ordinal = to_ordinal(next_value(s)) & -order.grain
         usable = (s.probes < _PROBES_BY_VALUE) & (s.low < ordinal) & (ordinal < s.high)
         ordinal = jnp.where(usable, ordinal, midpoint(s.low, s.high) & -order.grain)
-        found = total(maxima >= ordinal)
+        found = total(intrinsics.count(maxima >= ordinal))
         enough = found >= wanted
         if mass_below:
             assert order.mass is not None
@@ -97,7 +98,11 @@ def guess(
 
     floor = order.round_up(goal.floor)
     start = _Search(
-        floor, order.top + order.grain, total(maxima >= floor), jnp.float32(0), jnp.int32(0)
+        floor,
+        order.top + order.grain,
+        total(intrinsics.count(maxima >= floor)),
+        jnp.float32(0),
+        jnp.int32(0),
     )
     end = lax.while_loop(unsettled, probe, start)
     return end.low, end.groups

@@ -1,4 +1,4 @@
-"""Layouts, loads and the launch that the kernels share. A block is one warpgroup: 128 threads."""
+"""Layouts, loads and the launch that the kernels share. Layouts are those of a warpgroup."""
 
 import functools
 import math
@@ -14,10 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 Index: TypeAlias = jax.Array | int  # A scalar, traced or not.
 Ref: TypeAlias = Any  # Global or shared memory. Pallas has no public type for it.
 
-THREADS = 128
+THREADS = 128  # In a warpgroup, which is the whole of a block that has no `crew.py`.
 WARP = 32
 WORD = 32  # Bits.
 WIDEST_LOAD = 16  # Bytes.
+WARPGROUP_AXIS = "warpgroup"
 
 # `[n, 128]`, with a column to each thread. Its loads are one element wide, so any offset is
 # aligned. The lanes are split 16 by 2 to keep the compiler from using `ldmatrix`, which is not.
@@ -40,6 +41,7 @@ def launch(
     out_type: Any,
     grid: dict[str, int],
     scratch: Any = (),
+    warpgroups: int = 1,
     **compiler_params: Any,
 ) -> Callable[..., Any]:
     """A kernel whose `body` gets its block's indices, then the inputs, outputs and scratch.
@@ -77,6 +79,8 @@ def launch(
             grid=(math.prod(sizes),),
             grid_names=("block",),
             scratch_types=scratch,
+            num_threads=warpgroups if warpgroups > 1 else None,
+            thread_name=WARPGROUP_AXIS if warpgroups > 1 else None,
             # Explicit layouts compile five times faster than inferred ones.
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Lane, **compiler_params

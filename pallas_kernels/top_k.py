@@ -11,8 +11,9 @@ from jax.experimental import pallas as pl
 
 from jaxdecode.sampling.ranking import ABSENT, INF_ORDINAL, flushed, to_ordinal
 from pallas_kernels import intrinsics, threads, threshold, tiles
+from pallas_kernels.crew import Crew
 from pallas_kernels.order import Order
-from pallas_kernels.selector import Scratch, Selector
+from pallas_kernels.selector import Scratch, Selector, launch_selection
 from pallas_kernels.summary import load_summary, summarise
 from pallas_kernels.sweep import Rows
 from pallas_kernels.tiles import THREADS, Index, Ref, largest
@@ -28,7 +29,7 @@ def top_k(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
     [maxima] = summarise(x)
 
     def select_top_k(
-        row: jax.Array, x: Ref, maxima: Ref, values: Ref, indices: Ref, scratch: Scratch
+        row: jax.Array, x: Ref, maxima: Ref, values: Ref, indices: Ref, scratch: Scratch, crew: Crew
     ) -> None:
         def write(rank: jax.Array, ids: jax.Array, found: jax.Array, where: jax.Array) -> None:
             threads.scatter(values.at[row], rank, found.astype(values.dtype), where)
@@ -37,12 +38,12 @@ def top_k(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, jax.Array]:
         summary = load_summary(maxima, row)
         ordinals = to_ordinal(flushed(summary) if flush else summary)
         rows = (_FlushedRows if flush else Rows)(
-            x, maxima, row, Order(x.dtype, largest(ordinals)), scratch
+            x, maxima, row, Order(x.dtype, largest(ordinals)), scratch, crew
         )
         ordinals = jnp.where(intrinsics.positions(rows.height) < rows.groups, ordinals, ABSENT)
         guess = functools.partial(threshold.guess, rows.order, ordinals, rows.groups)
         Selector(rows, scratch, guess).best(k, -INF_ORDINAL, write)
 
     out_type = tuple(jax.ShapeDtypeStruct((len(x), k), dtype) for dtype in (x.dtype, jnp.int32))
-    scratch = Scratch.of(maxima.shape[1], blocks=pl.cdiv(k, THREADS))
-    return tiles.launch(select_top_k, out_type, {"row": len(x)}, [scratch])(x, maxima)
+    grid, blocks = {"row": len(x)}, pl.cdiv(k, THREADS)
+    return launch_selection(select_top_k, out_type, grid, maxima.shape[1], blocks=blocks)(x, maxima)

@@ -40,7 +40,7 @@ _RULES = {
         ops/test_next_token*mixes_every_edit_xla ops/test_next_token*overturn*_xla
         ops/test_sample*every_path sampling/test_distribution*chi_square
         kernels/test_compiled*program_sample_151936 kernels/test_ptx*sample_8323
-        kernels/test_threads
+        kernels/test_threads kernels/test_crew
         demo/test_real_models*test_demo_config
     """,
     "full": """
@@ -53,6 +53,7 @@ _RULES = {
         ops/test_sample*any_width_129*_xla ops/test_sample*any_width_1000*_xla
         ops/test_next_token*no_edit_interpret core/test_transforms*x64*_xla
         core/test_transforms*verify_draft_xla core/test_transforms*top_logprobs_xla
+        ops/test_python_top_k*one_interpret ops/test_python_top_k*min_p_first_interpret
         loops/*drafts*_interpret loops/test_beam_search*vmap_interpret
         loops/test_beam_search*batched_interpret
     """,
@@ -62,7 +63,7 @@ _RULES = {
         ops/test_sample*_xla ops/test_next_token*_xla ops/test_next_token*separate_ops
         sampling/test_distribution*_xla ops/test_overflow*_xla ops/test_overflow*split
         ops/test_replay*_xla constraints/test_forcing*padded*1 core/test_transforms*_xla
-        automata/test_loops*_xla
+        automata/test_loops*_xla ops/test_python_top_k*first ops/test_python_top_k*emulator
         loops/*_xla loops/test_generation_config*batch_[123]? loops/test_batcher_properties*shapes
         loops/test_batcher_properties*more_slots loops/test_batcher_serving*after_warmup1
         loops/test_batcher_serving*lone_draft paddle/*_xla

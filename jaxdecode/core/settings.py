@@ -11,7 +11,7 @@ import jax
 from jaxdecode.core.checks import Checks
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.fields import Range, declared
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +23,8 @@ PENALTIES: dict[str, Range] = declared(Penalties, "range")
 def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settings:
     """Checks the settings against the batch that `check` has seen, for a vocabulary of `size`.
 
-    A Python number that turns its setting off is dropped, so that nothing is compiled for it.
+    A Python number that turns its setting off is dropped, so that nothing is compiled for it. A
+    small Python `top_k` stays traced, but only the code that it can reach is compiled.
     """
     values = {name: given[name] for name in SAMPLING if name in given}
     if type(top_k := values.get("top_k")) is int and not 0 < top_k < size:
@@ -37,7 +38,11 @@ def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settin
         name: check.flag(name, given.get(name, False)) and arrays.keys() >= set(reordered)
         for name, reordered in ORDER_FLAGS.items()
     }
-    return Settings(**arrays, **flags, greedy=greedy)
+    # With both flags, top-p is a share of what min-p leaves of the whole row, which takes a search.
+    most = 0
+    if type(top_k) is int and "top_k" in arrays and not greedy and not all(flags.values()):
+        most = next((bound for bound in (SHORT_LIST, MAX_RACE) if top_k <= bound), 0)
+    return Settings(**arrays, **flags, greedy=greedy, most=most)
 
 
 def check_penalties(check: Checks, **given: Any) -> Penalties:

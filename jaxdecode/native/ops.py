@@ -24,7 +24,7 @@ def cutoff(logits: jax.Array, settings: Settings) -> Cutoff:
     types = Step.types(Report("filtered"), logits.shape[0]).cutoff
     assert types is not None
     return _as_cutoff(
-        custom_call("next_token", {"logits": logits, **vars(settings)}, _cutoff_fields(types))
+        custom_call("next_token", {"logits": logits, **_arguments(settings)}, _cutoff_fields(types))
     )
 
 
@@ -40,7 +40,7 @@ def next_token(
     if edits.bias is not None and edits.bias_ids is not None:
         shape = len(edits.bias), edits.bias_ids.shape[1]
         edits = dataclasses.replace(edits, bias=jnp.broadcast_to(jnp.float32(edits.bias), shape))
-    arguments = keys._asdict() | vars(settings) | vars(edits) | vars(penalties)
+    arguments = keys._asdict() | _arguments(settings) | vars(edits) | vars(penalties)
     arguments["reports_raw"] = report.of == "raw"
     types = Step.types(report, logits.shape[0])._asdict()
     if cutoff_types := types.pop("cutoff"):
@@ -102,6 +102,11 @@ def _walk(
 ) -> dict[str, jax.Array]:
     shared = tables._asdict() | {"starts": None, "vocab_size": jnp.full(1, vocab_size, jnp.int32)}
     return custom_call(handler, {**arguments, **shared}, types, shared=[*shared, "eos_ids"])
+
+
+def _arguments(settings: Settings) -> dict[str, jax.Array | bool | None]:
+    """`most` only says what to compile."""
+    return {name: value for name, value in vars(settings).items() if name != "most"}
 
 
 def _with_k(rows: int, k: int, **dtypes: jax.typing.DTypeLike) -> dict[str, jax.ShapeDtypeStruct]:

@@ -37,8 +37,9 @@ def sample(
 
     The filters apply in the order of the arguments. Each is a scalar or one value per row, and
     is traced: greedy and sampled requests share a batch, and new values never recompile. The
-    exceptions are None or a Python number that turns a setting off, which compiles to nothing, and
-    a Python `temperature=0`, which compiles to an argmax.
+    exceptions are None or a Python number that turns a setting off, which compiles to nothing, a
+    Python `temperature=0`, which compiles to an argmax, and a Python `top_k` of up to 256, which
+    compiles to a shorter program.
 
     Args:
       key: One PRNG key, or one per row with shape `[...]`. With one per row, a token depends on

@@ -15,9 +15,7 @@ import jax.numpy as jnp
 
 from jaxdecode.sampling.ranking import INT_MAX, MIN_ORDINAL, Goal, Tally, select
 from jaxdecode.sampling.row import Prefix, Row
-from jaxdecode.sampling.settings import Settings
-
-MAX_RACE = 256  # The largest k that races. Each shard of a vocabulary sends this many candidates.
+from jaxdecode.sampling.settings import MAX_RACE, Settings
 
 
 class Filters:
@@ -46,8 +44,11 @@ class Filters:
         self.searches = settings.top_k is not None or settings.top_p is not None
         # A race needs no masses, unless its top-p is a share of the whole row.
         skips_masses = (self.races & (not settings.top_p_first)) | self.renormalises
-        self.groups = row.groups(wanted & ~skips_masses)
-        self.budget = self._share_of(self.groups.whole)
+        if settings.most and not settings.top_p_first:
+            self.groups, self.budget = row.unweighed(), jnp.float32(jnp.inf)
+        else:
+            self.groups = row.groups(wanted & ~skips_masses)
+            self.budget = self._share_of(self.groups.whole)
 
     def exact_cut(self, wanted: jax.Array) -> Prefix:
         """Searches the row for the survivors: twice, if top-p renormalises."""
@@ -64,6 +65,14 @@ class Filters:
         count = jnp.where(wanted, 1 + jnp.int32(self.renormalises), 0)
         start = _Searches(count, first_goal, row.nothing_found())
         return row.while_loop(lambda state: state.left > 0, search, start).found
+
+    def racing_cut(self) -> Prefix:
+        """`exact_cut` where every row is known to race, with no branch if its list is ready."""
+        if not self.row.listed:
+            return self.exact_cut(self.wanted)
+        if self.renormalises is False:
+            return self.row.find_listed(Goal(self.k, self.budget, self.floor))
+        return self.listed_cut()
 
     def listed_cut(self) -> Prefix:
         """`exact_cut` with no branch, for a row that races and whose list is ready."""

@@ -60,6 +60,10 @@ class Row(abc.ABC):
     def groups(self, wanted: jax.Array) -> Groups:
         """The groups' masses, with no token cut."""
 
+    def unweighed(self) -> Groups:
+        """In place of masses that nothing needs."""
+        return Groups(jnp.zeros(self.maxima.shape, jnp.float32), jnp.float32(1))
+
     @abc.abstractmethod
     def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
         """What `cut` keeps: in all, and of each group's mass."""

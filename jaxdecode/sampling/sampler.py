@@ -81,6 +81,12 @@ def sample_with_cutoff(
         return Draw(best, Cutoff(top, Cut(row.top, best), jnp.float32(1)), jnp.int32(1))
 
     def filtered(filters: Filters) -> Draw:
+        if settings.most:
+            survivors = filters.racing_cut()
+            token = no_token if key is None else draw(filters, key, survivors)
+            return Draw(
+                token, Cutoff(top, survivors.cut, survivors.tally.mass), survivors.tally.tokens
+            )
         is_filtered = (filters.k < INT_MAX) | (filters.budget < jnp.inf)
         is_filtered |= filters.floor > MIN_ORDINAL
         lowest, found = Cut.at(filters.floor), None
@@ -116,6 +122,8 @@ def _by_kind_of_row(
     if settings.greedy:
         return select(good, greedy(_best(row)), bad)
     result, k = bad, settings.limit(row.size)
+    if settings.most:  # A race of one needs no code of its own.
+        return row.when(good, lambda: filtered(Filters(row, settings, k, good)), bad)
     if settings.temperature is not None or settings.top_k is not None:
         result = row.when(good & (k == 1), lambda: greedy(_best(row)), bad)
     wanted = good & (k > 1)

@@ -18,6 +18,9 @@ from jaxdecode.sampling.ranking import INT_MAX, MIN_ORDINAL, TINY, from_ordinal,
 # Keeps min-p inclusive for a token exactly on its threshold, when the logarithm rounds up.
 _LOG_SLACK = 1 + 2.0**-21
 
+MAX_RACE = 256  # The largest k that races. Each shard of a vocabulary sends this many candidates.
+SHORT_LIST = 64  # Shapes are static, so lists that are all this short get a cheaper selection.
+
 _PerRow: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 
 
@@ -37,7 +40,8 @@ class Sampling(TypedDict, total=False):
 class Settings:
     """The keywords of `sample`. None is off, and compiles to nothing.
 
-    `greedy` stands for a temperature that is known to be 0 while tracing.
+    `greedy` stands for a temperature that is known to be 0 while tracing. `most` is a bound on
+    `top_k` that is known then, if it is no more than `MAX_RACE`, and else 0.
     """
 
     temperature: jax.Array | None = per_row(off=1.0, low=0.0)
@@ -47,6 +51,7 @@ class Settings:
     min_p_first: bool = flag("min_p", "top_p")
     top_p_first: bool = flag("top_p", "top_k")
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
+    most: int = dataclasses.field(default=0, metadata={"static": True})
 
     def scale(self) -> jax.Array | float:
         """1 / temperature. It is finite and nonzero, so that it turns neither 0 nor -inf to NaN."""
@@ -68,7 +73,8 @@ class Settings:
 
     def _min_p_floor(self, min_p: jax.Array, top: jax.Array) -> jax.Array:
         gap = jnp.log(min_p) * _LOG_SLACK
-        gap = gap if self.temperature is None else gap * self.temperature
+        if self.temperature is not None:  # A greedy row with no min-p must not give -inf * 0.
+            gap *= jnp.maximum(self.temperature, TINY)
         best = from_ordinal(top)
         threshold = best + gap
         rounded_down = (threshold - best < gap).astype(jnp.int32)

@@ -8,19 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.sampling.filters import MAX_RACE
 from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
     INF_ORDINAL,
     logit_ordinal,
 )
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, Settings
 from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
 from jaxdecode.xla import selector, summary
-
-# Shapes are static, so a batch whose every list is this short gets a cheaper selection.
-SHORT_LIST = 64
 
 
 class Shard(NamedTuple):
@@ -77,6 +73,8 @@ def summarise_batch(
         return unlisted._replace(listed=shortlists(least) if least else None)
     k = jnp.broadcast_to(settings.limit(width * vocabulary.shards), len(logits))
     lengths = jnp.where(k <= MAX_RACE, k, 0)
+    if settings.most:
+        return unlisted._replace(listed=shortlists(max(least, settings.most)), lengths=lengths)
     sizes = sorted({max(least, size) for size in (0, SHORT_LIST, MAX_RACE)})
     # A greedy row needs no list.
     choice = sum(jnp.int32(lengths.max(initial=0) > max(size, 1)) for size in sizes[:-1])

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdecode.sampling.filters import MAX_RACE
 from jaxdecode.sampling.ranking import (
     ABSENT,
     GROUP,
@@ -20,12 +19,11 @@ from jaxdecode.sampling.ranking import (
     select,
 )
 from jaxdecode.sampling.row import Groups, Prefix, Row, T
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, Settings
 from jaxdecode.sampling.transforms import any_row
 from jaxdecode.sampling.vocabulary import Vocabulary, vary
 from jaxdecode.xla import bisection, selector, summary
 from jaxdecode.xla.batch import (
-    SHORT_LIST,
     BatchSummary,
     Shard,
     among_all_groups,
@@ -59,7 +57,7 @@ def map_rows(
     shared = summarise_batch(logits, settings, shard, least=best)
 
     def one_row(x: jax.Array, shared: BatchSummary, settings: Settings, others: Any) -> Any:
-        return function(XlaRow(x, shared, settings.scale(), shard.vocabulary), settings, *others)
+        return function(XlaRow(x, shared, settings, shard.vocabulary), settings, *others)
 
     return jax.vmap(one_row)(logits, shared, settings, others)
 
@@ -74,11 +72,12 @@ class XlaRow(Row):
         self,
         logits: jax.Array,
         shared: BatchSummary,
-        scale: jax.Array | float,
+        settings: Settings,
         vocabulary: Vocabulary,
     ) -> None:
         self.logits, self.shared, self.vocabulary = logits, shared, vocabulary
-        self.width, self.scale = len(logits), scale
+        self.width, self.scale = len(logits), settings.scale()
+        self.branches = not settings.most  # With only the race left, none would save any work.
         self.size = self.width * vocabulary.shards
         self.maxima, self.axes = shared.group_maxima, vocabulary.row_axes(logits)
         self.top, self.listed = self.maxima.max(), shared.lengths is not None
@@ -95,9 +94,7 @@ class XlaRow(Row):
             masses = as_tiles(self.vocabulary.sum(masses), 0)
             return Groups(masses, masses.sum())
 
-        return self.when(
-            wanted, weigh, Groups(jnp.zeros(self.maxima.shape, jnp.float32), jnp.float32(1))
-        )
+        return self.when(wanted, weigh, self.unweighed())
 
     def within(self, cut: Cut) -> tuple[Tally, jax.Array]:
         tokens, masses = map(self._placed, self._within(cut))
@@ -166,6 +163,8 @@ class XlaRow(Row):
         return lax.argmax(scores.ravel(), 0, jnp.int32)
 
     def when(self, condition: jax.Array, then: Callable[[], T], otherwise: T) -> T:
+        if not self.branches:
+            return select(condition, then(), otherwise)
         otherwise = vary(otherwise, self.axes)
         result = lax.cond(any_row(condition), lambda: vary(then(), self.axes), lambda: otherwise)
         return select(condition, result, otherwise)

@@ -184,7 +184,18 @@ class OneGpuTest(CompiledTestCase):
 
     def test_the_sampler_is_small(self):
         kernels = on_one_gpu("sample", ALIGNED, "bfloat16")[0].kernels
-        self.assertBetween(max(map(machine_code.size, kernels)), 2**14, 2**16)
+        self.assertBetween(max(map(machine_code.size, kernels)), 2**14, 75 * 1024)
+
+    def test_a_python_top_k_leaves_only_the_race(self):
+        def race(logits, keys, **options):
+            return jaxdecode.sample(keys, logits, top_k=50, top_p=0.9, **options)
+
+        args = operands("sample")[:2]
+        program = compiled.describe(race, *args)
+        self.assert_lean("sample", program)
+        self.assertLess(max(map(machine_code.size, program.kernels)), 50 * 1024)
+        program = compiled.describe(functools.partial(race, implementation="xla"), *args)
+        self.assertEqual(program.loops, 0)
 
     def test_a_setting_that_is_absent_or_off_adds_no_code(self):
         def code(**settings):
@@ -199,7 +210,7 @@ class OneGpuTest(CompiledTestCase):
         self.assertEqual(code(temperature=1, top_k=ALIGNED, top_p=1.0, min_p=None), plain)
         greedy, min_p = code(temperature=0), code(min_p=0.1)
         self.assertNotIn("ex2", str(greedy))
-        self.assertNotIn("red.shared", str(min_p))  # It has no search.
+        self.assertNotIn("clz", str(min_p))  # It has no histogram.
         sizes = [len(kernels["select_token"]) for kernels in (greedy, plain, min_p)]
         self.assertTrue(3 * sizes[0] < sizes[1] < sizes[2], sizes)
 
@@ -276,7 +287,10 @@ class OneGpuTest(CompiledTestCase):
         self.assertLess(program.scratch, logits.size * 2 / 4)
         self.assert_fits_every_gpu(program)
 
-    @cases([("sample", 2**19), ("sample", 2**20)], [(n, 2**20 - 1) for n in OVER_VOCABULARY])
+    @cases(  # The first is the widest with workers, whose registers are fewer.
+        [("sample", 9 * 2**15 - 1), ("sample", 2**19), ("sample", 2**20)],
+        [(name, 2**20 - 1) for name in OVER_VOCABULARY],
+    )
     def test_the_widest_rows_fit(self, name, width):
         program = on_one_gpu(name, width, "float32")[0]
         if width <= 2**19:  # Past this, the sampler's summary no longer fits in registers.

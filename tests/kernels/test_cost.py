@@ -25,12 +25,12 @@ class CostTest(parameterized.TestCase):
         ("sample", "peaked", {"temperature": 0}, 1000, 3),
         ("sample", "peaked", {}, 2300, 4),
         ("sample", "peaked", {"min_p": 0.05}, 2300, 5),
-        ("sample", "peaked", {"top_p": 0.9}, 2300, 5),
+        ("sample", "peaked", {"top_p": 0.9}, 2300, 6),
         ("sample", "peaked", {"top_k": 50, "top_p": 0.9}, 3000, 8),
-        ("sample", "peaked", {"top_k": 512, "top_p": 0.95}, 15000, 30),
-        ("sample", "peaked", {"top_k": 1000, "top_p": 0.9}, 25000, 40),
-        ("logprobs", "peaked", {"top_p": 0.9}, 5000, 8),
-        ("logprobs", "flat", {"top_p": 0.95}, 60000, 200),
+        ("sample", "peaked", {"top_k": 512, "top_p": 0.95}, 8000, 18),
+        ("sample", "peaked", {"top_k": 1000, "top_p": 0.9}, 10000, 24),
+        ("logprobs", "peaked", {"top_p": 0.9}, 3000, 8),
+        ("logprobs", "flat", {"top_p": 0.95}, 18000, 55),
     )
     def test_median(self, op, kind, setting, instructions, trips):
         median = costs(self.log, op, inputs.logits(kind, (ROWS, WIDTH), "float32"), **setting)[1]
@@ -40,4 +40,4 @@ class CostTest(parameterized.TestCase):
     @parameterized.parameters([(setting,) for setting in DEAREST])
     def test_worst(self, setting):
         rows = [hard_rows(WIDTH)[name] for name in ("all ties", "dense ties", "late")]
-        self.assertLessEqual(costs(self.log, "sample", rows, **setting)[-1].instructions, 150_000)
+        self.assertLessEqual(costs(self.log, "sample", rows, **setting)[-1].instructions, 70_000)

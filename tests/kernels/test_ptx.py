@@ -1,6 +1,9 @@
 """The compiled kernels, emulated, agree with XLA. `make test TIER=full` adds many shapes."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +29,8 @@ from tests.util import FULL
 pytestmark = [pytest.mark.kernel, pytest.mark.compiler]
 
 F32, BF16, F16 = "float32", "bfloat16", "float16"
+GPUS = {gpu.name: gpu for gpu in (compiled.H100, *compiled.OTHER_GPUS)}
+GPU = GPUS[os.getenv("JAXDECODE_TEST_GPU", compiled.H100.name)]
 
 # Temperature, top-k, top-p and min-p: each takes its own way through the sampler.
 SETTINGS = [
@@ -89,7 +94,7 @@ class KernelsTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        cls.log = cls.enterClassContext(emulated())
+        cls.log = cls.enterClassContext(emulated(GPU))
 
     def assert_agrees(self, op, *args, tolerance=0.0, **kwargs):
         self.log.clear()
@@ -261,6 +266,19 @@ class KernelsTest(parameterized.TestCase):
             return draw(keys, jnp.asarray(logits), greedy, edits, penalties, Report(), backend)
 
         self.assert_agrees(best)
+
+
+class OtherGpusTest(parameterized.TestCase):
+    """`"auto"` takes the kernels on these too, so their own PTX must run as well."""
+
+    @parameterized.named_parameters((gpu.name, gpu) for gpu in compiled.OTHER_GPUS)
+    def test_kernels(self, gpu):
+        if jax.__version_info__ < (0, 12, 1):
+            self.skipTest("this JAX lowers the kernels for the H100 alone")
+        # A process can compile for one architecture only.
+        command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::KernelsTest"]
+        env = os.environ | {"JAXDECODE_TEST_GPU": gpu.name, "JAXDECODE_TEST_TIER": "ci"}
+        subprocess.run([*command, "-k", "not 600001"], env=env, check=True)
 
 
 class EmulatorTest(parameterized.TestCase):

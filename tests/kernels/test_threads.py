@@ -78,12 +78,12 @@ class Cases:
     def test_scatter_add(self):
         def body(_, x, out, bins):
             bins[...] = jnp.zeros(bins.shape, jnp.int32)
-            threads.scatter_add(bins, 1, load(x) & 7, load(x) >> 8, where=load(x) > 0)
+            threads.scatter_add(bins, 1, load(x) & 7, load(x) >> 8)
             threads.barrier()
             out[...] = load(bins.at[1]) - load(bins.at[0])
 
         x = VALUES[:128]
-        expected = np.bincount(x & 7, (x >> 8) * (x > 0), minlength=128)
+        expected = np.bincount(x & 7, x >> 8, minlength=128)
         np.testing.assert_array_equal(self.run_block(body, x, scratch=[shared(2, 128)]), expected)
 
     def test_set_bits(self):

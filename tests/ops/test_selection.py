@@ -28,7 +28,7 @@ def shapes(*usual):
 
 def settings_for(rows, width, seed):
     """Each k lies at a limit of a race, of the finalists or of the list. Rows take them in turn."""
-    ks = [1, 2, 50, 128, 129, 256, 257, 1024, 1025, 3000, 6144, 6145, 9000, 20000, width - 1, width]
+    ks = [1, 2, 50, 128, 129, 256, 257, 1024, 1025, 3000, 8192, 8193, 9000, 20000, width - 1, width]
     rng = np.random.default_rng([width, seed])
     return {
         "temperature": np.float32(rng.choice([0.7, 1, 4], rows)),

@@ -12,7 +12,7 @@ TYPES = {
     **{f"s{8 * n}": np.dtype(f"i{n}") for n in (1, 2, 4, 8)},
     **dict.fromkeys(("f16", "f16x2"), np.dtype(np.float16)),
     **dict.fromkeys(("bf16", "bf16x2"), np.dtype(bfloat16)),
-    "f32": np.dtype(np.float32),
+    **dict.fromkeys(("f32", "f32x2"), np.dtype(np.float32)),
     "pred": np.dtype(bool),
 }
 _U32 = TYPES["u32"]
@@ -160,13 +160,17 @@ def operation(opcode):
         test, _, logic = name.rpartition(".")
         (compare, kinds), (combine, _) = operation(f"{test}.{kind}"), operation(f"{logic}.pred")
         return lambda a, b, p: combine(compare(a, b), p), [*kinds, "pred"]
+    if name.endswith(".f32") and kind in ("f16", "bf16"):  # The B200's mixed precision.
+        wide, kinds = operation(name)
+        narrow = [kind] * (len(kinds) - 1)
+        return lambda *xs: wide(*map(np.float32, xs)), [*narrow, "f32"]
     if name not in _OPERATIONS or kind not in TYPES:
         raise Fault(f"unknown instruction {opcode}")
     function, letters = _OPERATIONS[name]
     kinds = {"T": kind, "U": "u32", "P": "pred"}
     if "W" in letters:
         kinds["W"] = f"{kind[0]}{2 * int(kind[1:])}"
-    if kind == "f32" and name not in ("mov", "selp") and not name.startswith("setp"):
+    if kind.startswith("f32") and name not in ("mov", "selp") and not name.startswith("setp"):
         function = _with_one_nan(function)
     return function, [kinds[letter] for letter in letters]
 

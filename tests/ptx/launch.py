@@ -1,4 +1,4 @@
-"""Makes `implementation="interpret"` compile each kernel for the H100 and emulate its PTX."""
+"""Makes `implementation="interpret"` compile each kernel for a GPU, and emulate its PTX."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +12,15 @@ from jaxdecode.core import launch
 from tests.ptx.machine import Kernel
 
 
-def compile_kernel(function, *operands):
+def compile_kernel(function, *operands, gpu=compiled.H100):
     """The one kernel that `function` launches."""
-    [report] = compiled.describe(function, *operands).kernels
+    [report] = compiled.describe(function, *operands, mesh=compiled.gpu_mesh(gpu)).kernels
+    assert ".target sm_{}{}".format(*gpu.capability) in report
     return Kernel(report)
 
 
 @contextlib.contextmanager
-def emulated():
+def emulated(gpu=compiled.H100):
     """Yields a log of each launch: the kernel's name, and each block's `Cost`."""
     from pallas_kernels import tiles
 
@@ -30,7 +31,7 @@ def emulated():
 
         def call(*operands):
             types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
-            kernel = compile_kernel(function, *types)
+            kernel = compile_kernel(function, *types, gpu=gpu)
             out_types, tree = jax.tree.flatten(jax.eval_shape(function, *types))
 
             def run(*inputs):

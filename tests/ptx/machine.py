@@ -1,4 +1,4 @@
-"""Parses a compiled kernel, and runs it a block at a time, with the 128 threads as one vector."""
+"""Parses a compiled kernel, and runs it a block at a time, with a warpgroup as one vector."""
 
 import collections
 import functools
@@ -15,12 +15,14 @@ _IDS = np.arange(THREADS)
 _ALL = np.ones(THREADS, bool)
 _REGISTERS = {"%p": TYPES["pred"], "%rs": TYPES["b16"], "%r": TYPES["b32"], "%rd": TYPES["b64"]}
 _JUMPS = ("bra", "bra.uni", "ret")
+_STOPS = (*_JUMPS, "bar.sync")
 _WARP_WIDE = ("shfl.", "redux.", "elect.", "bar.warp.")
 _ATOMICS = {"red.shared.add.s32": np.add, "red.shared.or.b32": np.bitwise_or}
 _ACCESS = re.compile(r"(ld|st)(?:\.(global|shared))?(?:\.nc)?(?:\.v(\d))?\.(\w+)")
 
-# Instructions of a block's busiest warp, and its trips to global memory that wait on each other.
+# A block's longest chain of instructions, and its trips to global memory that wait on each other.
 Cost = collections.namedtuple("Cost", "instructions trips")
+_Barrier = collections.namedtuple("_Barrier", "number warpgroups")
 
 
 class Instruction(collections.namedtuple("Instruction", "opcode operands guard used text")):
@@ -47,7 +49,7 @@ class Kernel:
     def __init__(self, report):
         self.name, body = re.search(r"(?s)\.entry (\w+?)_mosaic.*?\n\{(.*?)\n\}", report).groups()
         self.code, self.labels = _parse(body)
-        self.arguments, self.blocks, self.shared_bytes = _read_launch(report)
+        self.arguments, self.blocks, self.warpgroups, self.shared_bytes = _read_launch(report)
         self._steps = {}
 
     def __call__(self, inputs, out_types):
@@ -59,11 +61,30 @@ class Kernel:
         return outputs, counts
 
     def run_block(self, memory, index):
-        with np.errstate(all="ignore"):
-            return _Block(self, memory, index).run()
+        """Runs each warpgroup up to a barrier, and goes on with those whose barrier is full."""
+        shared = SharedMemory(self.shared_bytes, self.warpgroups)
+        groups = [_Warpgroup(self, memory, shared, index, g) for g in range(self.warpgroups)]
+        ready, waiting = list(groups), collections.defaultdict(list)
+        while ready:
+            group = ready.pop()
+            with np.errstate(all="ignore"):
+                barrier = group.run()
+            if barrier is None:
+                continue
+            waiting[barrier].append(group)
+            if len(waiting[barrier]) == barrier.warpgroups:
+                met = waiting.pop(barrier)
+                shared.barrier([group.number for group in met])
+                slowest = _slowest(met)
+                for group in met:
+                    group.wait_until(slowest)
+                ready += met
+        if waiting:
+            raise Fault(f"{self.name}: deadlock at {list(waiting)}")
+        return _slowest(groups)
 
     def step(self, pc):
-        """The instruction at `pc` as a function of a block. It is decoded on first use."""
+        """The instruction at `pc` as a function of a warpgroup. It is decoded on first use."""
         if pc not in self._steps:
             self._steps[pc] = _decode(self.code[pc])
         return self._steps[pc]
@@ -86,7 +107,7 @@ def _parse(body):
 
 
 def _read_launch(report):
-    """Which buffer each parameter is, the number of blocks, and the bytes of shared memory."""
+    """Which buffer each parameter is, the blocks, their warpgroups and their shared bytes."""
     offsets = dict(re.findall(r"(%\d+) = getelementptr ptr, ptr %\d+, i32 (\d+)", report))
     buffers = {
         pointer: int(offsets.get(slot, 0))
@@ -95,35 +116,41 @@ def _read_launch(report):
     arguments = [buffers[p] for p in re.findall(r"store ptr (%\d+)", report) if p in buffers]
     [call] = re.findall(r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)(.*)", report)
     blocks, *shape, shared_bytes = [int(n) for n in re.findall(r"i32 (\d+)", call)][:10]
-    if shape != [1, 1, 0, 0, 0, THREADS, 1, 1]:
-        raise Fault(f"only a flat grid of single warpgroups is emulated: {call}")
-    return arguments, blocks, shared_bytes
+    warpgroups = shape[5] // THREADS
+    if shape != [1, 1, 0, 0, 0, warpgroups * THREADS, 1, 1]:
+        raise Fault(f"only a flat grid of flat blocks is emulated: {call}")
+    return arguments, blocks, warpgroups, shared_bytes
 
 
-class _Block:
+def _slowest(groups):
+    return Cost(max(int(g.counts.max()) for g in groups), max(g.trips.count for g in groups))
+
+
+class _Warpgroup:
     """Threads at the same instruction run together, the earliest first, so that they meet again."""
 
-    def __init__(self, kernel, memory, index):
-        self.kernel, self.memory = kernel, memory
-        self.shared = SharedMemory(kernel.shared_bytes)
+    def __init__(self, kernel, memory, shared, block, number):
+        self.kernel, self.memory, self.shared = kernel, memory, shared.views[number]
+        self.number, self.active, self.waiting = number, _ALL, {0: _ALL}
+        self.counts, self.trips = np.zeros(THREADS // WARP, int), Trips()
         self.registers = {
-            "%tid.x": _IDS.astype(np.uint32),
-            "%ctaid.x": np.full(THREADS, index, np.uint32),
+            "%tid.x": (_IDS + number * THREADS).astype(np.uint32),
+            "%ctaid.x": np.full(THREADS, block, np.uint32),
         }
-        self.active, self.trips = _ALL, Trips()
 
     def run(self):
-        waiting, counts = {0: _ALL}, np.zeros(THREADS // WARP, int)
-        while waiting:
-            start, threads = self._take(waiting)
+        """Goes on to the next `_Barrier` and returns it, or else to the end."""
+        while self.waiting:
+            start, threads = self._take(self.waiting)
             pc = self._run_straight(start, threads)
-            counts += (pc - start) * threads.reshape(-1, WARP).any(1)
-            if counts.max() > _MAX_STEPS:
+            self.counts += (pc - start) * threads.reshape(-1, WARP).any(1)
+            if self.counts.max() > _MAX_STEPS:
                 raise Fault(f"{self.kernel.name} does not end")
-            opcode, operands, guard, *_ = self.kernel.code[pc - 1]
+            opcode, operands, guard, *_ = last = self.kernel.code[pc - 1]
             paths = [(pc, threads)]
+            if opcode in _STOPS:
+                self.trips.note(last)
             if opcode in _JUMPS:
-                self.trips.note(self.kernel.code[pc - 1])
                 taken = threads & (_source(guard, "pred")(self) if guard else True)
                 paths = [
                     (pc, threads & ~taken),
@@ -131,15 +158,30 @@ class _Block:
                 ]
             for to, those in paths:
                 if those.any():
-                    those = those | waiting.get(to, False)
-                    waiting[to] = _ALL if those.all() else those
-        return Cost(int(counts.max()), self.trips.count)
+                    those = those | self.waiting.get(to, False)
+                    self.waiting[to] = _ALL if those.all() else those
+            if opcode == "bar.sync":
+                return self._barrier(last)
+        return None
+
+    def wait_until(self, cost):
+        self.counts += cost.instructions - self.counts.max()
+        self.trips.wait_until(cost.trips)
+
+    def _barrier(self, instruction):
+        whole_block = str(self.kernel.warpgroups * THREADS)
+        number, threads = (
+            _source(x, "u32")(self) for x in [*instruction.operands, whole_block][:2]
+        )
+        if instruction.guard or np.ptp(number) or np.ptp(threads) or threads[0] % THREADS:
+            raise Fault(f"{self.kernel.name}: a warpgroup splits at `{instruction.text}`")
+        return _Barrier(int(number[0]), int(threads[0]) // THREADS)
 
     def _run_straight(self, pc, threads):
-        """Runs up to and including a jump, or one instruction if others may be waiting."""
+        """Runs up to and including a jump or barrier, or one instruction if others may wait."""
         self.active, kernel = threads, self.kernel
         try:
-            while kernel.code[pc].opcode not in _JUMPS:
+            while kernel.code[pc].opcode not in _STOPS:
                 kernel.step(pc)(self)
                 self.trips.note(kernel.code[pc])
                 if threads is not _ALL:
@@ -193,18 +235,18 @@ def _register_type(register):
 
 @functools.lru_cache(maxsize=4096)
 def _source(operand, kind):
-    """A function from a block to the operand's value."""
+    """A function from a warpgroup to the operand's value."""
     dtype = TYPES[kind]
-    bits = dtype if kind == "pred" else np.dtype(f"u{4 if kind.endswith('x2') else dtype.itemsize}")
+    bits = dtype if kind == "pred" else np.dtype(f"u{dtype.itemsize * (1 + kind.endswith('x2'))}")
     if operand[0] == "!":
-        return lambda block: ~block.read(operand[1:])
+        return lambda group: ~group.read(operand[1:])
     if operand[0] == "%" and _register_type(operand) == bits:
-        return lambda block: block.read(operand).view(dtype)
+        return lambda group: group.read(operand).view(dtype)
     if operand[0] == "%":
-        return lambda block: block.read(operand).astype(bits).view(dtype)
+        return lambda group: group.read(operand).astype(bits).view(dtype)
     number = 0 if operand.startswith("__dynamic_shmem") else int(re.sub("^0f", "0x", operand), 0)
     constant = np.full(THREADS, number % 2**64, np.uint64).astype(bits).view(dtype)
-    return lambda block: constant
+    return lambda group: constant
 
 
 def _parts(operand):
@@ -215,16 +257,14 @@ def _decode(instruction):
     opcode, operands = instruction.opcode, instruction.operands
     if instruction.guard:
         return _decode_guarded(instruction.guard, _decode(instruction._replace(guard=None)))
-    if opcode == "bar.sync":
-        return lambda block: block.shared.barrier()
     if opcode in ("bar.warp.sync", "fence.mbarrier_init.release.cluster"):
-        return lambda block: None
+        return lambda group: None
     if opcode == "elect.sync":
-        return lambda block: block.write(operands[0].split("|")[1], _IDS % WARP == 0)
+        return lambda group: group.write(operands[0].split("|")[1], _IDS % WARP == 0)
     if opcode.startswith("ld.param"):
         index = int(re.search(r"_(\d+)\]", operands[1])[1])
-        return lambda block: block.write(
-            operands[0], np.full(THREADS, block.memory.address(block.kernel.arguments[index]))
+        return lambda group: group.write(
+            operands[0], np.full(THREADS, group.memory.address(group.kernel.arguments[index]))
         )
     if opcode in _ATOMICS:
         return _decode_atomic(_ATOMICS[opcode], *operands)
@@ -236,24 +276,24 @@ def _decode(instruction):
     function, kinds = operation(opcode)
     sources = [_source(*pair) for pair in zip(operands[1:], kinds, strict=True)]
 
-    def compute(block):
-        block.write(operands[0], function(*[source(block) for source in sources]))
+    def compute(group):
+        group.write(operands[0], function(*[source(group) for source in sources]))
 
-    def compare_pairs(block):
-        result = function(*[source(block) for source in sources])
+    def compare_pairs(group):
+        result = function(*[source(group) for source in sources])
         for target, half in zip(operands[0].split("|"), (result[::2], result[1::2]), strict=True):
-            block.write(target, half)
+            group.write(target, half)
 
     return compare_pairs if "|" in operands[0] else compute
 
 
 def _decode_guarded(guard, step):
-    def guarded(block):
-        threads = block.active
-        block.active = threads & _source(guard, "pred")(block)
-        if block.active.any():
-            step(block)
-        block.active = threads
+    def guarded(group):
+        threads = group.active
+        group.active = threads & _source(guard, "pred")(group)
+        if group.active.any():
+            step(group)
+        group.active = threads
 
     return guarded
 
@@ -261,12 +301,12 @@ def _decode_guarded(guard, step):
 def _decode_packing(bits, targets, operands):
     sources = [_source(operand, f"b{bits // len(operands)}") for operand in operands]
 
-    def move(block):
-        packed = np.stack([source(block) for source in sources], 1)
+    def move(group):
+        packed = np.stack([source(group) for source in sources], 1)
         pieces = packed.view(TYPES[f"b{bits // len(targets)}"]).T.copy()
         for target, piece in zip(targets, pieces, strict=True):
             if target != "_":
-                block.write(target, piece)
+                group.write(target, piece)
 
     return move
 
@@ -279,10 +319,10 @@ def _address(operand):
 def _decode_atomic(operation, address, value):
     (base, offset), value = _address(address), _source(value, "s32")
 
-    def update(block):
-        threads = _IDS[block.active]
-        block.shared.update(
-            operation, base(block)[threads] + offset, threads, value(block)[threads]
+    def update(group):
+        threads = _IDS[group.active]
+        group.shared.update(
+            operation, base(group)[threads] + offset, threads, value(group)[threads]
         )
 
     return update
@@ -295,17 +335,17 @@ def _decode_access(instruction, direction, space, count, kind):
     used = instruction.used or dtype.itemsize * count
     sources = [_source(part, kind) for part in data] if direction == "st" else None
 
-    def access(block):
-        memory = block.shared if space == "shared" else block.memory
-        threads = _IDS[block.active]
-        addresses = base(block)[threads] + offset
+    def access(group):
+        memory = group.shared if space == "shared" else group.memory
+        threads = _IDS[group.active]
+        addresses = base(group)[threads] + offset
         if sources:
-            memory.store(addresses, threads, np.stack([s(block)[threads] for s in sources]))
+            memory.store(addresses, threads, np.stack([s(group)[threads] for s in sources]))
             return
         values = np.zeros((count, THREADS), dtype)
         values[:, threads] = memory.load(addresses, threads, dtype, count, used)
         for register, value in zip(data, values, strict=True):
             if register != "_":
-                block.write(register, value)
+                group.write(register, value)
 
     return access

@@ -1,5 +1,7 @@
 """Global and shared memory that fault on any access that hardware might not forgive."""
 
+import functools
+
 import numpy as np
 
 THREADS = 128
@@ -7,6 +9,7 @@ WARP = 32
 GARBAGE = 0xCD  # In memory and registers that nothing has written.
 _WARP_BITS = (1 << np.arange(THREADS) // WARP).astype(np.uint8)
 _REGION_BITS = 40  # Buffers lie far apart, so that no overrun lands in another.
+_CLASHES = {"load": ("store", "sum"), "store": ("load", "store", "sum"), "sum": ("load", "store")}
 
 
 class Fault(Exception):
@@ -90,11 +93,41 @@ class GlobalMemory:
 
 
 class SharedMemory:
-    """One block's. Warps run in step here, so it looks for the races that this would hide."""
+    """One block's. Warpgroups take turns here, so it looks for the races that this would hide.
 
-    def __init__(self, size):
-        self.buffer = np.full(-(-size // 16) * 16, GARBAGE, np.uint8)
-        self.size = size
+    Each has a clock that ticks at its barriers, and stamps the bytes that it touches. A barrier
+    tells all who meet there of the latest times that any of them knows. To meet a stamp from a
+    time that one has not been told of is a race (Lamport 1978; Mattern 1989).
+    """
+
+    def __init__(self, size, warpgroups):
+        self.buffer, self.size = np.full(-(-size // 16) * 16, GARBAGE, np.uint8), size
+        self.views = [_View(self, number) for number in range(warpgroups)]
+        self.known = np.eye(warpgroups, dtype=np.int32)
+        self.stamps = {kind: np.zeros((size, warpgroups), np.int32) for kind in _CLASHES}
+
+    def barrier(self, numbers):
+        self.known[numbers] = self.known[numbers].max(0)
+        self.known[numbers, numbers] += 1
+        for number in numbers:
+            self.views[number].barrier()
+
+    def touch(self, number, kind, offsets, span):
+        if len(self.views) == 1:
+            return
+        where, known = _bytes(offsets, span).ravel(), self.known[number]
+        for other in _CLASHES[kind]:
+            if (self.stamps[other].take(where, 0) > known).any():
+                raise Fault(f"race: a {kind} with no barrier since another warpgroup's {other}")
+        self.stamps[kind][where, number] = known[number]
+
+
+class _View:
+    """A warpgroup's use of shared memory. Its warps run in step, which would hide races too."""
+
+    def __init__(self, shared, number):
+        self.buffer, self.size = shared.buffer, shared.size
+        self.touch = functools.partial(shared.touch, number)
         self.barrier()
 
     def barrier(self):
@@ -105,6 +138,7 @@ class SharedMemory:
 
     def load(self, offsets, threads, dtype, count, used):
         _check("shared memory", offsets, dtype.itemsize * count, used, self.size)
+        self.touch("load", offsets, used)
         self._check_no_sum(offsets)
         if self.writers is not None:
             writers = self.writers[_bytes(offsets, used)]
@@ -116,6 +150,7 @@ class SharedMemory:
     def store(self, offsets, threads, values):
         span = values.itemsize * len(values)
         _check("shared memory", offsets, span, span, self.size)
+        self.touch("store", offsets, span)
         self._check_no_sum(offsets)
         self._mark_loads()
         where, data = _bytes(offsets, span), _split(values)
@@ -129,6 +164,7 @@ class SharedMemory:
     def update(self, operation, offsets, threads, values):
         """Atomic updates may meet each other, but no load or store."""
         _check("shared memory", offsets, 4, 4, self.size)
+        self.touch("sum", offsets, 4)
         self._mark_loads()
         if (self.users[offsets] & ~_WARP_BITS[threads]).any():
             raise Fault("race: shared memory is added to with no barrier since another used it")

@@ -19,5 +19,8 @@ class Trips:
         for name in instruction.writes:
             self._ready[name] = issued + instruction.loads_global
         if instruction.opcode.startswith(("bra", "bar.")):
-            self._waited = self.count
-            self._ready = {name: at for name, at in self._ready.items() if at > self._waited}
+            self.wait_until(self.count)
+
+    def wait_until(self, count):
+        self.count = self._waited = count
+        self._ready = {name: at for name, at in self._ready.items() if at > count}
