@@ -1,7 +1,7 @@
 """Shares a block's sweeps among more warpgroups, since one leaves most of an SM's arithmetic idle.
 
 The first warpgroup leads: it runs the kernel as if it were alone. The others wait at a barrier. For
-a sweep, the leader writes a job's number and scalars to shared memory, and waits while they run it:
+a sweep, the leader writes a job's bit and scalars to shared memory, and waits while they run it:
 
     leader    ... post | wait ................ | read the result ...  post 0 |
     workers       wait | read, sweep, answer   | wait                        | end
@@ -30,11 +30,11 @@ T = TypeVar("T", bound=jax.Array | None)
 # With the leader that is 512 threads, which may have 128 registers each.
 _WORKERS = 3
 # The leader holds a row's summary in registers. Past this many groups it needs more than 128.
-_MOST_GROUPS = 2304
+_MOST_GROUPS = 2176
 # Mosaic GPU numbers each warpgroup's own barrier from 1.
 _BLOCK_BARRIER, _TEAM_BARRIER = 0, 8
-_MAIL = 32  # Words: a job's number, its result, and its scalars.
-_NUMBER, _RESULT, _SCALARS = range(3)
+_MAIL = 32  # Words: a job's bit, its result, and its scalars.
+_JOB, _RESULT, _SCALARS = range(3)
 
 
 class Team(NamedTuple):
@@ -108,25 +108,25 @@ class Crew:
         self._meet()
         return jax.tree.map(lambda _: self._mail[_RESULT], result)
 
-    def _post(self, number: int, scalars: list[jax.Array]) -> None:
+    def _post(self, bit: int, scalars: list[jax.Array]) -> None:
         assert _SCALARS + len(scalars) <= _MAIL and not any(x.ndim for x in scalars)
-        for place, value in [(_NUMBER, jnp.int32(number)), *enumerate(scalars, _SCALARS)]:
+        for place, value in [(_JOB, jnp.int32(bit)), *enumerate(scalars, _SCALARS)]:
             self._write(place, _as_word(value))
         self._meet()
 
     def _serve(self, member: jax.Array) -> None:
         def next_job() -> jax.Array:
             self._meet()
-            return self._mail[_NUMBER]
+            return self._mail[_JOB]
 
-        def run_job(number: jax.Array) -> jax.Array:
+        def run_job(bit: jax.Array) -> jax.Array:
             # A bit for each job, since a chain of equalities becomes a jump through a table.
             for own, traced in enumerate(self._jobs, 1):
-                pl.when(number >> own & 1 == 1)(functools.partial(self._work, traced, member))
+                pl.when(bit >> own & 1 == 1)(functools.partial(self._work, traced, member))
             self._meet()
             return next_job()
 
-        lax.while_loop(lambda number: number > 0, run_job, next_job())
+        lax.while_loop(lambda bit: bit > 0, run_job, next_job())
 
     def _work(self, traced: Any, member: jax.Array) -> None:
         places = iter(range(_SCALARS, _MAIL))

@@ -91,7 +91,7 @@ class KernelRow(Row):
         weighted: bool,
         overlay: Overlay = UNEDITED,
     ) -> None:
-        scale, self.only_races = settings.scale(), bool(settings.most)
+        scale, self.only_races = settings.scale(), settings.only_races
         maxima, *masses = (load_summary(ref, index) for ref in summary)
         self.size, self.scratch, self.maxima = size, scratch, logit_ordinal(maxima)
         self.top = largest(self.maxima)
@@ -189,6 +189,7 @@ class KernelRow(Row):
             return total(jnp.minimum(rest, GROUP * self.weight(ordinal)))
 
         def guess(goal: Goal) -> tuple[jax.Array, jax.Array]:
+            # A race lists its k best tokens anyway, so a bound on mass would only add code.
             bound = None if self.order.mass is None or self.only_races else mass_below
             return threshold.guess(self.order, self.maxima, self.rows.groups, goal, bound)
 

@@ -24,7 +24,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdecode.sampling.ranking import ABSENT, MAX_K, Cut, Goal, Tally, from_ordinal, select
+from jaxdecode.sampling.ranking import (
+    ABSENT,
+    INT_MAX,
+    MAX_K,
+    Cut,
+    Goal,
+    Tally,
+    from_ordinal,
+    select,
+)
 from pallas_kernels import intrinsics, ranks, threads, tiles
 from pallas_kernels.crew import Crew, Team, workers_for
 from pallas_kernels.histogram import Histogram
@@ -300,7 +309,10 @@ class Selector:
             )
             return self.scratch.lister.append(out, length, word, slab.first, team)
 
-        return source.fold(bracket.low, add, length, WORD, lambda length: length <= out.shape[0])
+        # So a row of equal logits, such as padding, need not be swept to its end.
+        needed = jnp.where(bracket.low == bracket.high, goal.tokens, INT_MAX)
+        most = jnp.minimum(needed - 1, out.shape[0])
+        return jnp.minimum(source.fold(bracket.low, add, length, WORD, lambda n: n <= most), needed)
 
     def _all_are_finalists(self, listed: Bracket) -> jax.Array:
         slots = self.scratch.slots

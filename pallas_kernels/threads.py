@@ -56,7 +56,7 @@ def gather_run(ref: Ref, *start: jax.Array, length: int, step: int) -> jax.Array
 
 
 def scatter(ref: Ref, index: jax.Array, value: jax.Array, where: jax.Array | None = None) -> None:
-    """`ref[index] = value`, where `where` holds. No two may store to one place."""
+    """`ref[index] = value`, where `where` holds. Stores to one place must agree."""
     if inline.interpreting.value:
         index = index if where is None else jnp.where(where, index, ref.shape[0])
         ref[...] = ref[...].at[index].set(value, mode="drop")

@@ -97,13 +97,12 @@ def guess(
         )
 
     floor = order.round_up(goal.floor)
-    start = _Search(
-        floor,
-        order.top + order.grain,
-        total(intrinsics.count(maxima >= floor)),
-        jnp.float32(0),
-        jnp.int32(0),
-    )
+    # Two counts in one sum. If enough groups tie for the top, no probe would find that out quickly.
+    both = total(intrinsics.count(maxima >= floor) + (intrinsics.count(maxima == order.top) << 16))
+    above_floor, at_top = both & 0xFFFF, both >> 16
+    start = _Search(floor, order.top + order.grain, above_floor, jnp.float32(0), jnp.int32(0))
+    tied = (at_top >= goal.tokens) & (order.top >= floor)
+    start = select(tied, start._replace(low=order.top, groups=at_top), start)
     end = lax.while_loop(unsettled, probe, start)
     return end.low, end.groups
 

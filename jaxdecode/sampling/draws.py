@@ -58,7 +58,7 @@ class _Verdict(NamedTuple):
 def draw(filters: Filters, key: noise.Key, known: Prefix | None = None) -> jax.Array:
     """`known` is `filters.exact_cut`, if it has been found. The token is the same either way."""
     row = filters.row
-    if filters.settings.most:
+    if filters.settings.only_races:
         return _race(row, key, known or filters.racing_cut()).token
     if not filters.searches and not filters.has_floor:
         return _propose(row, key, jnp.int32(0), filters.groups.masses, Cut.at(MIN_ORDINAL))[0]

@@ -44,7 +44,7 @@ class Filters:
         self.searches = settings.top_k is not None or settings.top_p is not None
         # A race needs no masses, unless its top-p is a share of the whole row.
         skips_masses = (self.races & (not settings.top_p_first)) | self.renormalises
-        if settings.most and not settings.top_p_first:
+        if settings.only_races and not settings.top_p_first:
             self.groups, self.budget = row.unweighed(), jnp.float32(jnp.inf)
         else:
             self.groups = row.groups(wanted & ~skips_masses)

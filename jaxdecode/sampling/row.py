@@ -45,8 +45,10 @@ class Row(abc.ABC):
       maxima: The ordinal of each group's best logit, and that of -inf past the last group.
       top: The ordinal of the best logit, or at least `INF_ORDINAL` if any is NaN.
       listed: Whether a row that races has its best tokens in a list already. Static.
+      branches: Whether `when` skips the work that is not wanted. Static.
     """
 
+    branches = True
     size: int
     maxima: jax.Array
     top: jax.Array

@@ -81,7 +81,7 @@ def sample_with_cutoff(
         return Draw(best, Cutoff(top, Cut(row.top, best), jnp.float32(1)), jnp.int32(1))
 
     def filtered(filters: Filters) -> Draw:
-        if settings.most:
+        if settings.only_races:
             survivors = filters.racing_cut()
             token = no_token if key is None else draw(filters, key, survivors)
             return Draw(
@@ -122,7 +122,7 @@ def _by_kind_of_row(
     if settings.greedy:
         return select(good, greedy(_best(row)), bad)
     result, k = bad, settings.limit(row.size)
-    if settings.most:  # A race of one needs no code of its own.
+    if not row.branches:  # Then every row races, and a race of one gives the greedy token.
         return row.when(good, lambda: filtered(Filters(row, settings, k, good)), bad)
     if settings.temperature is not None or settings.top_k is not None:
         result = row.when(good & (k == 1), lambda: greedy(_best(row)), bad)

@@ -40,8 +40,8 @@ class Sampling(TypedDict, total=False):
 class Settings:
     """The keywords of `sample`. None is off, and compiles to nothing.
 
-    `greedy` stands for a temperature that is known to be 0 while tracing. `most` is a bound on
-    `top_k` that is known then, if it is no more than `MAX_RACE`, and else 0.
+    `greedy` stands for a temperature that is known to be 0 while tracing. If it is known then
+    that every row races and needs no other search, `most` is a bound on `top_k`. Otherwise it is 0.
     """
 
     temperature: jax.Array | None = per_row(off=1.0, low=0.0)
@@ -52,6 +52,10 @@ class Settings:
     top_p_first: bool = flag("top_p", "top_k")
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
     most: int = dataclasses.field(default=0, metadata={"static": True})
+
+    @property
+    def only_races(self) -> bool:
+        return self.most > 0
 
     def scale(self) -> jax.Array | float:
         """1 / temperature. It is finite and nonzero, so that it turns neither 0 nor -inf to NaN."""

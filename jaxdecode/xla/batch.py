@@ -73,7 +73,7 @@ def summarise_batch(
         return unlisted._replace(listed=shortlists(least) if least else None)
     k = jnp.broadcast_to(settings.limit(width * vocabulary.shards), len(logits))
     lengths = jnp.where(k <= MAX_RACE, k, 0)
-    if settings.most:
+    if settings.only_races:
         return unlisted._replace(listed=shortlists(max(least, settings.most)), lengths=lengths)
     sizes = sorted({max(least, size) for size in (0, SHORT_LIST, MAX_RACE)})
     # A greedy row needs no list.

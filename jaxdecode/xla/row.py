@@ -77,7 +77,7 @@ class XlaRow(Row):
     ) -> None:
         self.logits, self.shared, self.vocabulary = logits, shared, vocabulary
         self.width, self.scale = len(logits), settings.scale()
-        self.branches = not settings.most  # With only the race left, none would save any work.
+        self.branches = not settings.only_races  # With one list for all, none would save work.
         self.size = self.width * vocabulary.shards
         self.maxima, self.axes = shared.group_maxima, vocabulary.row_axes(logits)
         self.top, self.listed = self.maxima.max(), shared.lengths is not None

@@ -287,15 +287,22 @@ class OneGpuTest(CompiledTestCase):
         self.assertLess(program.scratch, logits.size * 2 / 4)
         self.assert_fits_every_gpu(program)
 
-    @cases(  # The first is the widest with workers, whose registers are fewer.
-        [("sample", 9 * 2**15 - 1), ("sample", 2**19), ("sample", 2**20)],
-        [(name, 2**20 - 1) for name in OVER_VOCABULARY],
-    )
+    @cases([("sample", 2**19), ("sample", 2**20)], [(n, 2**20 - 1) for n in OVER_VOCABULARY])
     def test_the_widest_rows_fit(self, name, width):
         program = on_one_gpu(name, width, "float32")[0]
         if width <= 2**19:  # Past this, the sampler's summary no longer fits in registers.
             self.assertEqual(program.spills, 0)
         self.assert_fits_every_gpu(program)
+
+    @cases(["float16"], ["bfloat16", "float32"])
+    def test_the_widest_rows_with_workers_do_not_spill(self, dtype):
+        def step(logits, keys, settings):
+            asked = {"report": "filtered", "top_n": 5, "max_kept": 64}
+            drawn = jaxdecode.next_token(keys, logits, **settings, **asked)
+            return drawn, jaxdecode.sample(keys, logits, **settings)
+
+        args = *operands("sample", 278528, dtype)[:2], row_params((ROWS,))
+        self.assertEqual(compiled.describe(step, *args).spills, 0)
 
     @cases(["beam_top_k"], ["top_k", "next_token"])
     def test_every_limit_at_once_fits(self, name):

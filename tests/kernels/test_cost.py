@@ -1,8 +1,12 @@
 """No setting is slow in the kernel. Unlike times, instruction counts are exact enough to test."""
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from absl.testing import parameterized
 
+import jaxdecode
 from jaxdecode.bench import compiled, inputs
 from tests.hard_rows import hard_rows
 from tests.ptx.costs import DEAREST, WIDTH, costs
@@ -36,6 +40,19 @@ class CostTest(parameterized.TestCase):
         median = costs(self.log, op, inputs.logits(kind, (ROWS, WIDTH), "float32"), **setting)[1]
         self.assertLessEqual(median.instructions, instructions)
         self.assertBetween(median.trips, 1, trips)
+
+    def test_a_row_of_padding_is_not_swept_to_its_end(self):
+        zeros = np.zeros((ROWS, WIDTH))
+        self.assertLess(
+            costs(self.log, "sample", zeros, top_k=50, top_p=0.9)[-1].instructions, 4000
+        )
+
+    def test_a_python_top_k_keeps_greedy_rows_cheap(self):
+        logits, temperature = jnp.zeros((2, 8192)), np.float32([0, 1])
+        options = {"temperature": temperature, "top_k": 50, "implementation": "interpret"}
+        jaxdecode.sample(jax.random.key(0), logits, **options).block_until_ready()
+        greedy, sampled = self.log[-1][1]
+        self.assertLess(4 * greedy.instructions, sampled.instructions)
 
     @parameterized.parameters([(setting,) for setting in DEAREST])
     def test_worst(self, setting):

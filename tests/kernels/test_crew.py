@@ -100,6 +100,10 @@ class EmulatorTest(parameterized.TestCase):
         with self.assertRaisesRegex(Fault, "race.*another warpgroup"):
             relay(lambda: (pair_meets(1, 9), pair_meets(0, 8)))
 
+    def test_teams_cannot_share_a_barrier(self):
+        with self.assertRaisesRegex(Fault, "two teams share barrier 8"):
+            relay(lambda: (pair_meets(0, 8), threads.wider_barrier(8, 512)))
+
     def test_a_barrier_that_one_misses(self):
         with self.assertRaisesRegex(Fault, "deadlock"):
             relay(lambda: pl.when(warpgroup() < 3)(lambda: threads.wider_barrier(0, 512)))

@@ -64,7 +64,7 @@ class Kernel:
         """Runs each warpgroup up to a barrier, and goes on with those whose barrier is full."""
         shared = SharedMemory(self.shared_bytes, self.warpgroups)
         groups = [_Warpgroup(self, memory, shared, index, g) for g in range(self.warpgroups)]
-        ready, waiting = list(groups), collections.defaultdict(list)
+        ready, waiting, teams = list(groups), collections.defaultdict(list), {}
         while ready:
             group = ready.pop()
             with np.errstate(all="ignore"):
@@ -74,7 +74,11 @@ class Kernel:
             waiting[barrier].append(group)
             if len(waiting[barrier]) == barrier.warpgroups:
                 met = waiting.pop(barrier)
-                shared.barrier([group.number for group in met])
+                numbers = sorted(group.number for group in met)
+                # Hardware lets go whoever comes first, so a barrier must always be the same team's.
+                if teams.setdefault(barrier.number, numbers) != numbers:
+                    raise Fault(f"{self.name}: two teams share barrier {barrier.number}")
+                shared.barrier(numbers)
                 slowest = _slowest(met)
                 for group in met:
                     group.wait_until(slowest)
