@@ -159,10 +159,11 @@ class TransformsTest(parameterized.TestCase):
         self.assertEqual(jaxdecode.top_k(np.arange(5), 1).values.tolist(), [4.0])
 
     def test_new_parameter_values_do_not_recompile(self):
-        """Python values compile once more when they move to or from off or greedy. Arrays never."""
+        """Python values compile once more when they change in kind, as to off. Arrays never."""
         key = jax.random.key(0)
         off = {"temperature": np.float32(0), "top_k": np.int32(0), "top_p": np.float32(1)}
-        jaxdecode.sample(key, X, temperature=0.5, top_k=3, top_p=0.9)
+        for k in (3, np.int32(3)):  # A small Python k has a shorter program of its own.
+            jaxdecode.sample(key, X, temperature=0.5, top_k=k, top_p=0.9)
         with jax.no_tracing(), jax.transfer_guard("disallow"):
             best = jaxdecode.sample(key, X, temperature=2, top_k=7, top_p=0)
             greedy = jaxdecode.sample(key, X, **off)
