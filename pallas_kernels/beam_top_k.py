@@ -67,10 +67,8 @@ def beam_top_k(
     height, blocks = maxima.shape[1] // THREADS, pl.cdiv(k, THREADS)
 
     def select_beams(request: jax.Array, x: Ref, maxima: Ref, inputs: Any, *refs: Ref) -> None:
-        (beam_scores, shifts, whole, overlay), (scores, parents, tokens, terms, scratch, crew) = (
-            inputs,
-            refs,
-        )
+        beam_scores, shifts, whole, overlay = inputs
+        scores, parents, tokens, terms, scratch, crew = refs
 
         def prepare(beam: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             load = functools.partial(load_summary, row=request * beams + beam, turn=beam * _TURN)

@@ -89,6 +89,6 @@ def row_numbers(rows: int) -> jax.Array:
     return inline.returning((rows, THREADS), jnp.int32, constants)
 
 
-def positions(rows: int) -> jax.Array:
-    """0, 1, 2... as `[rows, 128]`."""
-    return row_numbers(rows) * THREADS + tiles.down(tiles.lanes(), rows)
+def positions(rows: int, lanes: jax.Array | None = None, threads: int = THREADS) -> jax.Array:
+    """0, 1, 2... as `[rows, 128]`. In a team of more `threads`, this warpgroup's `lanes` of it."""
+    return row_numbers(rows) * threads + tiles.down(tiles.lanes() if lanes is None else lanes, rows)

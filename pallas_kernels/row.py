@@ -110,8 +110,7 @@ class KernelRow(Row):
         return tiles.lanes()
 
     def positions(self, rows: int) -> jax.Array:
-        lanes = tiles.down(intrinsics.pinned(tiles.lanes()), rows)
-        return intrinsics.row_numbers(rows) * THREADS + lanes
+        return intrinsics.positions(rows, intrinsics.pinned(tiles.lanes()))
 
     def groups(self, wanted: jax.Array) -> Groups:
         return Groups(self.masses, self.whole)

@@ -222,8 +222,8 @@ class Selector:
         def fetch(team: Team) -> None:
             @pl.loop(0, tiles.steps(length, _FETCHES * team.threads))
             def _(step: jax.Array) -> None:
-                slots = (step * _FETCHES + intrinsics.row_numbers(_FETCHES)) * team.threads
-                slots += tiles.down(team.lanes(), _FETCHES)
+                slots = intrinsics.positions(_FETCHES, team.lanes(), team.threads)
+                slots += step * (_FETCHES * team.threads)
                 ids = threads.gather(s.ids, jnp.minimum(slots, length - 1))
                 threads.scatter(s.values, slots, self.rows.take(ids), where=slots < length)
 

@@ -52,11 +52,12 @@ def stream(
     check = Checks("stream")
     loop, logits, processor_state = check_loop(check, key, step_fn, logits, **keywords)
     steps = jax.device_put(np.int32(min(check.static_int("every", every, low=1), loop.size)))
-    args = States(state, processor_state), on_device(loop), logits
+    loop = on_device(loop)
+    args = States(state, processor_state), loop, logits
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
         need = "concrete, since the host takes each piece. Under jit, use generate"
         raise check.type_error("its arguments", "a traced value", need)
-    loop, started = args[1], compiled_for(_start, *args)(*args)
+    started = compiled_for(_start, *args)(*args)
     # All is traced now and not at the first piece, so that it runs on the weights of this moment.
     # A run of no steps shows whether the model gives its state another sharding or dtype.
     resume, types = compiled_for(_resume, *started, loop, steps, donates=True), _types(started)

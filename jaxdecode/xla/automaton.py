@@ -89,10 +89,8 @@ def allowed(
     if not rows:
         return jnp.zeros((0, width), jnp.uint32)
     first, degree, accepts = _State.of(tables, states)
-    kind, is_dense = (
-        jnp.broadcast_to(jnp.int32(0) if kind is None else kind, rows),
-        degree >= dense_from(vocab_size),
-    )
+    kind = jnp.broadcast_to(jnp.int32(0) if kind is None else kind, rows)
+    is_dense = degree >= dense_from(vocab_size)
     is_free, axes = states == FREE, WHOLE.row_axes(states)
 
     def copied() -> jax.Array:

@@ -40,7 +40,7 @@ from jaxdecode.loops.batcher.request import (
     request_rules,
     shared_prompt,
 )
-from jaxdecode.loops.batcher.slots import Progress
+from jaxdecode.loops.batcher.slots import Progress, Slots
 from jaxdecode.loops.callbacks import Callback
 from jaxdecode.ops.next_token import Reported, check_report
 from jaxdecode.sampling.settings import Settings
@@ -240,9 +240,7 @@ class Batcher:
         seeds: list[Any] = [jax.random.key(0), jax.random.PRNGKey(0), np.zeros(2, np.uint32)]
         for seed in seeds:
             request_row(Request([0], 1, seed=seed), 0, self._limits, self._device.idle)
-        next_keys(
-            *jax.device_put((self._device.idle.key_data, np.int32(0))), self._limits.max_draft
-        )
+        self._keys_after(self._device.idle, drawn=0)
         with self._noticing_failure():
             self._device.rehearse(self._shapes, self._items.blank(self._device))
 
@@ -259,7 +257,7 @@ class Batcher:
         payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
         rules = request_rules(request, self._limits, self._device.idle_rules)
         shared = shared_prompt(request, row)
-        self._jobs.add(Job(request_id, row, int(row.prompt_len), rules, payloads, shared))
+        self._jobs.add(Job(request_id, row, int(row.prompt_len), rules, shared, payloads))
         return request_id
 
     def cancel(self, request_id: int) -> bool:
@@ -280,9 +278,7 @@ class Batcher:
         check = Checks("Batcher.draft_keys")
         if (job := self._jobs.get(self._request_id(check, "request_id", request_id))) is None:
             raise check.error("request_id", str(request_id), "that of a pending request")
-        return next_keys(
-            *jax.device_put((job.row.key_data, np.int32(job.drawn))), self._limits.max_draft
-        )
+        return self._keys_after(job.row, job.drawn)
 
     def step(
         self,
@@ -374,6 +370,9 @@ class Batcher:
         if request_id >= self._jobs.submitted:
             raise check.error(name, str(value), "an id that submit has returned")
         return request_id
+
+    def _keys_after(self, row: Slots, drawn: int) -> jax.Array:
+        return next_keys(*jax.device_put((row.key_data, np.int32(drawn))), self._limits.max_draft)
 
     def _forget_prefixes(self) -> None:
         if self._prefixes:

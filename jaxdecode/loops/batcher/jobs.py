@@ -31,8 +31,8 @@ class Job:
     row: Slots
     prompt_left: int
     rules: SlotRules | None
-    payloads: dict[int, Any]  # Of the items that have not run, by index.
     shared: Prompt
+    payloads: dict[int, Any]  # Of the items that have not run, by index.
     encoded: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # Likewise.
     slot: int | None = None
     mask: Bitmasks | None = None  # For its next draw.
@@ -97,11 +97,8 @@ class Jobs:
 
         A job that waits for another's prefill leaves a slot free, so later ones cannot starve it.
         """
-        jobs, prefixes = (
-            list(itertools.islice(self._queue.values(), len(self._free))),
-            self.prefixes,
-        )
-        if prefixes is None:
+        jobs = list(itertools.islice(self._queue.values(), len(self._free)))
+        if (prefixes := self.prefixes) is None:
             for job in jobs:
                 device.fill(slot := next(reversed(self._free)), job.row, job.rules)
                 self._start(job, slot)
