@@ -2,7 +2,7 @@
 
 quick   A little of everything that depends on the version of JAX. CI runs it on the other versions.
 usual   Every op, loop and command, and a case of each kind of kernel check: `make test`.
-ci      The rest of each kind of check, once.
+ci      The rest of each kind of check, once. Most meshes, the examples and the manual are here.
 full    Everything, on the whole grid of widths and dtypes.
 
 A pattern matches a test's id from after "tests/", and may stop short of its end.
@@ -38,7 +38,7 @@ _RULES = {
         ops/test_sample*cases_usual ops/test_next_token*bad_row*_xla ops/test_top_k*special
         ops/test_beam_top_k*dead ops/test_min_p*inclusive ops/test_padding
         ops/test_next_token*mixes_every_edit_xla ops/test_next_token*overturn*_xla
-        ops/test_sample*every_path sampling/test_distribution*chi_square
+        ops/test_sample*every_path
         kernels/test_compiled*program_sample_151936 kernels/test_ptx*sample_8323
         kernels/test_threads kernels/test_crew
         demo/test_real_models*test_demo_config
@@ -58,19 +58,48 @@ _RULES = {
         loops/test_beam_search*batched_interpret
     """,
     "ci": """
-        *_interpret kernels/ demo/test_real_models
+        *_interpret kernels/ paddle/*_xla sampling/test_distribution*_xla xla/test_lowered*split
+        native/test_fuzz*threads native/test_threshold*survivors[12]
+
+        core/test_transforms*_xla core/test_transforms*empty core/test_sharding*two_processes
+        core/test_sharding*ShardedVocabularyTest*explicit core/test_sharding*shard_map_d*_[48]
+        core/test_sharding*reordered core/test_sharding*shard_map_replay
+        core/test_sharding*whole_step core/test_sharding*shards_of_one
+
         ops/test_selection*XlaTest ops/test_selection*KernelTest ops/test_selection*EmulatorTest
         ops/test_sample*_xla ops/test_next_token*_xla ops/test_next_token*separate_ops
-        sampling/test_distribution*_xla ops/test_overflow*_xla ops/test_overflow*split
-        ops/test_replay*_xla constraints/test_forcing*padded*1 core/test_transforms*_xla
-        automata/test_loops*_xla ops/test_python_top_k*first ops/test_python_top_k*emulator
-        loops/*_xla loops/test_generation_config*batch_[123]? loops/test_batcher_properties*shapes
-        loops/test_batcher_properties*more_slots loops/test_batcher_serving*after_warmup1
-        loops/test_batcher_serving*lone_draft paddle/*_xla
-        demo/test_run*half_precision cli/test_cli*second_prompt cli/test_cli*compared_with_none
-        test_examples*retrieval test_examples*json_schema test_examples*draft_model
-        test_examples*t5 test_examples*harm_no_other test_examples*flax test_examples*every_answer
-        test_docs*page_runs_distributed test_setups*under_x64 core/test_sharding*two_processes
+        ops/test_python_top_k*first ops/test_python_top_k*emulator
+        ops/test_overflow*_xla ops/test_overflow*split ops/test_overflow*logits_[19]
+        ops/test_replay*_xla ops/test_replay*zero_gradient ops/test_replay*forward_mode
+        ops/test_replay*stores_nothing
+        ops/test_score*_xla ops/test_score*MeshTest ops/test_score*any_batch[23]
+        ops/test_score*axes_of_one ops/test_score*replays_a_rollouts
+
+        constraints/test_forcing*padded constraints/test_loops*_xla constraints/test_loops*mesh
+        constraints/test_loops*tokens_of_generate1 constraints/test_loops*traced_value
+        automata/test_loops*_xla automata/test_loops*mesh automata/test_loops*give_way1
+        automata/test_loops*tokens_of_generate1 automata/test_loops*narrows
+        automata/test_loops*lacks_another_ban
+
+        loops/*_xla loops/test_long loops/test_generation_config*batch_[1-9]
+        loops/test_generate*those_of_next_token[12]
+        loops/test_batcher_properties*shapes loops/test_batcher_properties*more_slots
+        loops/test_batcher_properties*small_budget loops/test_batcher_properties*sharing
+        loops/test_batcher_serving*after_warmup loops/test_batcher_serving*lone_draft
+        loops/test_batcher_serving*gets_no_draft loops/test_batcher_serving*drafts_fail
+        loops/test_batcher_serving*displace loops/test_batcher_serving*inside_the_cache
+        loops/test_batcher_serving*bad_row loops/test_prefixes*a_bad_one
+        loops/test_prefixes*free_slot_keeps
+
+        demo/test_real_models demo/test_llama2_text demo/test_memory demo/test_run*half_precision
+        demo/test_run*DraftTest*stop demo/test_run*DraftTest*oracle1 demo/test_run*keeps_to_its_own
+        demo/test_run*only_the_tokenizer_names demo/test_run*constraints_reach
+        cli/test_cli*second_prompt cli/test_cli*ServingBenchmarkTest cli/test_cli*ctrl_c
+        cli/test_cli*offline cli/test_bench*every_case_traces
+
+        test_examples test_engines test_setups*under_x64
+        test_docs*page_runs_distributed test_docs*page_runs_automata test_docs*page_runs_batching
+        test_docs*page_runs_generation test_docs*page_runs_rl
     """,
 }
 
