@@ -26,6 +26,9 @@ def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settin
     A Python number that turns its setting off is dropped, so that nothing is compiled for it. A
     small Python `top_k` stays traced, but only the code that it can reach is compiled.
     """
+    if any(map(jax.export.is_symbolic_dim, check.batch)):
+        need = "static, so export once for each batch size"
+        raise check.error("the batch's shape", f"the symbolic shape {check.batch}", need)
     values = {name: given[name] for name in SAMPLING if name in given}
     if type(top_k := values.get("top_k")) is int and not 0 < top_k < size:
         del values["top_k"]

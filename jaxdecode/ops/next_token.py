@@ -131,8 +131,8 @@ def next_token(
             if ids is not None
         },
     )
-    keys = row_keys(check.keys("key", key), check.batch)
     settings, edits = check_sampling(check, size, sampling), needed_edits(edits, penalties)
+    keys = row_keys(check.keys("key", key), check.batch)
     asked = check_report(check, size, report, top_n, max_kept)
     drawn = draw(keys, logits, settings, edits, penalties, asked, backend)
     return with_bans_listed(drawn, logits, settings, edits, penalties, backend)

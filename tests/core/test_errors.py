@@ -57,6 +57,18 @@ class ErrorsTest(parameterized.TestCase):
     def test_bad_types(self, call, message):
         self.assertRaisesRegex(TypeError, message, call)
 
+    @parameterized.parameters(
+        (lambda x: jd.sample(KEY, x),),
+        (lambda x: jd.next_token(KEY, x),),
+        (lambda x: jd.logprobs(x, 0),),
+        (lambda x: jd.score(x, X.T, 0),),
+        (lambda x: jd.generate(KEY, lambda s, _: (s, s), x, x, max_new_tokens=2),),
+    )
+    def test_a_symbolic_batch(self, call):
+        rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5"), np.float32)
+        with self.assertRaisesRegex(ValueError, r"export once for each batch size; .* \(b,\)"):
+            jax.export.export(jax.jit(call))(rows)
+
 
 if __name__ == "__main__":
     absltest.main()
