@@ -41,7 +41,7 @@ _RULES = {
         ops/test_sample*every_path
         kernels/test_compiled*program_sample_151936 kernels/test_ptx*sample_8323
         kernels/test_threads kernels/test_crew
-        demo/test_real_models*test_demo_config
+        loops/test_batcher_serving*save_steps_native demo/test_real_models*test_demo_config
     """,
     "full": """
         demo/test_real_models*all_tokens demo/test_real_models*other_budgets
@@ -73,11 +73,13 @@ _RULES = {
         ops/test_replay*_xla ops/test_replay*zero_gradient ops/test_replay*forward_mode
         ops/test_replay*stores_nothing
         ops/test_score*_xla ops/test_score*MeshTest ops/test_score*any_batch[23]
-        ops/test_score*axes_of_one ops/test_score*replays_a_rollouts
+        ops/test_score*axes_of_one ops/test_score*replays_a_rollouts ops/test_score*oracle[245]
+        ops/test_score*harms_no_other1
 
-        constraints/test_forcing*padded constraints/test_loops*_xla constraints/test_loops*mesh
+        constraints/test_forcing*padded constraints/test_forcing*ForcingTest
+        constraints/test_loops*_xla constraints/test_loops*mesh constraints/test_loops*reports
         constraints/test_loops*tokens_of_generate1 constraints/test_loops*traced_value
-        automata/test_loops*_xla automata/test_loops*mesh automata/test_loops*give_way1
+        automata/test_loops*_xla automata/test_loops*mesh automata/test_loops*give_way
         automata/test_loops*tokens_of_generate1 automata/test_loops*narrows
         automata/test_loops*lacks_another_ban
 
@@ -85,15 +87,16 @@ _RULES = {
         loops/test_generate*those_of_next_token[12]
         loops/test_batcher_properties*shapes loops/test_batcher_properties*more_slots
         loops/test_batcher_properties*small_budget loops/test_batcher_properties*sharing
-        loops/test_batcher_serving*after_warmup loops/test_batcher_serving*lone_draft
-        loops/test_batcher_serving*gets_no_draft loops/test_batcher_serving*drafts_fail
-        loops/test_batcher_serving*displace loops/test_batcher_serving*inside_the_cache
-        loops/test_batcher_serving*bad_row loops/test_prefixes*a_bad_one
-        loops/test_prefixes*free_slot_keeps
+        loops/test_batcher_serving*after_warmup loops/test_batcher_serving*DraftTest
+        loops/test_batcher_serving*gets_no_draft loops/test_batcher_serving*FaultTest
+        loops/test_batcher_serving*bad_row loops/test_prefixes*CallersDraftsTest
+        loops/test_prefixes*free_slot_keeps loops/test_prefixes*salts_and_pictures
 
         demo/test_real_models demo/test_llama2_text demo/test_memory demo/test_run*half_precision
         demo/test_run*DraftTest*stop demo/test_run*DraftTest*oracle1 demo/test_run*keeps_to_its_own
         demo/test_run*only_the_tokenizer_names demo/test_run*constraints_reach
+        demo/test_run*SamplesTest demo/test_run*ImageRequestTest demo/test_run*marks_of_thinking
+        demo/test_architectures*past_the_tokenizer
         cli/test_cli*second_prompt cli/test_cli*ServingBenchmarkTest cli/test_cli*ctrl_c
         cli/test_cli*offline cli/test_bench*every_case_traces
 
