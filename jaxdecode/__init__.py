@@ -16,8 +16,7 @@ from jaxdecode.loops.stopping import Finish
 from jaxdecode.loops.stream import stream
 from jaxdecode.ops.bans import apply_bad_words, apply_no_repeat_ngram
 from jaxdecode.ops.beam_top_k import BeamCandidates, beam_top_k
-from jaxdecode.ops.entropy import entropy
-from jaxdecode.ops.logprobs import TopLogprobs, filter_logits, logprobs, top_logprobs
+from jaxdecode.ops.filter_logits import filter_logits
 from jaxdecode.ops.min_p import min_p_filter
 from jaxdecode.ops.next_token import NextToken, next_token
 from jaxdecode.ops.padding import Packed, rebuild_padding, remove_padding, restore_padding
@@ -25,10 +24,13 @@ from jaxdecode.ops.penalties import apply_logit_bias, apply_penalties, apply_tok
 from jaxdecode.ops.propose_draft import propose_draft
 from jaxdecode.ops.sample import sample
 from jaxdecode.ops.schedule import StepPlan, schedule_step
-from jaxdecode.ops.score import Score, score
 from jaxdecode.ops.split_fuse import Chunks, ItemStarts, locate_items, split_fuse
 from jaxdecode.ops.top_k import TopK, top_k
+from jaxdecode.ops.top_logprobs import TopLogprobs, top_logprobs
 from jaxdecode.ops.verify_draft import VerifiedDraft, verify_draft
+from jaxdecode.scoring.entropy import entropy
+from jaxdecode.scoring.logprobs import logprobs
+from jaxdecode.scoring.score import Score, score
 
 __version__ = "0.2.0"
 

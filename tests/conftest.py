@@ -37,7 +37,7 @@ OPTIMISED = (
     "ops/test_beam_top_k.py",
     "sampling/test_distribution.py",
     "ops/test_min_p.py",
-    "ops/test_replay.py",
+    "scoring/test_replay.py",
     "ops/test_sample.py",
     "ops/test_selection.py",
     "tests/test_examples.py",

@@ -22,10 +22,10 @@ _QUICK = """
     native/test_call native/test_fuzz*calls5
     ops/test_sample*cases_usual ops/test_next_token*bad_row*_native ops/test_next_token*bad_row*_xla
     ops/test_top_k*special ops/test_beam_top_k*dead*_native ops/test_beam_top_k*dead*_xla
-    ops/test_min_p*inclusive ops/test_replay*kept_matches*_native ops/test_padding*_xla
+    ops/test_min_p*inclusive scoring/test_replay*kept_matches*_native ops/test_padding*_xla
     automata/test_automaton*Walk automata/test_loops*on_a_mesh1 automata/test_loops*BeamS*oracle0
-    ops/test_score*oracle3 ops/test_score*explicit1 ops/test_score*inside_and_outside
-    ops/test_overflow*2_native ops/test_penalties ops/test_schedule
+    scoring/test_score*oracle3 scoring/test_score*explicit1 scoring/test_score*inside_and_outside
+    scoring/test_overflow*2_native ops/test_penalties ops/test_schedule
     loops/test_eager*test_a_ loops/test_eager*freed
     loops/test_long*copies loops/test_stream*Memory loops/test_stream*compiles
     loops/test_meshes loops/test_batcher.py*one_request_native constraints/test_loops*oracle
@@ -69,12 +69,13 @@ _RULES = {
         ops/test_selection*XlaTest ops/test_selection*KernelTest ops/test_selection*EmulatorTest
         ops/test_sample*_xla ops/test_next_token*_xla ops/test_next_token*separate_ops
         ops/test_python_top_k*first ops/test_python_top_k*emulator
-        ops/test_overflow*_xla ops/test_overflow*split ops/test_overflow*logits_[19]
-        ops/test_replay*_xla ops/test_replay*zero_gradient ops/test_replay*forward_mode
-        ops/test_replay*stores_nothing
-        ops/test_score*_xla ops/test_score*MeshTest ops/test_score*any_batch[23]
-        ops/test_score*axes_of_one ops/test_score*replays_a_rollouts ops/test_score*oracle[245]
-        ops/test_score*harms_no_other1
+        scoring/test_overflow*_xla scoring/test_overflow*split scoring/test_overflow*logits_[19]
+        scoring/test_replay*_xla scoring/test_replay*zero_gradient scoring/test_replay*forward_mode
+        scoring/test_replay*stores_nothing
+        scoring/test_score*_xla scoring/test_score*MeshTest scoring/test_score*any_batch[23]
+        scoring/test_score*axes_of_one scoring/test_score*replays_a_rollouts
+        scoring/test_score*oracle[245]
+        scoring/test_score*harms_no_other1
 
         constraints/test_forcing*padded constraints/test_forcing*ForcingTest
         constraints/test_loops*_xla constraints/test_loops*mesh constraints/test_loops*reports

@@ -15,8 +15,8 @@ from jax import lax
 from jaxdecode.core.backend import Backend
 from jaxdecode.core.op import Op
 from jaxdecode.core.rows import each_row
-from jaxdecode.ops.logprobs import raw_logprob
 from jaxdecode.ops.next_token import NextToken
+from jaxdecode.ops.top_logprobs import raw_logprob
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import select

@@ -14,10 +14,10 @@ from jaxdecode.core.settings import check_penalties, check_sampling, suggests_ke
 from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.cutoff import differentiable_cutoff, normalised, scaled_logits
 from jaxdecode.ops.kept_bans import with_bans
-from jaxdecode.ops.logprobs import raw_logprob, top_rows
 from jaxdecode.ops.penalties import check_bitmask, check_optional_bias, edit_rows, needed_edits
 from jaxdecode.ops.sample import row_keys
 from jaxdecode.ops.shard_summary import on_shards
+from jaxdecode.ops.top_logprobs import raw_logprob, top_rows
 from jaxdecode.sampling import noise
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.report import Report, Step

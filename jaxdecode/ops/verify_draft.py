@@ -9,7 +9,7 @@ from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.ops.logprobs import filter_rows
+from jaxdecode.ops.filter_logits import filter_rows
 from jaxdecode.ops.sample import row_keys, sample_rows
 from jaxdecode.sampling import noise
 from jaxdecode.sampling.settings import Sampling, Settings

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.backend import Backend
-from jaxdecode.ops.head import Head, Product
-from jaxdecode.ops.replay import count_ids, distinct, replayed_logits
-from jaxdecode.ops.sums import Sums, listed_sums, sums
 from jaxdecode.sampling.ranking import INT_MAX, cdiv
 from jaxdecode.sampling.settings import Settings
 from jaxdecode.sampling.vocabulary import vary, varying_axes
+from jaxdecode.scoring.head import Head, Product
+from jaxdecode.scoring.replay import count_ids, distinct, replayed_logits
+from jaxdecode.scoring.sums import Sums, listed_sums, sums
 from jaxdecode.xla import edits
 
 T = TypeVar("T")

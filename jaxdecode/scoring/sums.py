@@ -14,14 +14,6 @@ from jax import lax
 
 from jaxdecode.core.backend import Backend
 from jaxdecode.ops.cutoff import find_cutoff, normalised, scaled_logits, weigh
-from jaxdecode.ops.replay import (
-    Members,
-    best_members,
-    certain_if_alone,
-    count_ids,
-    distinct,
-    select_rows,
-)
 from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import (
     INF_ORDINAL,
@@ -39,6 +31,14 @@ from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import Settings
 from jaxdecode.sampling.transforms import any_row, differentiated_as
 from jaxdecode.sampling.vocabulary import Vocabulary, vary
+from jaxdecode.scoring.replay import (
+    Members,
+    best_members,
+    certain_if_alone,
+    count_ids,
+    distinct,
+    select_rows,
+)
 from jaxdecode.xla import summary
 
 T = TypeVar("T")

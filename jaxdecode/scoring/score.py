@@ -16,13 +16,13 @@ from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import check_axis, on_each_shard, row_specs, vocabulary_size
-from jaxdecode.ops.chunked_score import Plan, Rows, Scores, score_rows
-from jaxdecode.ops.head import Head
-from jaxdecode.ops.logprobs import as_given, check_tokens
 from jaxdecode.ops.penalties import check_bitmask
-from jaxdecode.ops.replay import check_kept
 from jaxdecode.sampling.settings import Sampling, Settings
 from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary, vary
+from jaxdecode.scoring.chunked_score import Plan, Rows, Scores, score_rows
+from jaxdecode.scoring.head import Head
+from jaxdecode.scoring.logprobs import as_given, check_tokens
+from jaxdecode.scoring.replay import check_kept
 
 # A chunk of D / 2 rows takes half the memory of the head's gradient. Below this range the loop
 # waits on the head's bytes, and above it nothing is gained.

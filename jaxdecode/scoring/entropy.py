@@ -10,10 +10,10 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
-from jaxdecode.ops.replay import check_kept
-from jaxdecode.ops.sums import sums
 from jaxdecode.sampling.settings import Sampling, Settings
 from jaxdecode.sampling.vocabulary import AxisName
+from jaxdecode.scoring.replay import check_kept
+from jaxdecode.scoring.sums import sums
 
 
 @suggests_keywords

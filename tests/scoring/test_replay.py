@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode.ops import sums
+from jaxdecode.scoring import sums
 from tests.oracles import step as oracle
 from tests.oracles.sampling import survivors
 from tests.util import awkward_logits, each_implementation

@@ -1,0 +1,1 @@
+"""What a trainer needs: the logprobs and entropy of given tokens, with gradients."""

@@ -1,0 +1,101 @@
+"""The log-probabilities of given tokens, under the distribution that `sample` draws from."""
+
+from typing import Unpack
+
+import jax
+
+from jaxdecode.core.backend import Backend, Implementation
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.op import Op
+from jaxdecode.core.settings import check_sampling, suggests_keywords
+from jaxdecode.core.sharding import vocabulary_size
+from jaxdecode.sampling.settings import Sampling, Settings
+from jaxdecode.sampling.vocabulary import AxisName
+from jaxdecode.scoring.replay import check_kept
+from jaxdecode.scoring.sums import sums
+
+
+@suggests_keywords
+def logprobs(
+    logits: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    kept: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    implementation: Implementation = "auto",
+    **sampling: Unpack[Sampling],
+) -> jax.Array:
+    """The log-probability of each token under the distribution that `sample` draws from.
+
+    It is differentiable in the logits and the temperature, with the survivors held fixed.
+
+    Args:
+      logits: `[..., V]`.
+      tokens: `[...]`, one id per row. For N ids a row at the cost of one, pass
+        `logits[..., None, :]` and `tokens[..., N]`.
+      kept: int `[..., K]`, the survivors of an earlier draw, to replay in place of the filters.
+        The scored token joins them, and each id counts once. Ids outside `[0, V)`, like the padding
+        -1, are ignored. A row that overflowed replays as that many best tokens, less its bans. A
+        row of all -1 stands for the whole vocabulary.
+      axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
+      **sampling: The settings of `sample`. With `kept`, only `temperature`.
+
+    Returns:
+      float32 `[...]`. It is 0 for the padding token -1 and -inf for a token that was cut. It is
+      NaN for any other id outside the vocabulary, for a bad row, and for a row that overflowed
+      with more bans than it could list, unless `logits` are masked too. All have zero gradient.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxdecode
+      >>> logits = jnp.array([[0.0, 3.0, 3.0]] * 3)
+      >>> jnp.exp(jaxdecode.logprobs(logits, [1, 0, -1], top_k=2)).tolist()
+      [0.5, 0.0, 1.0]
+      >>> jnp.exp(jaxdecode.logprobs(logits[0], 1, kept=[1, 2, -1])).tolist()
+      0.5
+    """
+    check = Checks("logprobs")
+    logits, tokens = check.logits("logits", logits), check_tokens(check, tokens)
+    backend = Backend.resolve(check, implementation, logits, axis_name)
+    settings = check_sampling(check, vocabulary_size(backend, logits), sampling)
+    kept = check_kept(check, kept, settings, tokens)
+    return as_given(_logprobs(logits, tokens, kept, settings, backend=backend))
+
+
+def check_tokens(check: Checks, tokens: ArrayLike) -> jax.Array:
+    """The ids to score, with a last axis for those of one row."""
+    ids = Checks(check.op).ints("tokens", tokens)
+    if check.batch[-1:] == (1,) and ids.ndim == len(check.batch):
+        Checks(check.op, check.batch[:-1]).ints("tokens", ids, "... N")
+        return ids[..., None, :]
+    if ids.ndim == len(check.batch) + 1 > 1 and ids.shape[:-1] == check.batch:
+        need = f"of shape {check.batch}. For several ids a row, index the rows with [..., None, :]"
+        raise check.error("tokens", f"shape {ids.shape}", need)
+    return check.ints("tokens", ids)[..., None]
+
+
+def as_given(logprobs: jax.Array) -> jax.Array:
+    """Drops the axis that `check_tokens` added."""
+    return logprobs.squeeze(-1 if logprobs.shape[-1] == 1 else -2)
+
+
+def _logprob_rows(
+    logits: jax.Array,
+    tokens: jax.Array,
+    kept: jax.Array | None,
+    settings: Settings,
+    *,
+    backend: Backend,
+) -> jax.Array:
+    size = logits.shape[-1] * backend.vocabulary.shards
+    wanted = ((tokens >= 0) & (tokens < size)).any(1)
+    return sums(logits, tokens, kept, wanted, settings, backend).logprobs(tokens, size)
+
+
+_logprobs = Op(
+    "logprobs",
+    "logits[V] tokens[N] kept[K] settings[]",
+    _logprob_rows,
+    sharded=_logprob_rows,
+    shares=True,
+)
