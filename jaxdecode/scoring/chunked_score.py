@@ -181,7 +181,8 @@ def _capped(logits: jax.Array, soft_cap: jax.Array | None) -> jax.Array:
     finite = jnp.isfinite(logits)
     unit = jnp.where(finite, jnp.tanh(jnp.where(finite, logits, 0.0) / cap), jnp.sign(logits))
     good = valid & ~jnp.isnan(logits)
-    return jnp.where(good, cap * jnp.where(good, unit, 0.0), jnp.nan)
+    capped = jnp.where(logits == -jnp.inf, -jnp.inf, cap * jnp.where(good, unit, 0.0))
+    return jnp.where(good, capped, jnp.nan)
 
 
 def _each_chunk(

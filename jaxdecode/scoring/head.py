@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.sampling.transforms import any_row
 from jaxdecode.sampling.vocabulary import Vocabulary, vary, varying_axes
 
 # The ids of each row that are gathered at one time. A chunk's columns then stay in a CPU's cache,
@@ -61,22 +62,26 @@ class Product:
     ) -> tuple[jax.Array, Head]:
         """From the logits' gradient: this shard's part of `hidden`'s, and `total` + the head's."""
         columns = self.head.columns
-        # A bad row's slopes are 0, but 0 times NaN would spoil the total for all rows.
-        hidden = jnp.where(jnp.isfinite(hidden), hidden, 0)
+        hidden = _finite(hidden)
         if ids is None:
             bias = None if total.bias is None else total.bias + slopes.sum(0)
             # Most slopes are too small for float16.
             if hidden.dtype == columns.dtype == jnp.bfloat16:
                 slopes = slopes.astype(jnp.bfloat16)
             total = Head(total.columns + self._dot("rv,rd->vd", slopes, hidden), bias)
-            return self._dot("rv,vd->rd", slopes, columns), total
+            of_hidden = self._dot("rv,vd->rd", slopes, columns)
+            # A bad column is rare, and to clear it takes a copy of the head.
+            spoilt = any_row(~jnp.isfinite(of_hidden).all())
+            return lax.cond(
+                spoilt, lambda: self._dot("rv,vd->rd", slopes, _finite(columns)), lambda: of_hidden
+            ), total
         if not varying_axes(columns):  # Without `check_vma`, the transpose of a sum is a sum.
             slopes = self.vocabulary.sum(slopes)
         (local, blocks), slopes = self._in_blocks(ids), _in_blocks(slopes, 0)
 
         def one_block(i: jax.Array, sums: tuple[jax.Array, Head]) -> tuple[jax.Array, Head]:
             of_hidden, total = sums
-            of_hidden += (slopes[i][:, :, None] * _get(columns, local[i])).sum(1)
+            of_hidden += (slopes[i][:, :, None] * _finite(_get(columns, local[i]))).sum(1)
             outer = slopes[i][:, :, None] * hidden.astype(jnp.float32)[:, None]
             bias = None if total.bias is None else _add(total.bias, local[i], slopes[i])
             return of_hidden, Head(_add(total.columns, local[i], outer), bias)
@@ -100,6 +105,11 @@ class Product:
     def _zeros(self, shape: tuple[int, ...], hidden: jax.Array) -> jax.Array:
         axes = varying_axes(hidden) | varying_axes(self.head.columns)
         return vary(jnp.zeros(shape, jnp.float32), axes)
+
+
+def _finite(x: jax.Array) -> jax.Array:
+    """The slopes of a bad row or column are 0, but 0 times NaN would spoil the others' sums."""
+    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def _in_blocks(x: jax.Array, blank: int) -> jax.Array:

@@ -3,6 +3,7 @@
 from typing import Unpack
 
 import jax
+import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
@@ -13,6 +14,8 @@ from jaxdecode.sampling.settings import Sampling, Settings
 from jaxdecode.sampling.vocabulary import AxisName
 from jaxdecode.scoring.replay import check_kept
 from jaxdecode.scoring.sums import sums
+
+_IGNORE_INDEX = -100  # What transformers and PyTorch pad labels with.
 
 
 @suggests_keywords
@@ -42,9 +45,10 @@ def logprobs(
       **sampling: The settings of `sample`. With `kept`, only `temperature`.
 
     Returns:
-      float32 `[...]`. It is 0 for the padding token -1 and -inf for a token that was cut. It is
-      NaN for any other id outside the vocabulary, for a bad row, and for a row that overflowed
-      with more bans than it could list, unless `logits` are masked too. All have zero gradient.
+      float32 `[...]`. It is 0 for padding, which is -1 or -100, and -inf for a token that was
+      cut. It is NaN for any other id outside the vocabulary, for a bad row, and for a row that
+      overflowed with more bans than it could list, unless `logits` are masked too. All have zero
+      gradient.
 
     Example:
       >>> import jax.numpy as jnp, jaxdecode
@@ -64,7 +68,7 @@ def logprobs(
 
 def check_tokens(check: Checks, tokens: ArrayLike) -> jax.Array:
     """The ids to score, with a last axis for those of one row."""
-    ids = Checks(check.op).ints("tokens", tokens)
+    ids = _one_padding(Checks(check.op).ints("tokens", tokens))
     if check.batch[-1:] == (1,) and ids.ndim == len(check.batch):
         Checks(check.op, check.batch[:-1]).ints("tokens", ids, "... N")
         return ids[..., None, :]
@@ -72,6 +76,11 @@ def check_tokens(check: Checks, tokens: ArrayLike) -> jax.Array:
         need = f"of shape {check.batch}. For several ids a row, index the rows with [..., None, :]"
         raise check.error("tokens", f"shape {ids.shape}", need)
     return check.ints("tokens", ids)[..., None]
+
+
+@jax.jit
+def _one_padding(ids: jax.Array) -> jax.Array:
+    return jnp.where(ids == _IGNORE_INDEX, -1, ids)
 
 
 def as_given(logprobs: jax.Array) -> jax.Array:

@@ -65,12 +65,12 @@ def score(
     It has no forward mode and no second derivatives.
 
     Args:
-      hidden: `[..., D]`. A row whose token is -1 is skipped, and may hold anything.
+      hidden: `[..., D]`. A row whose token is -1 or -100 is skipped, and may hold anything.
       head: `[D, V]`.
       tokens: `[...]`, one id per row. For N ids a row, pass `hidden[..., None, :]` and
         `tokens[..., N]`.
       head_bias: `[V]`, added to the logits.
-      soft_cap: Positive. The logits become `soft_cap * tanh(logits / soft_cap)`.
+      soft_cap: Positive. The logits become `soft_cap * tanh(logits / soft_cap)`, but -inf stays.
       bitmask: int32 or uint32 `[..., W]`, as in `apply_token_mask`.
       kept: int `[..., K]`, the survivors to replay, as in `logprobs`. A row that lists few of them
         multiplies only those columns of the head.

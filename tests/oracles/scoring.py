@@ -23,7 +23,8 @@ def score(floats, tokens, weights, bitmask=None, kept=None, **filters):
     for i in np.flatnonzero((tokens != -1).any(1)):
         raw = floats["hidden"][i] @ floats["head"] + floats.get("head_bias", 0)
         cap = floats["soft_cap"][i] if "soft_cap" in floats else None
-        x = raw if cap is None else cap * np.tanh(raw / cap)
+        banned, raw = raw == -np.inf, np.where(raw == -np.inf, 0, raw)
+        x = np.where(banned, -np.inf, raw if cap is None else cap * np.tanh(raw / cap))
         x = x if bitmask is None else penalties.apply_token_mask(x, bitmask[i])
         temperature = floats["temperature"][i]
         if kept is None:

@@ -146,6 +146,44 @@ class ScoreTest(ScoreTestCase):
         self.assertTrue(np.isnan(logprob).all() and np.isfinite(entropy).all())
         self.assertFalse(any(slope.any() for slope in slopes.values()))
 
+    @parameterized.parameters(np.nan, np.inf)
+    def test_a_bad_column_of_the_head_that_is_left_out_harms_no_gradient(self, value):
+        case = random_case(0, "replay")
+        case.options["bitmask"][:, 0] &= ~np.uint32(1 << 3)
+        kept = case.options["kept"]
+        kept[kept[:, 0] == 0, 1], case.tokens[case.tokens == 3] = 3, 4
+        spoilt = case.floats | {"head": case.floats["head"].copy()}
+        spoilt["head"][:, 3] = value
+        self.assert_matches(compiled(chunk=4)(spoilt, *case[1:]), case)
+
+    def test_a_bad_column_of_the_head_with_no_mask(self):
+        hidden, head = np.ones((2, 4), np.float32), np.zeros((4, 9), np.float32)
+        head[:, 3], head[0, 1] = np.nan, 1
+
+        @jax.jit
+        @functools.partial(jax.value_and_grad, argnums=(0, 1))
+        def total(hidden, head, kept):
+            return jaxdecode.score(hidden, head, 1, kept=kept).logprob.sum()
+
+        value, slopes = total(hidden, head, np.int32([-1, -1]))
+        self.assertTrue(np.isnan(value) and not any(x.any() for x in slopes))
+        value, (of_hidden, _) = total(hidden, head, np.int32([1, 2]))
+        np.testing.assert_allclose(value, -2 * np.log1p(1 / np.e), 1e-6)
+        np.testing.assert_allclose(of_hidden, [[1 / (1 + np.e), 0, 0, 0]] * 2, 1e-6)
+
+    def test_a_cap_lifts_no_ban(self):
+        case = random_case(0, "replay")
+        case.floats["head_bias"][1::2] = -np.inf
+        got = compiled(chunk=4)(*case)
+        banned = (case.tokens > 0) & (case.tokens % 2 == 1)
+        self.assertEqual(set(got[0][0][banned].tolist()), {-np.inf})
+        self.assert_matches(got, case)
+
+    def test_labels_padded_with_minus_100(self):
+        case = random_case(0, "replay")
+        labels = np.where(case.tokens == -1, -100, case.tokens)
+        self.assert_matches(compiled(chunk=4)(*case._replace(tokens=labels)), case)
+
     def test_it_replays_a_rollouts_bans_and_forced_tokens(self):
         floats = random_case(0, "plain").floats
         hidden, head = np.nan_to_num(floats["hidden"], nan=0.1), floats["head"]
@@ -333,8 +371,8 @@ class SeveralIdsTest(ScoreTestCase):
             self.assert_matches(run(*case), case)
 
     def test_strays_and_none(self):
-        got = jaxdecode.logprobs(np.zeros((1, 4)), [0, 4, -1, -2, 0])
-        np.testing.assert_allclose(got, [-np.log(4), np.nan, 0, np.nan, -np.log(4)], 1e-6)
+        got = jaxdecode.logprobs(np.zeros((1, 4)), [0, 4, -1, -100, -2, 0])
+        np.testing.assert_allclose(got, [-np.log(4), np.nan, 0, 0, np.nan, -np.log(4)], 1e-6)
         self.assertEqual(
             jaxdecode.logprobs(np.zeros((2, 1, 4)), np.zeros((2, 0), int)).shape, (2, 0)
         )
