@@ -133,10 +133,13 @@ def barrier() -> None:
 
 
 def wider_barrier(number: int, threads: int) -> None:
-    """For several warpgroups, which the interpreter never runs."""
+    """For several warpgroups, which the interpreter never runs.
+
+    They wait in different branches, so it cannot be `bar.sync`: all threads must reach that one.
+    """
 
     def wait(_: object) -> None:
-        utils.inline_ptx(f"bar.sync {number}, {threads};", convergent=True)
+        utils.inline_ptx(f"barrier.sync {number}, {threads};", convergent=True)
 
     plgpu.inline_mgpu()(wait)()
 

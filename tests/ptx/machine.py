@@ -15,20 +15,21 @@ _IDS = np.arange(THREADS)
 _ALL = np.ones(THREADS, bool)
 _REGISTERS = {"%p": TYPES["pred"], "%rs": TYPES["b16"], "%r": TYPES["b32"], "%rd": TYPES["b64"]}
 _JUMPS = ("bra", "bra.uni", "ret")
-_STOPS = (*_JUMPS, "bar.sync")
+_BARRIERS = ("bar.sync", "barrier.sync")
+_STOPS = (*_JUMPS, *_BARRIERS)
 _WARP_WIDE = ("shfl.", "redux.", "elect.", "bar.warp.")
 _ATOMICS = {"red.shared.add.s32": np.add, "red.shared.or.b32": np.bitwise_or}
 _ACCESS = re.compile(r"(ld|st)(?:\.(global|shared))?(?:\.nc)?(?:\.v(\d))?\.(\w+)")
 
 # A block's longest chain of instructions, and its trips to global memory that wait on each other.
 Cost = collections.namedtuple("Cost", "instructions trips")
-_Barrier = collections.namedtuple("_Barrier", "number warpgroups")
+_Barrier = collections.namedtuple("_Barrier", "number warpgroups place")
 
 
 class Instruction(collections.namedtuple("Instruction", "opcode operands guard used text")):
     @functools.cached_property
     def writes(self):
-        has_result = self.operands and self.operands[0][0] in "%{" and self.opcode != "bar.sync"
+        has_result = self.operands and self.operands[0][0] in "%{" and self.opcode not in _BARRIERS
         return re.findall(r"%\w+", self.operands[0]) if has_result else []
 
     @functools.cached_property
@@ -164,7 +165,7 @@ class _Warpgroup:
                 if those.any():
                     those = those | self.waiting.get(to, False)
                     self.waiting[to] = _ALL if those.all() else those
-            if opcode == "bar.sync":
+            if opcode in _BARRIERS:
                 return self._barrier(last)
         return None
 
@@ -179,7 +180,9 @@ class _Warpgroup:
         )
         if instruction.guard or np.ptp(number) or np.ptp(threads) or threads[0] % THREADS:
             raise Fault(f"{self.kernel.name}: a warpgroup splits at `{instruction.text}`")
-        return _Barrier(int(number[0]), int(threads[0]) // THREADS)
+        # The aligned form meets only the threads that reach the same instruction.
+        place = id(instruction) if instruction.opcode == "bar.sync" else None
+        return _Barrier(int(number[0]), int(threads[0]) // THREADS, place)
 
     def _run_straight(self, pc, threads):
         """Runs up to and including a jump or barrier, or one instruction if others may wait."""
@@ -199,7 +202,7 @@ class _Warpgroup:
         """Removes the earliest threads that need not wait for others."""
         for pc in sorted(waiting):
             threads, opcode = waiting[pc], self.kernel.code[pc].opcode
-            if threads is not _ALL and opcode == "bar.sync":
+            if threads is not _ALL and opcode in _BARRIERS:
                 continue
             if threads is not _ALL and opcode.startswith(_WARP_WIDE):
                 whole = threads.reshape(-1, WARP).all(1).repeat(WARP)

@@ -18,7 +18,7 @@ class Trips:
         self.count = max(self.count, issued)
         for name in instruction.writes:
             self._ready[name] = issued + instruction.loads_global
-        if instruction.opcode.startswith(("bra", "bar.")):
+        if instruction.opcode.startswith(("bra", "bar")):
             self.wait_until(self.count)
 
     def wait_until(self, count):
