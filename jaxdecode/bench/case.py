@@ -1,20 +1,19 @@
-"""What a benchmark is made of: a call of the library, its inputs, its rivals and their targets."""
+"""What a benchmark is made of: a call of the library, its inputs and its rivals."""
 
 import dataclasses
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict, TypeVar
+from typing import Any, TypeAlias, TypedDict
 
 from jaxdecode.core.backend import Implementation
 
-# The width that the speed targets are set for: the vocabulary of Qwen 2 and 3.
-TARGET_VOCAB = 151936
-# "No more than" and "about" in a target allow this factor, for timing noise.
-NOISE = 1.2
+USUAL_VOCAB = 151936  # That of Qwen 2 and 3.
+DTYPES = ("float32", "bfloat16", "float16")
 # A CPU takes seconds to sort a larger batch, so a run would take too long.
 _CPU_BATCH = 8
 
 Inputs: TypeAlias = Callable[[], tuple[Any, ...]]
-T = TypeVar("T")
 
 
 class Choice(TypedDict):
@@ -25,23 +24,18 @@ class Choice(TypedDict):
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """The sizes of a run, and the platform ("cpu", "gpu" or "tpu") whose targets apply."""
+    """The sizes of a run, and its platform: "cpu", "gpu" or "tpu"."""
 
     platform: str
     vocab: int
     batches: tuple[int, ...]
     dtypes: tuple[str, ...]
     implementation: Implementation
-    has_targets: bool
 
     @property
     def one_batch(self) -> int:
-        """The batch for slow cases that have no target, and so run at one size."""
+        """The batch for slow cases that run at one size."""
         return min(max(self.batches), _CPU_BATCH) if self.platform == "cpu" else max(self.batches)
-
-    def target(self, *, cpu: T | None = None, gpu: T | None = None) -> T | None:
-        """This platform's target, if the run is one that targets apply to."""
-        return {"cpu": cpu, "gpu": gpu}.get(self.platform) if self.has_targets else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +45,6 @@ class Rival:
     Attributes:
         name: Its label in the report.
         fn: A function of the case's inputs.
-        speedup: A target: the library is at least this many times faster.
-        cost: A target: the library takes at most this many times as long.
         inputs: Its own inputs, where the rival is the library itself at a smaller size.
         peer: Whether `fn` takes PyTorch tensors, not JAX arrays.
         widened: Whether that peer gets the inputs in float32, converted before it is timed.
@@ -60,8 +52,6 @@ class Rival:
 
     name: str
     fn: Callable[..., Any]
-    speedup: float | None = None
-    cost: float | None = None
     inputs: Inputs | None = None
     peer: bool = False
     widened: bool = False
@@ -80,10 +70,9 @@ class Case:
         inputs: Makers of inputs, by name. The first is the typical one.
         rivals: What it is compared with.
         bytes_moved: The least that the op must read and write, if memory bounds it.
-        bandwidth: A target: it moves them at this share of the copy bandwidth.
-        memory: A target: it needs at most this many times the memory of its first rival.
+        memory: Whether to compare its memory with that of its first rival.
         warm: Whether its time is the fastest of many single calls on the same inputs.
-        first_call: A target: tracing, compiling and one call take at most this many seconds.
+        first_call: Whether to time a call that must trace and compile too.
         keys: For a call whose time depends on its first argument, a random key: how many keys to
             time, one by one. Such a case has one kind of input, and no rivals.
     """
@@ -96,12 +85,19 @@ class Case:
     inputs: Mapping[str, Inputs]
     rivals: Sequence[Rival]
     bytes_moved: int | None = None
-    bandwidth: float | None = None
-    memory: float | None = None
+    memory: bool = False
     warm: bool = False
-    first_call: float | None = None
+    first_call: bool = False
     keys: int = 0
+
+    @property
+    def where(self) -> tuple[str, str, int, str]:
+        return self.op, self.setting, self.batch, self.dtype
 
     @property
     def name(self) -> str:
         return f"{self.op} {self.setting}".strip()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

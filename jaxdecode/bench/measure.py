@@ -1,4 +1,4 @@
-"""Runs a case, and judges what it measured against the targets."""
+"""Times a case beside its rivals."""
 
 import dataclasses
 import itertools
@@ -15,31 +15,12 @@ from jaxdecode.bench.output import one_line
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    """A bound on a measured ratio. `measured` comes from the worst of the case's inputs."""
-
-    quantity: str  # "speedup", "cost", "bandwidth", "memory" or "first call"
-    bound: float
-    measured: float
-    met: bool
-
-    @classmethod
-    def at_least(cls, quantity: str, bound: float, measured: float) -> "Target":
-        return cls(quantity, bound, measured, measured >= bound)
-
-    @classmethod
-    def at_most(cls, quantity: str, bound: float, measured: float) -> "Target":
-        return cls(quantity, bound, measured, measured <= bound)
-
-
-@dataclasses.dataclass(frozen=True)
 class Comparison:
     """A rival's seconds per call, and the library's speedup over it, by kind of input."""
 
     rival: str
     seconds: dict[str, float]
     speedup: dict[str, float]
-    target: Target | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +33,13 @@ class Result:
     dtype: str
     clock: str
     seconds: dict[str, float]
-    bandwidth_share: float | None
-    comparisons: list[Comparison]
-    targets: list[Target]  # those that need no rival's time
-    not_run: dict[str, str]  # peers, each with the reason
+    comparisons: list[Comparison] = dataclasses.field(default_factory=list)
+    not_run: dict[str, str] = dataclasses.field(default_factory=dict)  # Peers, with the reasons.
     # On an accelerator, the wall time per call in a long compiled chain.
     chained_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    bandwidth_share: float | None = None
+    memory_ratio: float | None = None
+    first_call_seconds: float | None = None
 
 
 def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: bool) -> Result:
@@ -81,7 +63,8 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
             if rival.peer:
                 try:
                     call = peers.call(rival.fn, wide if rival.widened else copies)
-                    calls[rival.name] = _started(call)
+                    call()
+                    calls[rival.name] = call
                 except Exception as error:  # Not installed, or it cannot build its kernels.
                     not_run[rival.name] = one_line(error)
             elif rival.inputs is None:
@@ -97,31 +80,22 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
         for name, seconds in zip(calls, timings.seconds[1:], strict=True):
             theirs.setdefault(name, {})[kind] = seconds
 
-    share = case.bytes_moved / max(ours.values()) / bandwidth if case.bytes_moved else None
+    typical = next(iter(case.inputs.values()))
     return Result(
-        case.op,
-        case.setting,
-        case.batch,
-        case.dtype,
+        *case.where,
         "host" if "host" in clocks else "device",
         ours,
-        share,
-        [compare(rival, ours, theirs[rival.name]) for rival in rivals if rival.name in theirs],
-        _other_targets(case, share),
+        [compare(name, ours, seconds) for name, seconds in theirs.items()],
         not_run,
         chained,
+        case.bytes_moved / max(ours.values()) / bandwidth if case.bytes_moved else None,
+        _memory_ratio(case.fn, typical, rivals[0]) if case.memory else None,
+        timing.first_call_seconds(case.fn, typical()) if case.first_call else None,
     )
 
 
-def compare(rival: Rival, ours: dict[str, float], theirs: dict[str, float]) -> Comparison:
-    speedup = {kind: seconds / ours[kind] for kind, seconds in theirs.items()}
-    worst = min(speedup.values())
-    target = None
-    if rival.speedup is not None:
-        target = Target.at_least("speedup", rival.speedup, worst)
-    elif rival.cost is not None:
-        target = Target.at_most("cost", rival.cost, 1 / worst)
-    return Comparison(rival.name, theirs, speedup, target)
+def compare(rival: str, ours: dict[str, float], theirs: dict[str, float]) -> Comparison:
+    return Comparison(rival, theirs, {kind: s / ours[kind] for kind, s in theirs.items()})
 
 
 def _over_keys(case: Case, effort: timing.Effort) -> Result:
@@ -135,19 +109,7 @@ def _over_keys(case: Case, effort: timing.Effort) -> Result:
     if jax.default_backend() != "cpu":
         slowest = (keys[by_key.index(max(by_key))], *copies[0][1:])
         chained["slowest key"] = timing.chained_seconds(case.fn, slowest, effort)
-    return Result(
-        case.op,
-        case.setting,
-        case.batch,
-        case.dtype,
-        clock,
-        seconds,
-        bandwidth_share=None,
-        comparisons=[],
-        targets=[],
-        not_run={},
-        chained_seconds=chained,
-    )
+    return Result(*case.where, clock, seconds, chained_seconds=chained)
 
 
 def _widened(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -157,23 +119,8 @@ def _widened(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return jax.tree.map(widen, args)
 
 
-def _started(call: Callable[[], None]) -> Callable[[], None]:
-    call()
-    return call
-
-
-def _other_targets(case: Case, share: float | None) -> list[Target]:
-    targets = []
-    if case.bandwidth is not None and share is not None:
-        targets.append(Target.at_least("bandwidth", case.bandwidth, share))
-    if case.memory is not None:
-        make, rival = next(iter(case.inputs.values())), case.rivals[0]
-        ratio = _memory(case.fn, make) / _memory(rival.fn, rival.inputs or make)
-        targets.append(Target.at_most("memory", case.memory, ratio))
-    if case.first_call is not None:
-        seconds = timing.first_call_seconds(case.fn, next(iter(case.inputs.values()))())
-        targets.append(Target.at_most("first call", case.first_call, seconds))
-    return targets
+def _memory_ratio(fn: Callable[..., Any], make: Inputs, rival: Rival) -> float:
+    return _memory(fn, make) / _memory(rival.fn, rival.inputs or make)
 
 
 def _memory(fn: Callable[..., Any], make: Inputs) -> int:

@@ -1,4 +1,4 @@
-"""Rivals outside JAX: `torch.topk` and FlashInfer. Both are optional, and imported on first use.
+"""Rivals outside JAX: PyTorch and FlashInfer. Both are optional, and imported on first use.
 
 They read the very buffers that JAX does, through DLPack. Every case has temperature 1, so they are
 spared the division. The calls follow FlashInfer 0.7.8.
@@ -36,6 +36,25 @@ def call(fn: Callable[..., Any], copies: Sequence[tuple[Any, ...]]) -> Callable[
 
 def torch_top_k(x: Tensor, k: int) -> Any:
     return x.topk(k)
+
+
+def torch_sample_top_k(key: None, logits: Tensor, params: dict[str, Tensor], k: int) -> Tensor:
+    return _draw_from_nucleus(logits.topk(k), params["top_p"])
+
+
+def torch_sample_by_sorting(key: None, logits: Tensor, params: dict[str, Tensor]) -> Tensor:
+    """It is spared the mask for top-k."""
+    return _draw_from_nucleus(logits.sort(descending=True), params["top_p"])
+
+
+def _draw_from_nucleus(best: tuple[Tensor, Tensor], top_p: Tensor) -> Tensor:
+    """A race of exponentials, as in vLLM, since `multinomial` waits for the host."""
+    ranked, tokens = best
+    probs = ranked.softmax(-1, dtype=top_p.dtype)
+    probs.masked_fill_(probs.cumsum(-1) - probs >= top_p[:, None], 0)
+    return tokens.gather(
+        -1, probs.div_(probs.new_empty(probs.shape).exponential_()).argmax(-1, True)
+    )
 
 
 def flashinfer_top_k(x: Tensor, k: int) -> Any:

@@ -1,20 +1,20 @@
 """Puts timed results into words and table cells."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxdecode.bench.case import Case
-from jaxdecode.bench.measure import Comparison, Result, Target
+from jaxdecode.bench.measure import Comparison, Result
 from jaxdecode.bench.output import Table
 from jaxdecode.bench.timing import CHAIN
 
 _LEGEND = (
-    "time and speedup: on peaked logits. worst: the worse of peaked and flat, which decides each"
-    " target.\nof copy: the least bytes that the op must move, per second, as a share of the copy"
+    "time and speedup: on peaked logits. worst: the worse of peaked and flat.\n"
+    "of copy: the least bytes that the op must move, per second, as a share of the copy"
     " bandwidth.\nOver many keys, time is the median key's, and worst time the slowest key's."
 )
 _CHAINED = f"\nchained: the worse wall time per call, over {CHAIN} calls in one compiled loop."
-_TIME_WIDTH, _TARGET_WIDTH = 7, 38
+_TIME_WIDTH = 7
 
 
 def table_for(cases: Sequence[Case], *, chained: bool) -> Table:
@@ -24,7 +24,9 @@ def table_for(cases: Sequence[Case], *, chained: bool) -> Table:
         {"op": max(len(case.name) for case in cases), "batch": 0, "dtype": len("bfloat16")}
         | dict.fromkeys(times, _TIME_WIDTH)
         | {"of copy": 0, "against": max(map(len, rivals), default=0), "its time": _TIME_WIDTH}
-        | {"speedup": 0, "worst": _TIME_WIDTH, "target": _TARGET_WIDTH}
+        | {"speedup": 0, "worst": _TIME_WIDTH}
+        | ({"memory": 0} if any(case.memory for case in cases) else {})
+        | ({"first call": 0} if any(case.first_call for case in cases) else {})
     )
 
 
@@ -39,15 +41,8 @@ def heading(about: Mapping[str, Any]) -> str:
 
 
 def summary(results: Sequence[Result]) -> str:
-    """How many targets were met, each miss, and each peer that could not run."""
-    targets = [(result, label, target) for result in results for label, target in _targets(result)]
-    met = sum(target.met for *_, target in targets)
-    lines = [f"{met} of {len(targets)} targets met." if targets else "No target applies here."]
-    lines += [
-        f"- {_name(result)}, batch {result.batch}, {result.dtype}{label}: {_verdict(target)}"
-        for result, label, target in targets
-        if not target.met
-    ]
+    """Which clocks were read, and each peer that could not run."""
+    lines = []
     clocks = {"device": "the GPU's kernels and copies", "host": "wall time, dispatch included"}
     for clock, meaning in clocks.items():
         if count := sum(result.clock == clock for result in results):
@@ -63,19 +58,14 @@ def duration(seconds: float) -> str:
     return f"{_figure(seconds * 1e6)} us"
 
 
-def _name(result: Result) -> str:
-    return f"{result.op} {result.setting}".strip()
-
-
-def _targets(result: Result) -> Iterator[tuple[str, Target]]:
-    yield from ((f", against {c.rival}", c.target) for c in result.comparisons if c.target)
-    yield from (("", target) for target in result.targets)
-
-
 def rows(result: Result) -> list[dict[str, str]]:
-    """A row for each comparison or target, the first with the library's own figures."""
+    """A row for each comparison, the first with the library's own figures."""
     times = list(result.seconds.values())
-    ours = {"op": _name(result), "batch": str(result.batch), "dtype": result.dtype}
+    ours = {
+        "op": f"{result.op} {result.setting}".strip(),
+        "batch": str(result.batch),
+        "dtype": result.dtype,
+    }
     ours["time"] = duration(times[0])
     if len(times) > 1:
         ours["worst time"] = duration(max(times))
@@ -83,8 +73,11 @@ def rows(result: Result) -> list[dict[str, str]]:
         ours["chained"] = duration(max(result.chained_seconds.values()))
     if result.bandwidth_share is not None:
         ours["of copy"] = f"{result.bandwidth_share:.0%}"
-    others = [_cells(comparison) for comparison in result.comparisons]
-    first, *rest = others + [{"target": _verdict(target)} for target in result.targets] or [{}]
+    if result.memory_ratio is not None:
+        ours["memory"] = f"{_figure(result.memory_ratio)}x"
+    if result.first_call_seconds is not None:
+        ours["first call"] = duration(result.first_call_seconds)
+    first, *rest = [_cells(comparison) for comparison in result.comparisons] or [{}]
     return [ours | first, *rest]
 
 
@@ -95,20 +88,7 @@ def _cells(comparison: Comparison) -> dict[str, str]:
         "its time": duration(next(iter(comparison.seconds.values()))),
         "speedup": f"{_figure(speedups[0])}x",
         "worst": f"{_figure(min(speedups))}x" if len(speedups) > 1 else "",
-        "target": _verdict(comparison.target) if comparison.target else "",
     }
-
-
-def _verdict(target: Target) -> str:
-    measured, bound = _figure(target.measured), f"{target.bound:g}"
-    detail = {
-        "speedup": f"{measured}x, needs {bound}x",
-        "cost": f"{measured}x its time, limit {bound}x",
-        "first call": f"first call {measured} s, limit {bound} s",
-        "memory": f"{measured}x its memory, limit {bound}x",
-        "bandwidth": f"{target.measured:.0%} of copy, needs {target.bound:.0%}",
-    }[target.quantity]
-    return f"{'met' if target.met else 'MISSED'}: {detail}"
 
 
 def _figure(value: float) -> str:

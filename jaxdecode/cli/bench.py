@@ -14,7 +14,7 @@ import jax
 
 import jaxdecode
 from jaxdecode.bench import compile_only, compiled, output, report, timing
-from jaxdecode.bench.case import TARGET_VOCAB, Case, Setup
+from jaxdecode.bench.case import DTYPES, USUAL_VOCAB, Case, Setup, cores
 from jaxdecode.bench.measure import Result, measure
 from jaxdecode.bench.suites import SUITES
 from jaxdecode.cli import serving
@@ -22,9 +22,7 @@ from jaxdecode.core.backend import Backend
 from jaxdecode.core.checks import Checks
 from jaxdecode.demo.errors import InputError
 
-# The batch sizes that the targets are set for.
-_CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 64, 128, 256), (32,)
-_DTYPES = ("float32", "bfloat16", "float16")
+_CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 128), (32,)
 _QUICK = timing.Effort(rounds=1, turn_seconds=0.01, cache_bytes=1 << 16)
 _FAILED, _USAGE_ERROR = 1, 2
 _EXAMPLES = """\
@@ -56,12 +54,12 @@ def run(args: argparse.Namespace) -> int:
 def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)} (default: all)")
-    add("--batch", type=_positive, nargs="+", help="default: 1 32, and 64 128 256 too on a GPU")
-    add("--vocab", type=_positive, default=TARGET_VOCAB, help="targets apply at the default only")
-    add("--dtype", choices=_DTYPES, nargs="+", default=_DTYPES[:2], help="default: the first two")
+    add("--batch", type=positive, nargs="+", help="default: 1 32, and 128 too on a GPU")
+    add("--vocab", type=positive, default=USUAL_VOCAB, help=f"default: {USUAL_VOCAB}")
+    add("--dtype", choices=DTYPES, nargs="+", default=DTYPES[:2], help="default: the first two")
     add("--implementation", choices=("auto", "xla", "native", "pallas"), default="auto")
-    add("--peers", action="store_true", help="also time torch.topk, and FlashInfer on a GPU")
-    add("--quick", action="store_true", help="one short round on cached inputs, with no targets")
+    add("--peers", action="store_true", help="also time PyTorch, and FlashInfer on a GPU")
+    add("--quick", action="store_true", help="one short round on cached inputs")
     add("--json", action="store_true", help="print one JSON object in place of the tables")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--plot", type=Path, metavar="FILE", help="draw times beside baselines (matplotlib)")
@@ -69,7 +67,6 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_suites(args: argparse.Namespace) -> int:
-    """A case that fails is an error, and a missed target is not."""
     if problem := _problem(args):
         print(f"jaxdecode bench: {problem}", file=sys.stderr)
         return _USAGE_ERROR
@@ -81,7 +78,6 @@ def _run_suites(args: argparse.Namespace) -> int:
         tuple(args.batch or (_COMPILED_BATCHES if args.compile_only else batches)),
         tuple(args.dtype),
         args.implementation,
-        has_targets=args.vocab == TARGET_VOCAB and not args.quick,
     )
     names = list(dict.fromkeys(args.suites or SUITES))
     if args.compile_only:
@@ -199,13 +195,12 @@ def _problem(args: argparse.Namespace) -> str | None:
 def _about(setup: Setup) -> dict[str, Any]:
     device = jax.devices()[0].device_kind
     if setup.platform == "cpu":
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        device = f"{platform.machine()} CPU, {cores} cores"
+        device = f"{platform.machine()} CPU, {cores()} cores"
     versions = {"jaxdecode": jaxdecode.__version__, "jax": jax.__version__}
     return versions | {"device": device, **dataclasses.asdict(setup)}
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)

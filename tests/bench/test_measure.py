@@ -1,4 +1,4 @@
-"""How the benchmark times a case, and judges it."""
+"""How the benchmark times a case."""
 
 import dataclasses
 import itertools
@@ -11,50 +11,34 @@ import pytest
 from absl.testing import absltest
 
 from jaxdecode.bench import compiled, measure, peers, report, timing
-from jaxdecode.bench.case import TARGET_VOCAB, Case, Rival, Setup
+from jaxdecode.bench.case import Case, Rival, Setup
 from jaxdecode.cli import bench as command
 
 
-class VerdictTest(absltest.TestCase):
-    def test_the_worst_input_decides(self):
+class RatioTest(absltest.TestCase):
+    def test_the_worst_input_stands_beside_the_usual_one(self):
         ours, theirs = {"peaked": 1.0, "flat": 4.0}, {"peaked": 8.0, "flat": 2.0}
-        targets = [{"speedup": 0.5}, {"speedup": 3}, {"cost": 2}, {"cost": 1.5}]
-        comparisons = [measure.compare(Rival("it", print, **t), ours, theirs) for t in targets]
-        self.assertEqual([c.target.met for c in comparisons], [True, False, True, False])
-        results = [measure.Result("op", "", 1, "float32", "host", ours, None, comparisons, [], {})]
-        cells = [report.rows(results[0])[1][name] for name in ("speedup", "worst", "target")]
-        self.assertEqual(cells, ["8x", "0.5x", "MISSED: 0.5x, needs 3x"])
-        self.assertStartsWith(report.summary(results), "2 of 4 targets met.")
+        comparisons = [measure.compare("it", ours, theirs)]
+        [row] = report.rows(measure.Result("op", "", 1, "float32", "host", ours, comparisons))
+        cells = [row[name] for name in ("time", "worst time", "speedup", "worst")]
+        self.assertEqual(cells, ["1 s", "4 s", "8x", "0.5x"])
 
-    def test_memory_that_grows_too_fast_is_a_miss(self):
+    def test_memory_that_grows_too_fast_shows(self):
         def outer(x):
             return x[:, None] * x[None]
 
         small = Rival("a tenth", outer, inputs=lambda: (np.ones(10, np.float32),))
         large = {"ones": lambda: (np.ones(100, np.float32),)}
-        case = Case("outer", "", 1, "float32", outer, large, [small], 400, bandwidth=0, memory=12)
+        case = Case("outer", "", 1, "float32", outer, large, [small], memory=True)
         result = measure.measure(case, timing.Effort(1, 0.001, 1), 1e9, with_peers=False)
-        self.assertEqual([target.met for target in result.targets], [True, False])
-        self.assertIn("MISSED: 91.8x its memory, limit 12x", str(report.rows(result)))
-
-    def test_the_sampler_has_its_targets_on_each_platform(self):
-        def targets(platform, batch):
-            cases = command.SUITES["sample"](
-                Setup(platform, TARGET_VOCAB, (batch,), ("float32",), "auto", True)
-            )
-            return [r.speedup or r.cost for c in cases for r in c.rivals if r.speedup or r.cost]
-
-        self.assertEqual(targets("cpu", 1), [100, 50, 8])
-        self.assertEqual(targets("cpu", 32), [100, 2, 4, 2, 50, 8])
-        self.assertEqual(targets("gpu", 64), [10, 2, 2, 1.5, 2, 1.5, 2, 2, 10, 1.5, 2, 1.5, 2, 1.5])
-        self.assertEqual(targets("gpu", 128)[:6], [10, 2, 1.5, 1.5, 1.5, 1.5])
+        self.assertEqual(report.rows(result)[0]["memory"], "91.8x")
 
 
 class SamplerCasesTest(absltest.TestCase):
     EFFORT = timing.Effort(rounds=2, turn_seconds=0.001, cache_bytes=4096)
 
     def case(self, dtype, setting):
-        cases = command.SUITES["sample"](Setup("gpu", 300, (1,), (dtype,), "auto", True))
+        cases = command.SUITES["sample"](Setup("gpu", 300, (1,), (dtype,), "auto"))
         [case] = [case for case in cases if case.setting == setting]
         return case
 
@@ -63,12 +47,12 @@ class SamplerCasesTest(absltest.TestCase):
         case = dataclasses.replace(case, rivals=[rival for rival in case.rivals if rival.peer])
         with mock.patch.object(peers, "call", return_value=list) as call:
             result = measure.measure(case, self.EFFORT, 1e9, with_peers=True)
-        bounds = {comparison.rival: comparison.target.bound for comparison in result.comparisons}
-        self.assertEqual(bounds, {"FlashInfer": 1.5, "FlashInfer, on float32": 1.5})
+        names = [comparison.rival for comparison in result.comparisons]
+        self.assertEqual(names[1:], ["FlashInfer", "FlashInfer, on float32"])
         narrow, wide = (each.args[1][0][1] for each in call.call_args_list[-2:])
         self.assertEqual((narrow.dtype, wide.dtype), (jnp.bfloat16, jnp.float32))
         np.testing.assert_array_equal(narrow.astype(jnp.float32), wide)
-        self.assertLen([rival for rival in self.case("float32", "p=0.9").rivals if rival.peer], 1)
+        self.assertLen([rival for rival in self.case("float32", "p=0.9").rivals if rival.peer], 2)
 
     def test_one_slow_key_of_many_shows(self):
         case, keys = self.case("float32", "p=0.9, flat, 64 keys"), []

@@ -6,7 +6,7 @@ from absl.testing import absltest
 
 import jaxdecode
 from jaxdecode.bench import baselines, inputs
-from jaxdecode.bench.case import TARGET_VOCAB
+from jaxdecode.bench.case import USUAL_VOCAB
 from jaxdecode.bench.suites.sample import row_params
 from tests.oracles.decoding import log_softmax
 
@@ -20,7 +20,7 @@ class WorkloadTest(absltest.TestCase):
     def test_the_best_logits_cluster_as_a_real_models_do(self):
         """The groups that hold the 50 and the 1,000 best tokens, in two rows of SmolLM2."""
         for kind, real in (("peaked", (37, 361)), ("flat", (13, 154))):
-            best_first = np.argsort(-inputs.logits(kind, (32, TARGET_VOCAB), "float32"))
+            best_first = np.argsort(-inputs.logits(kind, (32, USUAL_VOCAB), "float32"))
             groups = [
                 np.median([len(set(row[:k] // 128)) for row in best_first]) for k in (50, 1000)
             ]

@@ -41,7 +41,6 @@ class CommandTest(parameterized.TestCase):
         for kind in ("peaked", "flat"):
             ratio = comparison["seconds"][kind] / results[0]["seconds"][kind]
             self.assertAlmostEqual(comparison["speedup"][kind], ratio)
-        self.assertIsNone(comparison["target"])
 
     def test_table_and_plot(self):
         pytest.importorskip("matplotlib")
@@ -94,12 +93,12 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual(longest, {"jaxdecode": 50 * 128, "lax.top_k": 151936})
 
     def test_flashinfer_gets_python_numbers_and_pays_for_its_softmax(self):
-        setup = Setup("gpu", 300, (1,), ("float32",), "xla", True)
+        setup = Setup("gpu", 300, (1,), ("float32",), "xla")
         [case] = [c for c in command.SUITES["sample"](setup) if c.setting == "k=1000 p=0.9"]
         sampling, cake = mock.Mock(), mock.Mock()
         modules = {"flashinfer.sampling": sampling, "flashinfer.cake_sampling": cake}
         with mock.patch.dict(sys.modules, modules):
-            for rival in filter(lambda rival: rival.peer, case.rivals):
+            for rival in filter(lambda rival: "FlashInfer" in rival.name, case.rivals):
                 rival.fn(None, "logits", {})
         sampling.softmax.assert_called_once_with("logits")
         cake.top_k_top_p_sampling_from_probs.assert_called_once_with(sampling.softmax(), 1000, 0.9)
@@ -124,7 +123,7 @@ class CommandTest(parameterized.TestCase):
 
     @parameterized.parameters(*command.SUITES)
     def test_every_case_traces(self, suite):
-        for case in command.SUITES[suite](Setup("gpu", 300, (2,), ("bfloat16",), "xla", True)):
+        for case in command.SUITES[suite](Setup("gpu", 300, (2,), ("bfloat16",), "xla")):
             args = next(iter(case.inputs.values()))()
             self.assertNotEmpty(jax.tree.leaves(jax.eval_shape(case.fn, *args)))
             for rival in case.rivals:

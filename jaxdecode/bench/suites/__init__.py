@@ -1,4 +1,4 @@
-"""The cases that `jaxdecode bench` times, with their rivals and targets."""
+"""The cases that `jaxdecode bench` times, with their rivals."""
 
 from collections.abc import Callable, Iterator
 

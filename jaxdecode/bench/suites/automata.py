@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench import inputs
-from jaxdecode.bench.case import TARGET_VOCAB, Case, Rival, Setup
+from jaxdecode.bench.case import USUAL_VOCAB, Case, Rival, Setup
 
 _REQUESTS, _ITEMS, _LENGTH = 2, 10**6, 4
 _SEARCHES = (256, 2048), (128, 32768)  # Beams, and V.
@@ -27,8 +27,8 @@ def _free_model(logits: jax.Array, state: None, tokens: jax.Array) -> tuple[jax.
 
 
 def automata(setup: Setup) -> Iterator[Case]:
-    dtype, limit = setup.dtypes[0], setup.target(cpu=1.5)
-    items = _ITEMS * min(setup.vocab, TARGET_VOCAB) ** 2 // TARGET_VOCAB**2 + 1  # Few, in a trial.
+    dtype = setup.dtypes[0]
+    items = _ITEMS * min(setup.vocab, USUAL_VOCAB) ** 2 // USUAL_VOCAB**2 + 1  # Few, in a trial.
 
     def search(logits: jax.Array, automaton: jaxdecode.Automaton | None) -> jaxdecode.BeamResult:
         beams = len(logits) // _REQUESTS
@@ -64,10 +64,8 @@ def automata(setup: Setup) -> Iterator[Case]:
         ):
             make = partial(arguments, rows, vocab)
             rivals = [
-                Rival("no automaton", lambda logits, _, fn=fn: fn(logits, None), cost=limit),
-                Rival(
-                    "a tenth of the items", fn, cost=limit, inputs=partial(make, items // 10 + 1)
-                ),
+                Rival("no automaton", lambda logits, _, fn=fn: fn(logits, None)),
+                Rival("a tenth of the items", fn, inputs=partial(make, items // 10 + 1)),
             ]
             made = {"flat": partial(make, items)}
             yield Case(

@@ -47,5 +47,5 @@ def constraints(setup: Setup) -> Iterator[Case]:
             dtype,
             partial(search, **keywords),
             inputs.each_kind((_REQUESTS * _BEAMS, vocab), dtype, arguments),
-            [Rival("no constraint", search, cost=setup.target(cpu=3))],
+            [Rival("no constraint", search)],
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench import inputs
-from jaxdecode.bench.case import NOISE, Case, Rival, Setup
+from jaxdecode.bench.case import Case, Rival, Setup
 from jaxdecode.bench.suites.sample import TOP_P, row_params, sampler
 from jaxdecode.bench.suites.sampling import penalize, token_ids
 
@@ -23,7 +23,7 @@ _ITEM_LEN, _PLACEHOLDER = 64, 1
 
 
 def growth(setup: Setup) -> Iterator[Case]:
-    dtype, limit = setup.dtypes[0], setup.target(cpu=NOISE * _FACTOR, gpu=NOISE * _FACTOR)
+    dtype = setup.dtypes[0]
     base = {"batch": -(-max(setup.batches) // _FACTOR), "vocab": setup.vocab, "k": _SMALL_K}
     base |= {"history": _SMALL_HISTORY, "prompt": _SMALL_PROMPT, "words": _SMALL_WORDS}
     base |= {"slots": _SMALL_SLOTS}
@@ -32,9 +32,7 @@ def growth(setup: Setup) -> Iterator[Case]:
         """`fn` and `make` both take the sizes first."""
         small = base | {"vocab": -(-setup.vocab // _FACTOR)} if size == "vocab" else base
         large = small | {size: small[size] * _FACTOR}
-        rival = Rival(
-            f"{size}={small[size]}", partial(fn, small), cost=limit, inputs=partial(make, small)
-        )
+        rival = Rival(f"{size}={small[size]}", partial(fn, small), inputs=partial(make, small))
         return Case(
             op,
             f"{size}={large[size]}",
@@ -43,7 +41,7 @@ def growth(setup: Setup) -> Iterator[Case]:
             partial(fn, large),
             {"flat": partial(make, large)},
             [rival],
-            memory=limit,
+            memory=True,
         )
 
     def logits(sizes: dict[str, int]) -> tuple[Any, ...]:

@@ -15,7 +15,6 @@ from jaxdecode.bench.suites.sample import TOP_K, TOP_P, row_params
 from jaxdecode.bench.suites.sampling import token_ids
 
 _TOP_N, _BIASES, _PROMPT, _OUTPUT, _KEPT = 5, 16, 2048, 512, 64
-_CPU_TARGET_BATCH = 32
 
 
 def every_edit(batch: int, vocab: int) -> dict[str, np.ndarray]:
@@ -57,9 +56,8 @@ def next_token(setup: Setup) -> Iterator[Case]:
 
     raw, keeping = partial(fused, report="raw"), partial(fused, max_kept=_KEPT)
     for dtype, batch in itertools.product(setup.dtypes, setup.batches):
-        limit = setup.target(cpu=4 if batch == _CPU_TARGET_BATCH else None, gpu=1.5)
         plain = [Rival("sample", draw_alone)]
-        both = [Rival("sample", draw_alone, cost=limit), Rival("the separate ops", separate)]
+        both = [*plain, Rival("the separate ops", separate)]
         for name, fn, edited, k, rivals in (
             ("no edit", fused, False, TOP_K, plain),
             ("every edit", fused, True, TOP_K, both),

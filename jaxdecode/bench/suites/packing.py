@@ -1,4 +1,4 @@
-"""The benchmarks of packing and scheduling, with their targets."""
+"""The benchmarks of packing and scheduling."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench import baselines
-from jaxdecode.bench.case import NOISE, Case, Rival, Setup
+from jaxdecode.bench.case import Case, Rival, Setup
 
 _HIDDEN = 4096
 _MEAN_SEQUENCE = 16
@@ -38,7 +38,7 @@ def rebuild_padding(setup: Setup) -> Iterator[Case]:
             partial(jaxdecode.rebuild_padding, implementation=setup.implementation),
             {"mixed lengths": partial(make, batch, dtype)},
             [
-                Rival("cumsum, take, where", baselines.rebuild_padding, setup.target(gpu=1)),
+                Rival("cumsum, take, where", baselines.rebuild_padding),
                 Rival("one launch", lambda _, seq_lens: baselines.one_launch(seq_lens)),
             ],
         )
@@ -55,8 +55,7 @@ def split_fuse(setup: Setup) -> Iterator[Case]:
         sizes = (seq_len, starts, np.full(_ITEMS, _ITEM_LEN), seq_len // _CHUNKS)
         return tuple(np.asarray(size * scale, np.int32) for size in sizes)
 
-    cost = setup.target(cpu=NOISE, gpu=NOISE)
-    shorter = Rival("tokens=10,000", split, cost=cost, inputs=partial(make, 1))
+    shorter = Rival("tokens=10,000", split, inputs=partial(make, 1))
     long = {"images": partial(make, 100)}
     yield Case("split_fuse", "tokens=1,000,000", 1, "int32", split, long, [shorter])
 
@@ -74,11 +73,8 @@ def schedule_step(setup: Setup) -> Iterator[Case]:
         state = (prompt_lens, past_lens, rng.permutation(slots), np.zeros(slots))
         return tuple(x.astype(np.int32) for x in (*state, starts, np.full_like(starts, _ITEM_LEN)))
 
-    share = setup.target(cpu=0.02, gpu=0.02)
-    model = Rival("SmolLM2's layer matmuls", _matmuls, cost=share, inputs=_matmul_inputs)
-    growth = _MANY_SLOTS / _SLOTS
-    cost = setup.target(cpu=growth, gpu=growth)
-    fewer = Rival(f"{_SLOTS} slots", plan, cost=cost, inputs=partial(make, _SLOTS))
+    model = Rival("SmolLM2's layer matmuls", _matmuls, inputs=_matmul_inputs)
+    fewer = Rival(f"{_SLOTS} slots", plan, inputs=partial(make, _SLOTS))
     for slots, rival in ((_SLOTS, model), (_MANY_SLOTS, fewer)):
         mixed = {"mixed": partial(make, slots)}
         yield Case("schedule_step", f"budget={slots}", slots, "int32", plan, mixed, [rival])

@@ -15,17 +15,15 @@ from jaxdecode.bench.suites.next_token import every_edit
 from jaxdecode.bench.suites.sample import LARGE_K, MIN_P, TOP_K, TOP_P, label, row_params
 
 _HUGE_K = 20_000
-_FIRST_CALL_SECONDS = 0.3
-# The op, its setting, and the most reads that it may cost a CPU, by batch.
-_CALLS: tuple[tuple[str, dict[str, Any], dict[int, float]], ...] = (
-    ("sample", {"top_k": TOP_K, "top_p": TOP_P}, {1: 1.2, 32: 1.8}),
-    ("sample", {}, {32: 3}),
-    ("sample", {"min_p": MIN_P}, {32: 3}),
-    ("sample", {"top_p": TOP_P}, {32: 3}),
-    ("sample", {"top_k": LARGE_K, "top_p": TOP_P}, {32: 6}),
-    ("sample", {"top_k": _HUGE_K, "top_p": TOP_P}, {32: 10}),
-    ("next_token, every edit,", {"top_k": TOP_K, "top_p": TOP_P}, {32: 4}),
-    ("logprobs", {"top_p": TOP_P}, {32: 10}),
+_CALLS: tuple[tuple[str, dict[str, Any]], ...] = (
+    ("sample", {"top_k": TOP_K, "top_p": TOP_P}),
+    ("sample", {}),
+    ("sample", {"min_p": MIN_P}),
+    ("sample", {"top_p": TOP_P}),
+    ("sample", {"top_k": LARGE_K, "top_p": TOP_P}),
+    ("sample", {"top_k": _HUGE_K, "top_p": TOP_P}),
+    ("next_token, every edit,", {"top_k": TOP_K, "top_p": TOP_P}),
+    ("logprobs", {"top_p": TOP_P}),
 )
 
 
@@ -47,8 +45,7 @@ def reads(setup: Setup) -> Iterator[Case]:
         shape = (batch, setup.vocab)
         # Always of float32, since XLA takes longer to read 16 bits on a CPU.
         floats = inputs.each_kind(shape, "float32", lambda x: (x,))["peaked"]
-        for index, (op, setting, limits) in enumerate(_CALLS):
-            cost = setup.target(cpu=limits.get(batch))
+        for index, (op, setting) in enumerate(_CALLS):
             yield Case(
                 op,
                 label(**setting),
@@ -56,7 +53,7 @@ def reads(setup: Setup) -> Iterator[Case]:
                 dtype,
                 functions[op],
                 inputs.each_kind(shape, dtype, partial(arguments, op=op, setting=setting)),
-                [Rival("max of float32", baselines.one_read, cost=cost, inputs=floats)],
+                [Rival("max of float32", baselines.one_read, inputs=floats)],
                 warm=True,
-                first_call=setup.target(cpu=_FIRST_CALL_SECONDS if index == 0 else None),
+                first_call=index == 0,
             )

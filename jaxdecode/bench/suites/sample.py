@@ -1,4 +1,4 @@
-"""The benchmark of `sample`, from its cheapest setting to its slowest, with the targets."""
+"""The benchmark of `sample`, from its cheapest setting to its slowest."""
 
 import dataclasses
 import functools
@@ -18,10 +18,8 @@ from jaxdecode.core.settings import SAMPLING
 
 TOP_K, TOP_P, MIN_P = 50, 0.9, 0.05
 LARGE_K = 1000
-_MIDDLE_K, _WIDE_P = 512, 0.95
 # Far more than a kernel's list holds, so top-k and then top-p each search the whole row.
 _COSTLY_K = 100_000
-_CAKE_BATCHES = (1, 32, 128)
 # With top-p alone, the key decides whether a flat row is swept again, and how many times.
 _TAIL_KEYS = 64
 
@@ -61,8 +59,7 @@ def sample(setup: Setup) -> Iterator[Case]:
     for dtype, batch in itertools.product(setup.dtypes, setup.batches):
         shape = (batch, setup.vocab)
         calls = [
-            (label(**setting), ours, setting, rivals)
-            for setting, rivals in _settings(setup, batch, dtype)
+            (label(**setting), ours, setting, rivals) for setting, rivals in _settings(setup, dtype)
         ]
         # The first case again, but for one row. On a GPU, a batch takes as long as its slowest.
         costly = {"top_k": np.where(np.arange(batch) == 0, _COSTLY_K, TOP_K), "top_p": TOP_P}
@@ -76,20 +73,16 @@ def sample(setup: Setup) -> Iterator[Case]:
         yield Case("sample", name, batch, dtype, ours, flat, rivals=[], keys=_TAIL_KEYS)
 
 
-def _settings(setup: Setup, batch: int, dtype: str) -> list[tuple[dict[str, Any], list[Rival]]]:
-    def target(cpu: float, gpu: float, cpu_batches: tuple[int, ...] = (1, 32)) -> float | None:
-        return setup.target(cpu=cpu if batch in cpu_batches else None, gpu=gpu)
+def _settings(setup: Setup, dtype: str) -> list[tuple[dict[str, Any], list[Rival]]]:
+    def static(k: int) -> list[Rival]:
+        k = min(k, setup.vocab)
+        torch = Rival("torch.topk, draw", partial(peers.torch_sample_top_k, k=k), peer=True)
+        return [Rival("lax.top_k with static k, draw", _static_top_k(k)), torch]
 
-    def sort(cpu: float) -> Rival:
-        return Rival("sort, cumsum, categorical", baselines.sample_by_sorting, target(cpu, 10))
-
-    def static(k: int, speedup: float | None = None) -> Rival:
-        return Rival("lax.top_k with static k, draw", _static_top_k(min(k, setup.vocab)), speedup)
-
-    def flashinfer(fn: Any, name: str = "FlashInfer", *, has_target: bool = True) -> list[Rival]:
+    def flashinfer(fn: Any, name: str = "FlashInfer") -> list[Rival]:
         if setup.platform != "gpu":
             return []
-        rival = Rival(name, fn, setup.target(gpu=1.5) if has_target else None, peer=True)
+        rival = Rival(name, fn, peer=True)
         if dtype == "float32":
             return [rival]
         # Its softmax first copies narrower logits to float32, which a caller may be spared.
@@ -98,34 +91,24 @@ def _settings(setup: Setup, batch: int, dtype: str) -> list[tuple[dict[str, Any]
     def with_top_k(k: int, p: float, *rivals: Rival) -> tuple[dict[str, Any], list[Rival]]:
         cake = partial(peers.flashinfer_cake, k=k, p=p)
         older = partial(peers.flashinfer_top_k_top_p, k=k, p=p)
-        has_target = p == TOP_P and batch in _CAKE_BATCHES
         return {"top_k": k, "top_p": p}, [
             *rivals,
-            *flashinfer(cake, "FlashInfer cake_sampling", has_target=has_target),
-            *flashinfer(older, "FlashInfer's older route", has_target=p == TOP_P),
+            *flashinfer(cake, "FlashInfer cake_sampling"),
+            *flashinfer(older, "FlashInfer's older route"),
         ]
 
-    def read(limits: dict[int, float]) -> Rival:
-        return Rival("one read", _one_read, cost=setup.target(gpu=limits.get(batch)))
-
-    top_k = static(TOP_K, target(2, 2, cpu_batches=(32,)))
-    categorical = Rival("categorical", baselines.sample_unfiltered, target(8, 2))
+    sorts = [
+        Rival("sort, cumsum, categorical", baselines.sample_by_sorting),
+        Rival("torch.sort, cumsum, draw", peers.torch_sample_by_sorting, peer=True),
+    ]
+    categorical = Rival("categorical", baselines.sample_unfiltered)
     min_p = Rival("max, where, categorical", baselines.sample_min_p)
-    small_k = Rival(
-        f"the same with k={TOP_K}",
-        sampler(setup.implementation),
-        cost=setup.target(cpu=4 if batch == 32 else None),
-        inputs=sample_inputs((batch, setup.vocab), dtype, top_k=TOP_K, top_p=TOP_P)["peaked"],
-    )
-    near, nearer = read({64: 2.0}), read({64: 2.0, 256: 1.5})
     return [
-        with_top_k(TOP_K, TOP_P, sort(100), top_k, near),
-        with_top_k(_MIDDLE_K, _WIDE_P, static(_MIDDLE_K)),
-        with_top_k(LARGE_K, TOP_P, static(LARGE_K), small_k, near),
+        with_top_k(TOP_K, TOP_P, *static(TOP_K), *sorts, Rival("one read", _one_read)),
+        with_top_k(LARGE_K, TOP_P, *static(LARGE_K)),
         with_top_k(1, 1.0, Rival("argmax", _argmax)),
-        with_top_k(TOP_K, 1.0, top_k, nearer),
-        ({"top_p": TOP_P}, [sort(50), *flashinfer(peers.flashinfer_top_p)]),
-        ({"min_p": MIN_P}, [min_p, nearer, *flashinfer(peers.flashinfer_min_p)]),
+        ({"top_p": TOP_P}, [*sorts, *flashinfer(peers.flashinfer_top_p)]),
+        ({"min_p": MIN_P}, [min_p, *flashinfer(peers.flashinfer_min_p)]),
         ({}, [categorical, *flashinfer(peers.flashinfer_unfiltered)]),
     ]
 

@@ -1,4 +1,4 @@
-"""The benchmarks of the ops around `sample`, with their targets."""
+"""The benchmarks of the ops around `sample`."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -51,7 +51,7 @@ def logprobs(setup: Setup) -> Iterator[Case]:
         yield Case("logprobs", label(**setting), batch, dtype, score, made, rivals)
     rows, nucleus = max(setup.batches), {"top_p": TOP_P}
     made = inputs.each_kind((rows, setup.vocab), dtype, partial(arguments, setting=nucleus))
-    rivals = [Rival("sample", draw, cost=setup.target(cpu=1.5 if rows == 32 else None))]
+    rivals = [Rival("sample", draw)]
     yield Case("logprobs", f"p={TOP_P}, beside sample", rows, dtype, score, made, rivals)
     yield Case(
         "filter_logits",
@@ -132,7 +132,7 @@ def generate(setup: Setup) -> Iterator[Case]:
         dtype,
         run,
         sample_inputs((batch, setup.vocab), dtype, top_k=TOP_K, top_p=TOP_P),
-        [Rival("a scan of sample", draws_alone, cost=setup.target(cpu=1.25))],
+        [Rival("a scan of sample", draws_alone)],
     )
 
 
@@ -163,6 +163,6 @@ def draft(setup: Setup) -> Iterator[Case]:
             dtype,
             verify,
             inputs.each_kind(shape, dtype, partial(arguments, setting=setting)),
-            [Rival("sample of the same rows", sample_all, cost=setup.target(cpu=1.5, gpu=1.5))],
+            [Rival("sample of the same rows", sample_all)],
             bytes_moved=inputs.size_in_bytes(shape, dtype),
         )

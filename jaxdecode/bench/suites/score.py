@@ -41,12 +41,12 @@ def score(setup: Setup) -> Iterator[Case]:
         return hidden, head, tokens, kept
 
     ours = jax.value_and_grad(objective, (0, 1))
-    for name, make, cost in (
-        ("every token", arguments, 1.0),
-        ("half padding", partial(arguments, padding=0.5), 0.6),
-        (f"{_KEPT} kept", partial(arguments, overflowed=0), 0.2),
-        (f"{_KEPT} kept, a tenth overflowed", partial(arguments, overflowed=0.1), None),
-        (f"{_KEPT} kept, all overflowed", partial(arguments, overflowed=1), None),
+    for name, make in (
+        ("every token", arguments),
+        ("half padding", partial(arguments, padding=0.5)),
+        (f"{_KEPT} kept", partial(arguments, overflowed=0)),
+        (f"{_KEPT} kept, a tenth overflowed", partial(arguments, overflowed=0.1)),
+        (f"{_KEPT} kept, all overflowed", partial(arguments, overflowed=1)),
     ):
         rivals = [
             Rival(
@@ -54,7 +54,6 @@ def score(setup: Setup) -> Iterator[Case]:
                 jax.value_and_grad(
                     partial(baselines.chunked_logprob_plus_entropy, chunk=chunk), (0, 1)
                 ),
-                cost=setup.target(cpu=cost),
             )
             for chunk in _CHUNKS
         ]

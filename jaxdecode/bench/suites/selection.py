@@ -1,4 +1,4 @@
-"""The benchmarks of top-k, min-p and beams, with their targets."""
+"""The benchmarks of top-k, min-p and beams."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,11 +10,10 @@ import numpy as np
 
 import jaxdecode
 from jaxdecode.bench import baselines, inputs, peers
-from jaxdecode.bench.case import NOISE, Case, Rival, Setup
+from jaxdecode.bench.case import Case, Rival, Setup
 
 _TOP_K = 50
 _MIN_P = 0.05
-# The size that the beam targets are set for.
 _REQUESTS, _BEAMS = 8, 4
 _BEAM_COUNTS = (1, 4, 16, 64)
 _WIDE_BEAMS, _SMALL_VOCAB = 512, 256  # As in a search of a catalogue.
@@ -25,7 +24,7 @@ _EOS = 0
 def top_k(setup: Setup) -> Iterator[Case]:
     k = min(_TOP_K, setup.vocab)
     rivals = [
-        Rival("lax.top_k", partial(baselines.top_k, k=k), setup.target(cpu=1)),
+        Rival("lax.top_k", partial(baselines.top_k, k=k)),
         *_other_top_ks(setup, "", partial(baselines.top_k, k=k), lambda fn: partial(fn, k=k)),
     ]
     for dtype, batch in itertools.product(setup.dtypes, setup.batches):
@@ -43,12 +42,12 @@ def top_k(setup: Setup) -> Iterator[Case]:
 
 
 def beam_top_k(setup: Setup) -> Iterator[Case]:
-    def cases(beams: int, vocab: int, name: str, speedup: float | None) -> Iterator[Case]:
+    def cases(beams: int, vocab: int, name: str) -> Iterator[Case]:
         k, shape = 2 * beams, (_REQUESTS, beams, vocab)
         stock = partial(baselines.beam_top_k, k=k)
         peer = partial(peers.beam_top_k, k=k)
         rivals = [
-            Rival("log_softmax, lax.top_k", stock, speedup),
+            Rival("log_softmax, lax.top_k", stock),
             *_other_top_ks(setup, "log_softmax, ", stock, lambda fn: partial(peer, select=fn)),
         ]
         ours = partial(jaxdecode.beam_top_k, k=k, implementation=setup.implementation)
@@ -57,9 +56,9 @@ def beam_top_k(setup: Setup) -> Iterator[Case]:
             size = inputs.size_in_bytes(shape, dtype)
             yield Case("beam_top_k", name, _REQUESTS, dtype, ours, made, rivals, bytes_moved=size)
 
-    yield from cases(_BEAMS, setup.vocab, f"beams={_BEAMS}", setup.target(cpu=3, gpu=3))
+    yield from cases(_BEAMS, setup.vocab, f"beams={_BEAMS}")
     name = f"beams={_WIDE_BEAMS} V={_SMALL_VOCAB}"
-    yield from cases(_WIDE_BEAMS, _SMALL_VOCAB, name, setup.target(cpu=1))
+    yield from cases(_WIDE_BEAMS, _SMALL_VOCAB, name)
 
 
 def _other_top_ks(
@@ -96,12 +95,9 @@ def beam_step(setup: Setup) -> Iterator[Case]:
         return logits, beams, beams.scores
 
     for fewer, num_beams in zip((None, *_BEAM_COUNTS), _BEAM_COUNTS, strict=False):
-        speedup = setup.target(cpu=3, gpu=3) if num_beams == _BEAMS else None
-        rivals = [Rival("log_softmax, lax.top_k", stock, speedup)]
+        rivals = [Rival("log_softmax, lax.top_k", stock)]
         if fewer is not None:
-            linear = NOISE * num_beams / fewer
-            cost = setup.target(cpu=linear, gpu=linear)
-            rivals.append(Rival(f"beams={fewer}", step, cost=cost, inputs=partial(make, fewer)))
+            rivals.append(Rival(f"beams={fewer}", step, inputs=partial(make, fewer)))
         yield Case(
             "beam_step",
             f"beams={num_beams}",
@@ -121,7 +117,6 @@ def min_p_filter(setup: Setup) -> Iterator[Case]:
 
     for dtype, batch in itertools.product(setup.dtypes, setup.batches):
         shape = (batch, setup.vocab)
-        speedup, bandwidth = (1.2, 0.8) if batch == 256 else (None, None)
         yield Case(
             "min_p_filter",
             f"min_p={_MIN_P}",
@@ -130,9 +125,8 @@ def min_p_filter(setup: Setup) -> Iterator[Case]:
             partial(jaxdecode.min_p_filter, implementation=setup.implementation),
             {"peaked": partial(make, shape, dtype)},
             [
-                Rival("max, where", baselines.min_p_filter, setup.target(cpu=1, gpu=speedup)),
+                Rival("max, where", baselines.min_p_filter),
                 Rival("one copy", lambda probs, _: baselines.one_copy(probs)),
             ],
             bytes_moved=2 * inputs.size_in_bytes(shape, dtype),
-            bandwidth=setup.target(gpu=bandwidth),
         )
