@@ -48,7 +48,9 @@ LONGEST = ("demo/test_real_models.py", "ops/test_selection.py", "ops/test_next_t
 
 
 def pytest_configure(config):
-    """Tests that compile the same program share it, across workers and from run to run."""
+    for tier, meaning in tiers.TIERS.items():
+        config.addinivalue_line("markers", f"{tier}(*cases): {meaning}")
+    # Tests that compile the same program share it, across workers and from run to run.
     if cache := getattr(config, "cache", None):
         jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -80,15 +82,13 @@ def room_to_compile():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if (
-        config.args == config.getini("testpaths")
-        and os.getenv("CI")
-        and (stale := tiers.unused(items))
-    ):
-        raise pytest.UsageError(f"These patterns of tests/tiers.py match no test: {stale}")
+    # On a GPU the interpreter's cases give way to the real kernels', and "::" collects only some.
+    whole = jax.default_backend() == "cpu" and not any("::" in arg for arg in config.args)
+    if whole and (stale := tiers.unmatched(items)):
+        raise pytest.UsageError(f"These tier markers name no case: {', '.join(stale)}")
     if "JAXDECODE_TEST_TIER" in os.environ:  # A bare pytest runs whatever it is pointed at.
-        config.hook.pytest_deselected(items=[x for x in items if not tiers.runs(x.nodeid)])
-        items[:] = [item for item in items if tiers.runs(item.nodeid)]
+        config.hook.pytest_deselected(items=[x for x in items if not tiers.runs(x)])
+        items[:] = [item for item in items if tiers.runs(item)]
     items.sort(key=lambda item: not any(map(item.path.match, LONGEST)))
     for item in items:
         # A parameterized case runs a kernel when its name ends in the implementation.

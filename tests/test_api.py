@@ -4,10 +4,13 @@ import inspect
 import tomllib
 from pathlib import Path
 
+import pytest
 from absl.testing import absltest
 
 from tests import api_reference
 from tests.util import DATA
+
+pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[1]
 

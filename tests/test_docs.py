@@ -5,6 +5,7 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 from absl.testing import absltest, parameterized
 
 from tests import api_reference
@@ -20,6 +21,7 @@ def blocks(page):
 
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters((page.stem, page) for page in PAGES if blocks(page))
+    @pytest.mark.ci("distributed", "generation", "batching", "automata", "rl")
     def test_page_runs(self, page):
         code = "\n".join(blocks(page))
         if "from flax import" in code:

@@ -12,12 +12,15 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode  # noqa: F401  # A patch of sys.modules would forget it, if imported under one.
 from tests.util import make_mesh
+
+pytestmark = pytest.mark.ci
 
 PAGE = Path(__file__).parents[1] / "docs" / "engines.md"
 # Wide enough that one shard of the logits is larger than all the shards' candidates.

@@ -20,6 +20,8 @@ from tests.oracles.constraints import unpadded
 from tests.oracles.decoding import log_softmax
 from tests.util import load_json, skip_without_flax
 
+pytestmark = pytest.mark.ci
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

@@ -4,6 +4,7 @@ import functools
 import re
 from unittest import mock
 
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -12,6 +13,8 @@ from jaxdecode.demo import config, ops
 from tests import api_reference
 from tests.demo.util import DemoTestCase, main
 from tests.util import DATA
+
+pytestmark = pytest.mark.quick
 
 SIGNATURES = [
     (f"{path.stem}_{line.partition('(')[0]}", line)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -30,6 +31,7 @@ class FlagsTest(parameterized.TestCase):
         self.assertRaisesRegex(ValueError, "strict", lambda: jnp.ones(2) + jnp.ones(2, bool))
 
     @parameterized.named_parameters(api_reference.public())
+    @pytest.mark.ci
     def test_example_under_x64_with_no_warning(self, value):
         test = doctest.DocTestParser().get_doctest(inspect.getdoc(value), {}, "example", None, 0)
         with jax.enable_x64(), warnings.catch_warnings():
@@ -38,6 +40,7 @@ class FlagsTest(parameterized.TestCase):
             self.assertEqual(doctest.DocTestRunner().run(test).failed, 0)
 
     @parameterized.product(drafts=(0, 1), rows=((), (8,)))
+    @pytest.mark.quick
     def test_short_drafts_compile(self, drafts, rows):
         """XLA once fused a chain of hashes here into a loop that LLVM never finished."""
 
@@ -96,6 +99,7 @@ class GradientsBesideMasksTest(parameterized.TestCase):
 
 class SubnormalTest(parameterized.TestCase):
     @each_implementation
+    @pytest.mark.ci("interpret")
     def test_top_logprobs_ranks_as_sample_does(self, implementation):
         logits = np.float32([[0, 1e-40, -1, -1], [-1e-40, -1, 0, 1e-39]])
         top = jaxdecode.top_logprobs(logits, 1, temperature=0, implementation=implementation)
@@ -134,6 +138,7 @@ class WideIntegersTest(parameterized.TestCase):
         self.assertEqual(jaxdecode.apply_token_mask([0.0] * 32, np.int64([2**32 - 1])).sum(), 0)
 
 
+@pytest.mark.quick
 class SavedProgramTest(absltest.TestCase):
     """Releases saved these programs. Never replace them."""
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import P
 
@@ -24,6 +25,7 @@ def machine(transitions, start=0, accepting=(1,), vocab_size=VOCAB):
     )
 
 
+@pytest.mark.quick
 class WalkTest(parameterized.TestCase):
     @on_each_path
     def test_random_walks_match_the_oracle(self, implementation):

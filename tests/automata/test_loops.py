@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import P
 
@@ -82,6 +83,7 @@ class GenerateTest(parameterized.TestCase):
         self.assertContainsSubset({"EOS", "STOP", "LENGTH"}, reasons)
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_each_implementation_draws_what_a_replay_expects(self, implementation):
         tables, machines, automaton = random_case(0)
         options = {"eos_ids": EOS, "top_p": 0.9, "max_kept": 2}
@@ -100,6 +102,7 @@ class GenerateTest(parameterized.TestCase):
         for machine, (tokens, reason) in zip(machines[1:], outputs(got)[1:], strict=True):
             self.assertTrue(reason != "EOS" or machine.accepts(tokens[:-1]))
 
+    @pytest.mark.ci
     def test_a_replay_that_lacks_another_ban_is_nan_and_never_wrong(self):
         automaton = Automaton.from_transitions(
             {0: {1: 0, 2: 0, 3: 0}}, start=0, accepting=[0], vocab_size=8
@@ -132,6 +135,7 @@ class GenerateTest(parameterized.TestCase):
         self.assertLess(chi_square_z(automaton.lookup(got.tokens), probs), 4)
 
     @parameterized.parameters(None, lambda state, logits, *_: (logits, state))
+    @pytest.mark.ci
     def test_forced_tokens_and_thinking_give_way(self, processor):
         tables = random_case(0)[0]
         automaton = Automaton.from_sequences([[1, 2, 9], [3]], vocab_size=VOCAB)
@@ -178,7 +182,9 @@ class GenerateTest(parameterized.TestCase):
             with self.assertRaisesRegex((TypeError, ValueError), message):
                 loop(tables, value, automaton_index=index)
 
-    @parameterized.parameters(P("d", None), P("d", "v"))
+    @parameterized.named_parameters(("rows", "d", None), ("vocabulary", "d", "v"))
+    @pytest.mark.ci("rows")
+    @pytest.mark.quick("vocabulary")
     def test_on_a_mesh(self, *spec):
         tables, _, automaton = random_case(0)
         table = jnp.asarray(tables["by_token"][0])
@@ -224,7 +230,10 @@ class BeamSearchTest(parameterized.TestCase):
             self.assertEqual(list(map(unpadded, got.tokens[row])), [ids for _, ids in expected])
             np.testing.assert_allclose(got.scores[row], [s for s, _ in expected], atol=1e-5)
 
-    @parameterized.parameters(((),), ([EOS],), ([[EOS], [-1]] * (ROWS // 2),))
+    @parameterized.named_parameters(
+        ("no_eos", ()), ("one_eos", [EOS]), ("eos_by_row", [[EOS], [-1]] * (ROWS // 2))
+    )
+    @pytest.mark.quick("no_eos")
     def test_matches_the_oracle(self, eos_ids):
         for seed in SEEDS:
             self.check(seed, eos_ids)
@@ -235,6 +244,7 @@ class BeamSearchTest(parameterized.TestCase):
             rules = {} if options else {"min_new_tokens": 2, "presence": 0.7}
             self.check(seed, [[EOS], [-1]] * (ROWS // 2), rules, **options)
 
+    @pytest.mark.ci
     def test_one_case_xla(self):
         self.check(1, (), implementation="xla")
 
@@ -267,7 +277,8 @@ def small_stack(seed):
 
 
 class BatcherTest(parameterized.TestCase):
-    @parameterized.parameters(0, 3)
+    @parameterized.named_parameters(("plain", 0), ("drafts", 3))
+    @pytest.mark.ci("drafts")
     def test_a_request_gets_the_tokens_of_generate(self, max_draft):
         batcher = cached_model.make_batcher(automaton=small_stack(0), max_draft=max_draft)
         batcher.warmup()
@@ -300,6 +311,7 @@ class BatcherTest(parameterized.TestCase):
             self.assertEqual(ends, outputs(expected))
         self.assertEqual(accepted > 10, max_draft > 0)
 
+    @pytest.mark.ci
     def test_a_bitmask_narrows_it_and_the_two_may_leave_only_the_eos(self):
         automaton = Automaton.from_sequences([[1], [1, 2], [3]], vocab_size=cached_model.VOCAB)
         automaton = Automaton.stack([automaton] * 3, capacity=small_stack(0).capacity)

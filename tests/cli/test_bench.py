@@ -122,6 +122,7 @@ class CommandTest(parameterized.TestCase):
         self.assertIn(message, err)
 
     @parameterized.parameters(*command.SUITES)
+    @pytest.mark.ci
     def test_every_case_traces(self, suite):
         for case in command.SUITES[suite](Setup("gpu", 300, (2,), ("bfloat16",), "xla")):
             args = next(iter(case.inputs.values()))()

@@ -135,6 +135,7 @@ class CheckTest(parameterized.TestCase):
 
     @pytest.mark.kernel
     @absltest.skipIf("interpret" not in IMPLEMENTATIONS, "there is a GPU")
+    @pytest.mark.ci
     def test_the_interpreter_reports_a_race(self):
         from jaxdecode.core.launch import Kernel, Layout
 

@@ -106,6 +106,7 @@ class CommandLineTest(DemoTestCase):
         self.assertEqual(outcome.status, 1)
         self.assertRegex(outcome.stderr, r"\Ajaxdecode: out of memory.*9 TB.*\n\Z")
 
+    @pytest.mark.ci
     def test_ctrl_c_without_the_launcher(self):
         with mock.patch("jaxdecode.cli.run.run", side_effect=KeyboardInterrupt):
             outcome = main("run", "demo")
@@ -116,6 +117,7 @@ class CommandLineTest(DemoTestCase):
         self.assertRegex(stderr_of(process), r"\Ajaxdecode: .*'jaxdecode\[demo\]'.\n\Z")
         self.assertEqual(process.wait(), 2)
 
+    @pytest.mark.ci
     def test_offline_without_the_model(self):
         pytest.importorskip("jaxdecode.demo.models.pretrained")
         process = self.start("-m", "jaxdecode", "run", self.config([{"prompt": "x"}], model="a/b"))
@@ -129,6 +131,7 @@ class CommandLineTest(DemoTestCase):
         os.close(writer)
         self.assertEqual((stderr_of(process), process.wait()), ("", 141))
 
+    @pytest.mark.ci
     def test_ctrl_c_without_the_demo_extra(self):
         path = self.config([{"prompt_length": 8, "max_new_tokens": 100}] * 200, model=SIZES)
         process = self.start("-c", WITHOUT_DEMO_EXTRA + LAUNCH, "run", path)
@@ -142,11 +145,13 @@ class CommandLineTest(DemoTestCase):
         self.assertEqual(process.wait(timeout=60), 130)  # Unstopped, it would run far longer.
         self.assertEndsWith(stderr_of(process), "jaxdecode: interrupted.\n")
 
+    @pytest.mark.ci
     def test_ctrl_c_during_import(self):
         process = self.start("-c", HANG_IN_IMPORT + LAUNCH, "run")
         self.assertEqual(process.stdout.readline(), "importing\n")
         self.assert_interrupted(process)
 
+    @pytest.mark.ci
     def test_ctrl_c_that_also_ends_the_reader_of_stderr(self):
         process = self.start("-c", HANG_IN_IMPORT + LAUNCH, "run")
         self.assertEqual(process.stdout.readline(), "importing\n")
@@ -154,6 +159,7 @@ class CommandLineTest(DemoTestCase):
         process.send_signal(signal.SIGINT)
         self.assertEqual(process.wait(timeout=60), 130)
 
+    @pytest.mark.ci
     def test_ctrl_c_in_a_long_search(self):
         request = {"prompt_length": 8, "num_beams": 8, "max_new_tokens": 60_000}
         path = self.config([request], model=SIZES | {"max_position_embeddings": 2**16})
@@ -176,6 +182,7 @@ class CommandLineTest(DemoTestCase):
         process = self.start("-c", WITHOUT_DEMO_EXTRA + LAUNCH, *argv.split())
         self.assertIn("--top-p", process.stdout.read() + process.stderr.read())
 
+    @pytest.mark.ci
     def test_a_second_prompt_compiles_nothing_and_a_spoilt_cache_does_no_harm(self):
         self.checkpoint(weights=weights_that_say(">abc"), eos_token_id=EOS)
 
@@ -233,6 +240,7 @@ class OpsConfigTest(DemoTestCase):
         self.assert_one_line(main("run", self.folder / "ops.toml"), "op 1: ", message)
 
 
+@pytest.mark.ci
 class ServingBenchmarkTest(DemoTestCase):
     def test_measures_every_token(self):
         requests = [{"prompt_length": n, "max_new_tokens": n} for n in (1, 7, 4)]

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -58,6 +59,7 @@ def serve(requests, masks=None, table=TABLE, **options):
     return [(unpadded(row), finishes[i]) for i, row in enumerate(tokens)], reports
 
 
+@pytest.mark.ci
 class ForcingTest(parameterized.TestCase):
     def test_a_mask_means_the_same_as_a_processor_and_as_a_bitmask(self):
         finishes = set()
@@ -153,6 +155,7 @@ class ReplayTest(parameterized.TestCase):
         np.testing.assert_allclose(got, result.logprobs, atol=1e-5)
 
     @parameterized.parameters({}, {"min_new_tokens": 2})
+    @pytest.mark.ci
     def test_a_batchers_padded_ids_are_replayed(self, **options):
         padded = np.c_[TABLE, np.full((VOCAB, 2), 3, np.float32)]
         results, reports = serve([options] * 4, table=padded, report="filtered", max_kept=4)

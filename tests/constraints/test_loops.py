@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P
 from numpy.testing import assert_allclose, assert_array_equal
@@ -96,15 +97,18 @@ class GenerateTest(parameterized.TestCase):
         return {reason for _, reason in got}
 
     @parameterized.parameters(None, unchanged)
+    @pytest.mark.quick
     def test_greedy_matches_the_oracle(self, processor):
         reasons = set().union(*(self.check_greedy(seed, processor=processor) for seed in range(12)))
         self.assertEqual(reasons, {"EOS", "LENGTH", "ERROR"})
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_each_implementation(self, implementation):
         self.check_greedy(1, rows=2, report=None, implementation=implementation)
 
     @parameterized.parameters("filtered", "raw")
+    @pytest.mark.ci
     def test_reports_describe_the_constrained_row_or_the_models_own(self, report):
         tables, options = random_case(0)
         result = jax.device_get(generate(tables, options, report=report, top_n=2, max_kept=VOCAB))
@@ -124,6 +128,7 @@ class GenerateTest(parameterized.TestCase):
                 self.assertCountEqual(unpadded(result.kept[at]), np.flatnonzero(edited > -np.inf))
                 self.assertEqual(result.kept_count[at], np.sum(edited > -np.inf))
 
+    @pytest.mark.ci
     def test_a_traced_value_out_of_range_ends_its_row_alone(self):
         tables, good = random_case(0)
         good["thinking_limit"][:5] = 2
@@ -163,6 +168,7 @@ class GenerateTest(parameterized.TestCase):
         self.assertLen(texts, 1)
 
     @parameterized.parameters(generate, beam_search)
+    @pytest.mark.ci
     def test_rows_on_a_mesh(self, loop):
         tables, options = random_case(0)
         more = {"temperature": 0} if loop is generate else {}
@@ -190,6 +196,7 @@ class GenerateTest(parameterized.TestCase):
                 loop(random_case(0)[0], options)
 
 
+@pytest.mark.quick
 class BeamSearchTest(parameterized.TestCase):
     def test_beams_match_the_oracle(self):
         counts = set()
@@ -229,7 +236,8 @@ class BatcherTest(parameterized.TestCase):
         table = self.TABLES["by_token"][0]
         return jaxdecode.Batcher(self.model_fn, self.head_fn, table, None, **sizes, **room)
 
-    @parameterized.parameters(0, 1)
+    @parameterized.named_parameters(("plain", 0), ("drafts", 1))
+    @pytest.mark.ci("drafts")
     def test_a_request_gives_the_tokens_of_generate(self, max_draft):
         batcher = self.batcher(max_draft=max_draft)
         for seed in range(4):

@@ -15,6 +15,8 @@ from jaxdecode.core import backend as dispatch
 from jaxdecode.core.checks import Checks
 from jaxdecode.native import library
 
+pytestmark = pytest.mark.quick
+
 X = jnp.zeros((4, 300))
 
 

@@ -2,9 +2,12 @@
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode as jd
+
+pytestmark = pytest.mark.quick
 
 KEY = jax.random.key(0)
 X = np.zeros((2, 5), np.float32)

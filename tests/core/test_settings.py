@@ -4,11 +4,14 @@ import inspect
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.core.settings import ORDER_FLAGS, PENALTIES, SAMPLING
 from jaxdecode.sampling.settings import Sampling
+
+pytestmark = pytest.mark.quick
 
 FLAGS = dict.fromkeys(ORDER_FLAGS, False)
 

@@ -9,6 +9,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -115,6 +116,10 @@ class ShardedVocabularyTest(parameterized.TestCase):
         )
         for shards in ((2, 4, 8) if FULL else usual)
     )
+    @pytest.mark.ci
+    @pytest.mark.usual("selections")
+    @pytest.mark.quick("draws_2")
+    @pytest.mark.ci("reordered_draws_2")
     def test_shard_map(self, function, shards):
         assert_same(split(function, shards), on_one_device(function))
 
@@ -122,10 +127,15 @@ class ShardedVocabularyTest(parameterized.TestCase):
         (f"{function.__name__}_{KERNEL}", function)
         for function in ((selections, draws, distribution) if FULL else (draws,))
     )
+    @pytest.mark.ci("interpret")
     def test_shards_use_the_kernels(self, function):
         assert_same(split(function, 2, implementation=KERNEL), on_one_device(function))
 
-    @parameterized.parameters(selections, draws, whole_step, replay)
+    @parameterized.named_parameters(
+        (f.__name__, f) for f in (selections, draws, whole_step, replay)
+    )
+    @pytest.mark.ci
+    @pytest.mark.quick("whole_step")
     def test_explicit_sharding_of_rows_and_vocabulary(self, function):
         mesh = make_mesh((2, 4), ("rows", "v"))
         with jax.set_mesh(mesh):
@@ -135,6 +145,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
         self.assertNotRegex(compiled.as_text(), rf"\[[\d,]*\b{WIDTH}\]")
 
     @parameterized.parameters([8, 1024] if FULL else [8])
+    @pytest.mark.ci
     def test_shards_of_one_token_or_of_whole_groups(self, width):
         def function(x, **kw):
             tokens = jaxdecode.sample(KEY, x, top_k=np.arange(12) % 4, top_p=0.9, **kw)
@@ -162,6 +173,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "sample: an argument with no vocabulary axis"):
             split(function, 2)
 
+    @pytest.mark.quick
     def test_export_on_one_device(self):
         """docs/distributed.md exports a step on several."""
 
@@ -175,6 +187,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
         np.testing.assert_array_equal(best.indices[:10, 0], LOGITS[:10].argmax(-1))
         np.testing.assert_array_equal(beams.next_tokens[:10, 0], LOGITS[:10].argmax(-1))
 
+    @pytest.mark.ci
     def test_two_processes(self):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))

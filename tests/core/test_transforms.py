@@ -86,6 +86,10 @@ def bound(name, implementation):
 
 class TransformsTest(parameterized.TestCase):
     @each_op
+    @pytest.mark.ci("xla", "interpret")
+    @pytest.mark.quick("next_token_native")
+    @pytest.mark.full("verify_draft_xla", "top_logprobs_xla")
+    @pytest.mark.quick("entropy_native", "sample_native")
     def test_nested_vmap_and_loops(self, name, implementation):
         op, expected = bound(name, implementation)
 
@@ -100,6 +104,10 @@ class TransformsTest(parameterized.TestCase):
         assert_same(jax.tree.map(lambda y: y[0, N, N], got), expected)
 
     @each_op
+    @pytest.mark.ci("xla")
+    @pytest.mark.quick("interpret", "next_token_native")
+    @pytest.mark.full("verify_draft_xla", "top_logprobs_xla")
+    @pytest.mark.quick("entropy_native", "sample_native")
     def test_rows_on_a_mesh(self, name, implementation):
         op, expected = bound(name, implementation)
         for kind in ("shard_map", "explicit", "auto"):
@@ -115,6 +123,7 @@ class TransformsTest(parameterized.TestCase):
             assert_same(got, expected)
 
     @pytest.mark.kernel
+    @pytest.mark.ci
     def test_vmap_splits_what_the_interpreter_gives_another_op(self):
         op = functools.partial(OPS["top_logprobs"], implementation="interpret")
         with jax.set_mesh(make_mesh((4,), ("rows",), (AxisType.Explicit,))):
@@ -122,6 +131,9 @@ class TransformsTest(parameterized.TestCase):
         self.assertEqual([y.sharding.spec for y in got], [P("rows", None)] * 2)
 
     @each_op
+    @pytest.mark.full("xla")
+    @pytest.mark.ci("interpret")
+    @pytest.mark.quick("next_token_native", "entropy_native", "sample_native")
     def test_x64(self, name, implementation):
         op, expected = bound(name, implementation)
         with jax.enable_x64(True):
@@ -148,6 +160,7 @@ class TransformsTest(parameterized.TestCase):
         got = jax.vmap(lambda x: jaxdecode.top_k(x, 1).indices)(x)
         np.testing.assert_array_equal(got[..., 0], x.argmax(-1))
 
+    @pytest.mark.ci
     def test_empty_batches(self):
         for name in ("min_p_filter", "top_k", "beam_top_k", "sample", "next_token", "entropy"):
             for part in jax.tree.leaves(jax.vmap(OPS[name])(X[:0], N[:0])):

@@ -37,6 +37,7 @@ class ArchitectureTest(DemoTestCase):
         logits = last_logits(llama.params(found.language_weights(), "float32"), np.int32(PROMPT))
         np.testing.assert_allclose(logits, case["logits"], atol=1e-4)
 
+    @pytest.mark.ci
     def test_tokens_even_past_the_tokenizer(self, case):
         self.write(case)
         wanted = case["greedy_ids"]

@@ -7,6 +7,8 @@ import pytest
 from tests.demo.util import LLAMA, DemoTestCase, random_weights
 from tests.util import load_json
 
+pytestmark = pytest.mark.ci
+
 recorded = pytest.importorskip("tests.record.llama2_text")
 WEIGHTS = random_weights(
     dataclasses.replace(LLAMA, vocab_size=len(recorded.PIECES)).weight_shapes()

@@ -4,9 +4,12 @@ import types
 from unittest import mock
 
 import jax
+import pytest
 
 from jaxdecode.demo import beams, memory
 from tests.demo.util import LLAMA, DemoTestCase, main
+
+pytestmark = pytest.mark.ci
 
 
 class MemoryTest(DemoTestCase):

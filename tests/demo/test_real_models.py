@@ -14,7 +14,7 @@ from tests.util import DATA, KERNEL, load_json
 
 checkpoint = pytest.importorskip("jaxdecode.demo.models.checkpoint")
 pytest.importorskip("jaxdecode.demo.models.pretrained")
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.ci]
 
 TEXT, VISION = load_json("smollm2.json"), load_json("smolvlm.json")
 
@@ -40,7 +40,9 @@ class SmolLM2Test(RealModelTestCase):
         self.assertEqual(outcome.tokens, [case["greedy_ids"][:count] for case in cases])
         return outcome
 
-    @parameterized.parameters(7, 64)
+    @parameterized.named_parameters(("small_budget", 7), ("large_budget", 64))
+    @pytest.mark.ci
+    @pytest.mark.full("large_budget")
     def test_greedy(self, budget):
         outcome = self.check_greedy(TEXT["cases"], 24, token_budget=budget, max_slots=6)
         texts = [case["greedy_text"].removesuffix("<|im_end|>") for case in TEXT["cases"]]
@@ -53,6 +55,7 @@ class SmolLM2Test(RealModelTestCase):
     def test_first_tokens_interpret(self):
         self.check_greedy(TEXT["cases"][:1], 3, "--implementation", KERNEL)
 
+    @pytest.mark.full
     def test_all_tokens_interpret(self):
         self.check_greedy(TEXT["cases"], 24, "--implementation", KERNEL)
 
@@ -105,6 +108,7 @@ class SmolLM2Test(RealModelTestCase):
         self.assertIn("Paris", outcome.stdout)
         self.assertIn("finish: eos", outcome.stderr)
 
+    @pytest.mark.usual
     def test_demo_config(self):
         outcome = main("run", "demo")
         self.assertEqual(outcome.status, 0)
@@ -118,6 +122,7 @@ class SmolVLMTest(RealModelTestCase):
         self.check_greedy(100)
 
     @parameterized.parameters(64, 512)
+    @pytest.mark.full
     def test_greedy_at_other_budgets(self, budget):
         self.check_greedy(budget)
 

@@ -36,6 +36,7 @@ class ChoicesTest(DemoTestCase):
     CHOICES = ("yes", "yes!", "é", "</s>")
 
     @parameterized.parameters(({"eos_token_id": EOS}, "eos"), ({}, "stop"))
+    @pytest.mark.ci
     def test_each_request_keeps_to_its_own(self, config, finish):
         self.checkpoint(**config)
         choices = self.CHOICES[finish == "stop" :]  # With no EOS, none can start another.
@@ -60,6 +61,7 @@ class ChoicesTest(DemoTestCase):
         self.assert_one_line(outcome, "choices must be a list of")
 
 
+@pytest.mark.ci
 class SamplesTest(DemoTestCase):
     def test_they_share_a_prefill_and_differ_only_in_their_seeds(self):
         self.checkpoint()
@@ -90,12 +92,14 @@ class SampledTest(DemoTestCase):
         self.assertEqual(outcome.tokens, [expected(prompt) for prompt in prompts])
         self.assertRegex(outcome.stderr, r"30 tokens in .* tokens per second")
 
+    @pytest.mark.ci
     def test_greedy_and_beams_interpret(self):
         self.checkpoint()
         requests = [greedy("abc", 2), beam("d", 1, 2)]
         outcome = self.generate(requests, "--implementation", KERNEL, **BUDGET)
         self.assertEqual(outcome.tokens, [expected("abc", 2), expected("d", 2)])
 
+    @pytest.mark.ci
     def test_constraints_reach_the_batcher_and_the_search(self):
         self.checkpoint(eos_token_id=EOS)
         first, second = expected("abc", 2)
@@ -121,6 +125,7 @@ class SampledTest(DemoTestCase):
             [r["text"] for r in self.generate(requests, **BUDGET).results], ["a", "a.b"]
         )
 
+    @pytest.mark.ci
     def test_a_models_own_marks_of_thinking_are_found(self):
         tokenizer, (start, end) = self.checkpoint() / "tokenizer.json", (259, 260)
         text = tokenizer.read_text().replace("<fake_token_around_image>", "<think>")
@@ -197,6 +202,7 @@ class SampledTest(DemoTestCase):
             [("a", "stop"), ("", "stop"), ("abcde", "length"), ("", "stop")],
         )
 
+    @pytest.mark.ci
     def test_a_chat_ends_at_the_eos_that_only_the_tokenizer_names(self):
         files = {"tokenizer_config.json": {"eos_token": "</s>", "chat_template": "abc"}}
         self.checkpoint(eos_token_id=BOS, files=files)
@@ -234,6 +240,7 @@ class SampledTest(DemoTestCase):
         self.assertEqual(re.findall(r"request (\d) failed", outcome.stderr), ["2", "4"])
 
     @parameterized.parameters("bfloat16", "float16")
+    @pytest.mark.ci
     def test_half_precision(self, dtype):
         self.checkpoint(weights=weights_that_say("abcd"), vision=True)
         requests = [greedy("ab", 2, images=[RED]), beam("ab", 2, 2)]
@@ -269,7 +276,8 @@ class DraftTest(DemoTestCase):
         super().setUp()
         self.checkpoint()
 
-    @parameterized.parameters(5, 16)  # Drafts in the step of the whole budget, and in their own.
+    @parameterized.named_parameters(("in_the_usual_step", 5), ("in_their_own_step", 16))
+    @pytest.mark.ci("in_their_own_step")
     def test_tokens_equal_the_oracle(self, budget):
         """Each request is led to copy, and then left free in the middle of a draft."""
         prompts, led = ["abcdefghia", "zyxwvutsrz"], [b"bcdefg", b"yxwvu"]
@@ -281,6 +289,7 @@ class DraftTest(DemoTestCase):
                 tokens, [*forced, *expected(prompt + forced.decode(), 12 - len(forced))]
             )
 
+    @pytest.mark.ci
     def test_a_stop_in_the_middle_of_a_draft(self):
         request = greedy("abcdefghia", 10, forced_tokens=list(b"bcdefghiab"), stop=["g"])
         outcome = self.generate([request], "--trace", max_draft=2**31 - 1)
@@ -321,6 +330,7 @@ class BeamTest(DemoTestCase):
         self.assertEqual([len(set(tokens)) == 1 for tokens in outcome.tokens], [True, False])
 
 
+@pytest.mark.ci
 class ImageRequestTest(DemoTestCase):
     def setUp(self):
         super().setUp()

@@ -31,7 +31,7 @@ from tests.ptx.machine import Kernel
 from tests.ptx.memory import GlobalMemory
 from tests.util import FULL
 
-pytestmark = [pytest.mark.kernel, pytest.mark.compiler]
+pytestmark = [pytest.mark.kernel, pytest.mark.compiler, pytest.mark.ci]
 
 ROWS, ALIGNED, ODD = 32, 151936, 151937
 BEAMS = 4
@@ -160,6 +160,7 @@ class OneGpuTest(CompiledTestCase):
             for dtype in ("bfloat16", "float32", "float16")
         ],
     )
+    @pytest.mark.quick("sample_151936_bfloat16")
     def test_program(self, name, width, dtype):
         program, signs = on_one_gpu(name, width, dtype)
         self.assert_lean(name, program)

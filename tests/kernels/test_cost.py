@@ -12,7 +12,7 @@ from tests.hard_rows import hard_rows
 from tests.ptx.costs import DEAREST, WIDTH, costs
 from tests.ptx.launch import emulated
 
-pytestmark = [pytest.mark.kernel, pytest.mark.compiler]
+pytestmark = [pytest.mark.kernel, pytest.mark.compiler, pytest.mark.ci]
 
 ROWS = 3  # One shape, so that the kernels compile once.
 

@@ -26,7 +26,7 @@ from tests.ptx.memory import Fault
 from tests.step_cases import BIAS, EVERY_EDIT, random_case
 from tests.util import FULL
 
-pytestmark = [pytest.mark.kernel, pytest.mark.compiler]
+pytestmark = [pytest.mark.kernel, pytest.mark.compiler, pytest.mark.ci]
 
 F32, BF16, F16 = "float32", "bfloat16", "float16"
 GPUS = {gpu.name: gpu for gpu in (compiled.H100, *compiled.OTHER_GPUS)}
@@ -197,6 +197,7 @@ class KernelsTest(parameterized.TestCase):
             (600_001, BF16, False),
         ],
     )
+    @pytest.mark.quick("8323_bfloat16_False")
     def test_sample(self, width, dtype, min_p_first):
         for seed, (logits, settings) in enumerate(mixed_batches(width, dtype)):
             key = jax.random.key(seed)

@@ -11,7 +11,7 @@ from tests import KERNELS_SUPPORTED
 from tests.ptx.launch import compile_kernel
 from tests.ptx.memory import Fault
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.quick]
 if KERNELS_SUPPORTED:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 

@@ -7,6 +7,7 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -201,6 +202,8 @@ class BatcherTest(parameterized.TestCase):
         self.assertLessEqual(len(traced_shapes), shapes)
 
     @each_implementation
+    @pytest.mark.ci
+    @pytest.mark.quick("native")
     def test_one_request(self, implementation):
         index = next(i for i, r in enumerate(self.requests) if r.temperature and r.items)
         request = dataclasses.replace(self.requests[index], max_new_tokens=2)

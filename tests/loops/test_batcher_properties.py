@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -206,6 +207,7 @@ class BatcherPropertiesTest(parameterized.TestCase):
         ("drafts_share_a_small_budget", "raw", {"max_draft": 4, "token_budget": 5}),
         ("more_slots_than_budget", "filtered", {"max_draft": 1, "max_slots": 6, "token_budget": 4}),
     )
+    @pytest.mark.ci("budget", "three_shapes")
     def test_each_request_gets_what_it_gets_alone(self, report, sizes):
         self.addCleanup(cached_model.faults.clear)
         seen = collections.Counter()
@@ -226,6 +228,7 @@ class BatcherPropertiesTest(parameterized.TestCase):
 
     @parameterized.parameters((3, 8), (6, 24))
     @mock.patch.object(prefixes, "_BLOCK", 4)
+    @pytest.mark.ci
     def test_sharing_and_callers_drafts_change_nothing(self, slots, budget):
         self.addCleanup(cached_model.faults.clear)
         seen = collections.Counter()

@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jaxdecode
@@ -47,6 +48,7 @@ class ReportTest(parameterized.TestCase):
         batcher.submit(request())
         self.assertIsNone(batcher.step().logprobs)
 
+    @pytest.mark.ci
     def test_a_bad_row_has_the_report_of_next_token(self):
         options = {"report": "filtered", "top_n": 2, "max_kept": 3}
         batcher = make_batcher(encoder=encoder(), **options)
@@ -105,6 +107,7 @@ class BitmaskTest(parameterized.TestCase):
         report = batcher.step(bitmasks={0: words([2, 5]), 1: words([2, 7]), 2: words([])})
         self.assertEqual(report.events, [(0, 2, Finish.EOS), (1, 7, None), (2, -1, Finish.ERROR)])
 
+    @pytest.mark.ci
     def test_a_masked_request_gets_no_draft(self):
         batcher = make_batcher(max_draft=3, token_budget=16)
         for _ in range(2):
@@ -144,6 +147,8 @@ class BitmaskTest(parameterized.TestCase):
 
 class DraftTest(parameterized.TestCase):
     @each_implementation
+    @pytest.mark.full("interpret")
+    @pytest.mark.ci("xla")
     def test_drafts_save_steps(self, implementation):
         sizes = {"max_slots": 1, "token_budget": 12, "decode_shape": False}
         batcher = make_batcher(max_draft=3, **sizes, implementation=implementation)
@@ -153,6 +158,7 @@ class DraftTest(parameterized.TestCase):
         self.assertEqual(drain(batcher, reports), {0: served(COUNTING, 12)})
 
     @parameterized.parameters((2, True), (3, False))
+    @pytest.mark.ci
     def test_a_lone_draft_does_not_widen_a_step_of_many(self, slots, widens):
         batcher = make_batcher(max_draft=3, max_slots=slots, token_budget=32)
         batcher.submit(request(COUNTING, 10))
@@ -161,6 +167,7 @@ class DraftTest(parameterized.TestCase):
         drafts = [batcher.step().drafts for _ in range(5)]
         self.assertEqual(any(drafts), widens)
 
+    @pytest.mark.ci
     def test_drafts_take_only_what_prefills_leave(self):
         def prefill(**options):
             batcher = make_batcher(**options)
@@ -172,6 +179,7 @@ class DraftTest(parameterized.TestCase):
 
         self.assertEqual(prefill(max_draft=4), prefill())
 
+    @pytest.mark.ci
     def test_a_request_whose_drafts_fail_drafts_less_until_they_fit_again(self):
         forced = [2, 3, 4, 5, 6, 7, *[9, 7, 5, 3, 1, 8, 6, 4, 2, 0], *range(1, 9)]
         batcher = make_batcher(max_draft=4)
@@ -181,6 +189,7 @@ class DraftTest(parameterized.TestCase):
         self.assertRegex("".join(map(str, drafted)), "^0+4{1,3}0{8,}4")
         self.assertEqual(drain(batcher, reports)[0][0], forced)
 
+    @pytest.mark.ci
     def test_a_draft_never_holds_a_placeholder(self):
         def model_fn(params, cache, batch):
             hidden, cache = cached_model.model_fn(params, cache, batch)
@@ -193,6 +202,7 @@ class DraftTest(parameterized.TestCase):
         self.assertEqual(reports[-1].drafts, [(0, 0, 2, 2)])
         self.assertEqual(drain(batcher, reports), {0: served((1, 2, 3, 7, 0), 9)})
 
+    @pytest.mark.ci
     def test_drafts_do_not_displace_the_items_of_later_slots(self):
         def model_fn(params, cache, batch):
             if not batch.decode_only:  # It may count on item rows, with zeros in the other rows.
@@ -208,6 +218,7 @@ class DraftTest(parameterized.TestCase):
         self.assertEqual([work[2:] for work in reports[-1].work], [(0, 0, 4), (0, 2, 0)])
         self.assertEqual(drain(batcher, reports), {0: served(COUNTING, 30), 1: served((6, 7))})
 
+    @pytest.mark.ci
     def test_a_draft_stays_inside_the_cache(self):
         count = cached_model.MAX_LEN - len(COUNTING)
         batcher = make_batcher(max_draft=1000, token_budget=64)
@@ -243,6 +254,7 @@ class WeightsTest(parameterized.TestCase):
         self.assertEqual(drain(batcher), {0: served()})
 
     @parameterized.parameters(False, True)
+    @pytest.mark.ci
     def test_nothing_compiles_after_warmup(self, on_mesh):
         params = cached_model.random_params()
         mesh = make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)) if on_mesh else None
@@ -291,6 +303,7 @@ class WeightsTest(parameterized.TestCase):
         self.assertEqual(drain(batcher, [first]), {0: served()})
 
 
+@pytest.mark.ci
 class FaultTest(parameterized.TestCase):
     @parameterized.parameters(KeyboardInterrupt, MemoryError)
     def test_a_step_that_is_tried_again_keeps_its_item(self, fault):

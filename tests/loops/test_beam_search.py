@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax.sharding import AxisType, NamedSharding
 
@@ -73,11 +74,14 @@ class TransformersTest(parameterized.TestCase):
         return items if FULL else items[kernel if implementation == KERNEL else xla]
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_alone(self, implementation):
         for case in self.some(CASES, implementation, xla=np.s_[::12], kernel=np.s_[1:2]):
             self.check([case], implementation)
 
     @each_implementation
+    @pytest.mark.full("interpret")
+    @pytest.mark.ci("xla")
     def test_batched(self, implementation):
         self.assertLessEqual(max(map(len, self.groups())), ROWS)
         for cases in self.groups():
@@ -85,6 +89,8 @@ class TransformersTest(parameterized.TestCase):
             self.check(cases if implementation == KERNEL else (cases * ROWS)[:ROWS], implementation)
 
     @each_implementation
+    @pytest.mark.full("interpret")
+    @pytest.mark.ci("xla")
     def test_under_vmap(self, implementation):
         for cases in self.some(self.groups(), implementation, xla=np.s_[-1:], kernel=np.s_[:1]):
             self.check(cases, implementation, mapped=True)
@@ -274,6 +280,7 @@ class StepTest(parameterized.TestCase):
         return states[1:]
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_more_beams_than_tokens(self, implementation):
         logprobs = np.log(np.tile([0.75, 0.25], (2, 1, 3, 1)))
         one, two = map(

@@ -8,6 +8,7 @@ import weakref
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -76,6 +77,7 @@ class EagerTest(parameterized.TestCase):
                 got = run().item()
             self.assertEqual((got, events), (token, []))
 
+    @pytest.mark.quick
     def test_a_method_a_global_and_a_processor(self, loop):
         model = Model()
         self.assert_follows(lambda: loop(model.step), lambda w: setattr(model, "weights", w))
@@ -96,6 +98,7 @@ class EagerTest(parameterized.TestCase):
             lambda: loop(lambda state, tokens: (embed(tokens), state)), embed.embedding.set_value
         )
 
+    @pytest.mark.quick
     def test_a_python_number_or_another_formula_is_seen_too(self, loop):
         for token in (1, 2):
             for sign, best in ((jnp.negative, token), (jnp.abs, 4)):
@@ -107,12 +110,14 @@ class EagerTest(parameterized.TestCase):
 
                 self.assertEqual(loop(step_fn), best)
 
+    @pytest.mark.quick
     def test_a_method_in_a_partial_is_traced_again(self, loop):
         model = Model()
         self.assert_follows(
             lambda: loop(jax.tree_util.Partial(model.step)), lambda w: setattr(model, "weights", w)
         )
 
+    @pytest.mark.quick
     def test_a_host_callback_compiles_once(self, loop):
         def step_fn(state, tokens):
             jax.debug.callback(lambda _: None, tokens)
@@ -121,6 +126,7 @@ class EagerTest(parameterized.TestCase):
         model = types.SimpleNamespace()
         self.assert_follows(lambda: loop(step_fn), lambda w: setattr(model, "weights", w))
 
+    @pytest.mark.quick
     def test_old_weights_are_freed(self, loop):
         def step_fn(state, tokens):
             return jnp.sin(model.weights)[tokens], state

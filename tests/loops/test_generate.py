@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax.sharding import AxisType, NamedSharding
 from jax.tree_util import Partial
@@ -136,6 +137,7 @@ class SamplingTest(parameterized.TestCase):
             logits, state = step_fn(state, tokens)
 
     @parameterized.named_parameters([(KERNEL,) * 2])
+    @pytest.mark.ci("interpret")
     def test_the_kernels_draw_the_same_tokens(self, implementation):
         tables, options = random_tables(2, ROWS, VOCAB, STEPS), {"temperature": 2.0, "top_k": 9}
         expected = run(tables, token_limits=2, **options)
@@ -155,7 +157,10 @@ class SamplingTest(parameterized.TestCase):
                 expected[step] = oracle.log_softmax(logits)[token]
             np.testing.assert_allclose(result.logprobs[row], expected, atol=1e-5)
 
-    @parameterized.parameters(("filtered", False), ("raw", False), ("raw", True))
+    @parameterized.named_parameters(
+        ("filtered", "filtered", False), ("raw", "raw", False), ("raw_processed", "raw", True)
+    )
+    @pytest.mark.ci("raw")
     def test_reports_are_those_of_next_token(self, report, has_processor):
         tables = random_tables(7, ROWS, VOCAB, STEPS)
         tables["by_step"][..., 0] += 2

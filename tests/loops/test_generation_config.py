@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jaxdecode
@@ -93,6 +94,7 @@ def decode(case, prompts):
 
 class TransformersTest(parameterized.TestCase):
     @parameterized.named_parameters((str(index), case) for index, case in enumerate(CASES))
+    @pytest.mark.ci
     def test_alone_and_in_a_batch(self, case):
         others = np.random.default_rng(0).integers(3, 12, (2, len(case["prompt"]))).tolist()
         for row, prompts in enumerate(([case["prompt"]], [others[0], case["prompt"], others[1]])):

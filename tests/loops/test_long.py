@@ -6,11 +6,14 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 
 import jaxdecode
 from tests.oracles import decoding
 from tests.oracles.constraints import constrained, unpadded
+
+pytestmark = pytest.mark.ci
 
 VOCAB = 40
 TABLE = np.float32(np.random.default_rng(0).normal(size=(VOCAB, VOCAB)))
@@ -32,6 +35,7 @@ class LongTest(absltest.TestCase):
         self.assertEqual(short.lengths.tolist(), [700, 700])
         np.testing.assert_array_equal(long.tokens[:, :700], short.tokens)
 
+    @pytest.mark.quick
     def test_no_step_copies_the_outputs(self):
         program = jax.jit(functools.partial(generate, 200_000)).lower(TABLE).compile().as_text()
         computations = program.partition("\nENTRY")[0]

@@ -6,11 +6,14 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import P
 
 import jaxdecode
 from tests.util import make_mesh
+
+pytestmark = pytest.mark.quick
 
 ROWS, WIDTH, EOS = 4, 512, 3
 TABLE = np.random.default_rng(0).normal(size=(WIDTH, WIDTH)).astype(np.float32)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -78,6 +79,7 @@ class SharingTest(parameterized.TestCase):
             run.finish()
         self.assertEqual((run.ran[second], run.slots[second]), (3, run.slots[first]))
 
+    @pytest.mark.ci
     def test_a_free_slot_keeps_its_past_for_the_model(self):
         def clearing(params, cache, batch):
             cache = jax.numpy.where(batch.past_lens[:, None] > 0, cache, 0)
@@ -138,6 +140,7 @@ class SharingTest(parameterized.TestCase):
         run.batcher.warmup()
         self.assertEqual(run.reuse_of(PROMPT), len(PROMPT) - 1)
 
+    @pytest.mark.ci
     def test_salts_and_pictures(self):
         run = Run(encoder=ENCODER)
         for salt, expected in ((("a", 1), 0), (np.int64(7), 0), (None, 0), (("a", 1), 19)):
@@ -234,6 +237,7 @@ class PrefixesTest(absltest.TestCase):
         self.assertEqual(table.place(template, table.find(template, None), [0, 1, 2]), (0, 0, 5))
 
 
+@pytest.mark.ci
 class CallersDraftsTest(parameterized.TestCase):
     def started(self, **options):
         run = Run(max_draft=3, token_budget=16, **options)

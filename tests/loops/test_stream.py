@@ -6,6 +6,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import P
 from numpy.testing import assert_array_equal
@@ -67,6 +68,7 @@ class StreamTest(parameterized.TestCase):
         assert_array_equal(np.asarray(piece.kept)[:, :steps], whole.kept[:, :steps])
 
     @parameterized.parameters("partial", "closure", "weak", "explicit", "auto")
+    @pytest.mark.quick
     def test_it_compiles_nothing_after_its_second_piece(self, kind):
         table, state = jnp.asarray(TABLE), 0 if kind == "weak" else None
         if kind in ("explicit", "auto"):
@@ -130,6 +132,7 @@ class StreamTest(parameterized.TestCase):
             assert_array_equal(jaxdecode.generate(*args, **options, **more).state, expected)
 
 
+@pytest.mark.quick
 class MemoryTest(parameterized.TestCase):
     SHAPE = 2, 12345
 

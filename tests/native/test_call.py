@@ -15,7 +15,7 @@ from jaxdecode.native.custom_call import custom_call
 from tests.step_cases import assert_same_step, random_case
 from tests.util import awkward_logits, make_mesh
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.quick]
 
 X = awkward_logits(0, 8, 300)
 OPS = {

@@ -99,8 +99,9 @@ def digest(results):
 
 
 class FuzzTest(parameterized.TestCase):
-    @parameterized.parameters(range(len(WIDTHS)))
+    @parameterized.named_parameters((str(width), index) for index, width in enumerate(WIDTHS))
     @np.errstate(all="ignore")
+    @pytest.mark.quick("1000")
     def test_random_calls(self, index):
         self.addCleanup(library.limit_vector_bits, 512)
         for seed in range(SEEDS):
@@ -152,6 +153,7 @@ class FuzzTest(parameterized.TestCase):
             self.assertEqual(np.asarray(following).shape, states.shape)
 
     @parameterized.parameters(1, 7)
+    @pytest.mark.ci
     def test_any_number_of_threads(self, threads):
         """XLA takes the size of its pool from these variables."""
         size = dict.fromkeys(("NPROC", "PJRT_NPROC"), str(threads))

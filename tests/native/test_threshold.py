@@ -40,9 +40,12 @@ def step(x, settings, **order):
 
 @pytest.mark.native
 class ThresholdTest(parameterized.TestCase):
-    @parameterized.parameters(
-        ("float32", {}), ("bfloat16", {"min_p_first": True}), ("float16", {"top_p_first": True})
+    @parameterized.named_parameters(
+        ("usual", "float32", {}),
+        ("min_p_first", "bfloat16", {"min_p_first": True}),
+        ("top_p_first", "float16", {"top_p_first": True}),
     )
+    @pytest.mark.ci("min_p_first", "top_p_first")
     def test_survivors(self, dtype, order):
         for seed in range(4):
             x, settings = random_case(seed, dtype)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -34,11 +35,13 @@ class BeamTopKTest(parameterized.TestCase):
             np.testing.assert_array_equal((got.parents[i], got.tokens[i]), expected[1:])
 
     @grid(interpreted=(1, 151936))
+    @pytest.mark.ci("interpret")
     def test_any_width(self, implementation, width, dtype):
         logits = awkward_logits(3, 3, width, dtype)[None]
         self.assert_matches(logits, [[-3.5, 0.25, -1.0]], 12, implementation)
 
     @each_implementation
+    @pytest.mark.quick("native", "xla")
     def test_dead_bad_and_tied_beams(self, implementation):
         logits = awkward_logits(4, 16, 300).reshape(8, 2, 300)
         scores = np.zeros((8, 2), np.float32)
@@ -53,6 +56,7 @@ class BeamTopKTest(parameterized.TestCase):
         self.assert_matches(logits, scores, 6, implementation)
 
     @each_implementation
+    @pytest.mark.ci("interpret")
     def test_a_bitmask_bans_after_the_log_softmax(self, implementation):
         for beams in (1, 5):
             rng = np.random.default_rng(beams)
@@ -66,6 +70,7 @@ class BeamTopKTest(parameterized.TestCase):
                 np.testing.assert_array_equal((got.parents[i], got.tokens[i]), expected[1:])
 
     @each_implementation
+    @pytest.mark.ci("interpret")
     def test_without_normalizing(self, implementation):
         logits = awkward_logits(5, 6, 257).reshape(2, 3, 257)
         logits[1, 2, 256] = np.nan

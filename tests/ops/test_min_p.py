@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -10,6 +11,7 @@ from tests.util import awkward_logits, each_implementation, grid, wide
 
 class MinPTest(parameterized.TestCase):
     @grid()
+    @pytest.mark.ci("interpret")
     def test_any_width(self, implementation, width, dtype):
         logits = awkward_logits(0, 3, width)
         probs = np.exp(logits - logits.max(-1, keepdims=True)).astype(dtype)
@@ -19,6 +21,7 @@ class MinPTest(parameterized.TestCase):
         np.testing.assert_array_equal(wide(got), oracle.min_p_filter(probs, min_p))
 
     @each_implementation
+    @pytest.mark.quick
     def test_is_inclusive_and_spoils_only_bad_rows(self, implementation):
         probs = np.tile(np.float32([0.5, 0.25, 0.125]), (6, 1))
         probs[1, 2], probs[2, 0], probs[5] = np.nan, np.inf, 0

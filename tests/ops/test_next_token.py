@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -80,6 +81,9 @@ class NextTokenTest(parameterized.TestCase):
         for implementation in IMPLEMENTATIONS
         if FULL or implementation != "interpret" or i < 3
     )
+    @pytest.mark.ci("xla", "interpret")
+    @pytest.mark.full("no_edit_interpret")
+    @pytest.mark.usual("every_edit_xla")
     def test_random_mixes(self, names, report, dtype, implementation):
         for seed in range(2 if implementation == "interpret" else 12):
             keys, logits, edits, settings = random_case(seed, ROWS, WIDTH, dtype, names)
@@ -88,6 +92,7 @@ class NextTokenTest(parameterized.TestCase):
             self.assert_right(got, keys, logits, edits, settings, report)
 
     @each_implementation
+    @pytest.mark.ci("interpret")
     def test_edits_that_overturn_the_order(self, implementation):
         keys, logits, edits, settings = random_case(0, ROWS, WIDTH)
         logits = np.random.default_rng(0).normal(size=logits.shape).astype(np.float32)
@@ -106,6 +111,8 @@ class NextTokenTest(parameterized.TestCase):
         self.assertGreater(got.token[2], 1)
 
     @each_implementation
+    @pytest.mark.quick
+    @pytest.mark.ci("interpret")
     def test_a_bad_row_spoils_only_itself(self, implementation):
         keys, logits, edits, settings = random_case(1, ROWS, WIDTH)
         clean = jaxdecode.next_token(keys, logits, **edits, **settings, **ASKED)
@@ -118,6 +125,7 @@ class NextTokenTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{words}_{name}", words, name) for words in (2, 5) for name in IMPLEMENTATIONS
     )
+    @pytest.mark.ci("interpret", "xla")
     def test_a_bitmask_of_any_length(self, words, implementation):
         options = {"report": None, "temperature": 0, "implementation": implementation}
         bitmask = np.full(words, 2**32 - 1, np.uint32)
@@ -125,12 +133,14 @@ class NextTokenTest(parameterized.TestCase):
         self.assertEqual(got, jaxdecode.NextToken(min(32 * words, 100) - 1))
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_raw_logprobs_of_a_greedy_draw(self, implementation):
         options = {"temperature": 0, "top_n": 2, "implementation": implementation}
         got = jaxdecode.next_token(KEY, np.log([0.2, 0.5, 0.3]), report="raw", **options)
         np.testing.assert_allclose(np.exp([got.logprob, *got.top_logprobs]), [0.5, 0.5, 0.3], 1e-6)
 
     @parameterized.named_parameters([(KERNEL,) * 2])
+    @pytest.mark.ci("interpret")
     def test_more_biases_than_the_kernel_takes(self, implementation):
         def call(**how):
             edits = {"bias_ids": [1, 2], "bias": 9.0, "temperature": 0}
@@ -170,6 +180,7 @@ class NextTokenTest(parameterized.TestCase):
         self.assertEqual(jaxdecode.next_token(KEY, [1.0], bitmask=[], temperature=0).token, -1)
 
     @parameterized.parameters(("filtered", 70), ("raw", 70), ("filtered", 8000))
+    @pytest.mark.ci
     def test_gradients_are_those_of_the_separate_ops(self, report, width):
         keys, logits, edits, settings = random_case(0, ROWS, width)
 

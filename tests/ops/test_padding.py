@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -13,6 +14,7 @@ def table(tokens, width, dtype=np.float32):
 
 class RebuildPaddingTest(parameterized.TestCase):
     @grid()
+    @pytest.mark.quick("xla")
     def test_any_width(self, implementation, width, dtype):
         packed = table(6, width, dtype)
         got = jaxdecode.rebuild_padding(packed, [2, 0, 3], implementation=implementation)
@@ -20,6 +22,7 @@ class RebuildPaddingTest(parameterized.TestCase):
         np.testing.assert_array_equal(wide(got), wide([packed[1], np.zeros(width), packed[4]]))
 
     @each_implementation
+    @pytest.mark.quick("xla")
     def test_more_sequences_than_threads(self, implementation):
         lengths = np.random.default_rng(1).integers(3, size=150)
         packed = table(lengths.sum(), 128)
@@ -28,6 +31,7 @@ class RebuildPaddingTest(parameterized.TestCase):
         np.testing.assert_array_equal(got, expected)
 
     @each_implementation
+    @pytest.mark.quick("xla")
     def test_idle_and_bad_slots(self, implementation):
         packed = np.arange(1.0, 5.0)[:, None]
 
@@ -58,6 +62,7 @@ class RebuildPaddingTest(parameterized.TestCase):
 
 class PackingTest(parameterized.TestCase):
     @each_implementation
+    @pytest.mark.quick("xla")
     def test_round_trip(self, implementation):
         lengths = np.array([3, 0, 4, 1])
         used = np.arange(4) < lengths[:, None]

@@ -5,12 +5,15 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import AxisType, NamedSharding
 
 import jaxdecode
 from tests.oracles import penalties as oracle
 from tests.util import make_mesh
+
+pytestmark = pytest.mark.quick
 
 ROWS, VOCAB, WIDE = 4, 70, 16384
 

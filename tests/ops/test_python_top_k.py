@@ -56,10 +56,13 @@ class PythonTopKTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{case}_{name}", case, name) for case in CASES for name in IMPLEMENTATIONS
     )
+    @pytest.mark.ci("top_p_first", "min_p_first", "interpret")
+    @pytest.mark.full("min_p_first_interpret", "one_interpret")
     def test_it_acts_as_a_traced_one(self, case, implementation):
         self.check(case, implementation)
 
     @parameterized.named_parameters((case, case) for case in ("usual", "top_p_first"))
+    @pytest.mark.ci("top_p_first")
     def test_on_a_split_vocabulary(self, case):
         with jax.set_mesh(make_mesh((4,), ("v",), (jax.sharding.AxisType.Explicit,))):
             self.check(case, "xla", jax.device_put(ROWS, P(None, "v")))
@@ -74,6 +77,7 @@ class PythonTopKTest(parameterized.TestCase):
 
     @pytest.mark.kernel
     @pytest.mark.compiler
+    @pytest.mark.ci
     def test_in_the_emulator(self):
         if reason := compiled.unavailable():
             self.skipTest(reason)

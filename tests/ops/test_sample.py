@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -139,6 +140,9 @@ class SurvivorsTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{order}_{name}", *ORDERS[order], name) for order in ORDERS for name in IMPLEMENTATIONS
     )
+    @pytest.mark.full("interpret")
+    @pytest.mark.ci("xla")
+    @pytest.mark.quick("usual")
     def test_cases(self, order, cases, implementation):
         logits, settings, answers = map(list, zip(*cases, strict=True))
         results = run(np.stack(list(map(padded, logits))), settings, implementation, **order)
@@ -154,6 +158,8 @@ class SurvivorsTest(parameterized.TestCase):
         self.assert_matches_oracle(awkward_logits(0, len(MIXED), WIDTH), MIXED, implementation)
 
     @grid(interpreted=(50257,))
+    @pytest.mark.ci("xla", "interpret")
+    @pytest.mark.full("1000_float32_xla", "129_float16_xla")
     def test_any_width(self, implementation, width, dtype):
         settings = MIXED if implementation != "interpret" else MIXED[1::-1] + MIXED[2:3]
         logits = awkward_logits(1, len(settings), width, dtype)
@@ -164,6 +170,7 @@ class SurvivorsTest(parameterized.TestCase):
         for name, (order, _) in ORDERS.items()
         for implementation in ("xla", "native")
     )
+    @pytest.mark.ci("xla")
     def test_random_parameters(self, order, implementation):
         rng = np.random.default_rng(2)
         settings = [
@@ -179,6 +186,7 @@ class SurvivorsTest(parameterized.TestCase):
         self.assert_matches_oracle(logits, settings, implementation, **order)
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_tiny_temperature(self, implementation):
         settings = [{"temperature": t} for t in (0, 2e-38, 1e-4, 1e-45)]
         for dtype in (np.float32, np.float16)[: 2 if FULL or implementation != "interpret" else 1]:
@@ -192,6 +200,7 @@ class SurvivorsTest(parameterized.TestCase):
         for name in IMPLEMENTATIONS
         if FULL or name != "interpret" or width == 50257
     )
+    @pytest.mark.ci("xla", "interpret")
     def test_lanes_past_the_end(self, implementation, width, dtype):
         logits = np.full((ROWS, width), -INF, dtype)
         logits[0::2, 0] = logits[1::2, -1] = -5
@@ -200,6 +209,7 @@ class SurvivorsTest(parameterized.TestCase):
         np.testing.assert_array_equal(got, [0, width - 1] * 2)
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_equal_logits_with_a_tiny_nucleus(self, implementation):
         settings = [{"top_p": 0.01}, {"top_p": 0.0}]
         self.assert_matches_oracle(np.zeros((2, WIDTH), np.float32), settings, implementation)
@@ -238,6 +248,8 @@ class SurvivorsTest(parameterized.TestCase):
         )
         for name in IMPLEMENTATIONS
     )
+    @pytest.mark.ci("xla", "interpret")
+    @pytest.mark.full("top_p_min_p_min_p_first_interpret", "top_p_interpret", "top_k_interpret")
     def test_settings_that_compile_to_nothing_act_as_traced_ones(self, sampling, implementation):
         logits = awkward_logits(7, ROWS, WIDTH)
         logits[-1, 5] = NAN
@@ -263,6 +275,7 @@ class LogprobsTest(parameterized.TestCase):
             np.testing.assert_allclose(np.exp(values), probs[best], rtol=1e-4)
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_gradient(self, implementation):
         settings = [{"top_k": 3, "temperature": 0.5}, {"top_p": 0.8}, {"top_k": 1}, {"top_k": 2}]
         logits = np.tile(padded([1, -INF, 2, 0.5, -3]), (ROWS, 1))

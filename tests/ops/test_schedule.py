@@ -5,6 +5,7 @@ import itertools
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -13,6 +14,8 @@ import jaxdecode
 from tests.oracles import scheduling as oracle
 from tests.oracles.scheduling import Slot
 from tests.util import make_mesh
+
+pytestmark = pytest.mark.quick
 
 SLOTS, ITEMS = 6, 3
 

@@ -115,10 +115,12 @@ class NativeTest(Cases, parameterized.TestCase):
         self.check_beams(width, dtype, 1024)
 
 
+@pytest.mark.ci
 class XlaTest(Cases, parameterized.TestCase):
     implementation, seeds = "xla", 2
 
     @shapes((50257, F32), (151936, BF16), (128256, F16))
+    @pytest.mark.full("128256_float16")
     def test_survivors(self, width, dtype):
         self.check_survivors(width, dtype)
 
@@ -129,10 +131,20 @@ class XlaTest(Cases, parameterized.TestCase):
 
 
 @pytest.mark.kernel
+@pytest.mark.ci
 class KernelTest(Cases, parameterized.TestCase):
     implementation = KERNEL
 
+    @pytest.mark.full
+    def test_top_p_first(self):
+        super().test_top_p_first()
+
+    @pytest.mark.full
+    def test_min_p_then_top_p_then_top_k(self):
+        super().test_min_p_then_top_p_then_top_k()
+
     @shapes((50257, F32), (151936, BF16), (49152, F16))
+    @pytest.mark.full("151936_bfloat16", "49152_float16")
     def test_survivors(self, width, dtype):
         self.check_survivors(width, dtype)
 
@@ -144,6 +156,7 @@ class KernelTest(Cases, parameterized.TestCase):
 
 @pytest.mark.kernel
 @pytest.mark.compiler
+@pytest.mark.ci
 class EmulatorTest(Cases, parameterized.TestCase):
     implementation = "interpret"
 
@@ -160,6 +173,7 @@ class EmulatorTest(Cases, parameterized.TestCase):
         super().tearDown()
 
     @shapes((50257, F16), (151936, BF16), (128256, F32))
+    @pytest.mark.full("128256_float32")
     def test_survivors(self, width, dtype):
         self.check_survivors(width, dtype)
 

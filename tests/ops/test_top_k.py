@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -17,10 +18,12 @@ class TopKTest(parameterized.TestCase):
         np.testing.assert_array_equal(wide(values), wide(expected[0]))
 
     @grid(interpreted=(1, 129, 50257, 262144))
+    @pytest.mark.ci("interpret")
     def test_any_width(self, implementation, width, dtype):
         self.assert_matches(awkward_logits(0, 3, width, dtype), min(width, 9), implementation)
 
     @each_implementation
+    @pytest.mark.ci("interpret")
     def test_a_row_that_the_kernel_lists_in_parts(self, implementation):
         # Winners lie all along the row, so some are where its two parts overlap.
         x = np.zeros((1, 600_001), np.float32)
@@ -29,6 +32,7 @@ class TopKTest(parameterized.TestCase):
         self.assert_matches(x, 148, implementation)
 
     @each_implementation
+    @pytest.mark.quick
     def test_special_values(self, implementation):
         x = np.full((5, 1000), -np.inf, np.float32)
         x[0] = 2.5  # More ties than a shortlist holds.
@@ -38,6 +42,7 @@ class TopKTest(parameterized.TestCase):
         self.assert_matches(x, 5, implementation)
 
     @each_implementation
+    @pytest.mark.ci("interpret")
     def test_longest_list(self, implementation):
         self.assert_matches(awkward_logits(1, 2, 40000, jnp.bfloat16)[1:], 1024, implementation)
 

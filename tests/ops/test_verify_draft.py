@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -55,6 +56,7 @@ class VerifyDraftTest(parameterized.TestCase):
         for name in IMPLEMENTATIONS
         for drawn in (False, True)
     )
+    @pytest.mark.ci("interpret")
     def test_cases(self, implementation, drawn):
         cases = [
             ([1, 2], [1, 2, 3]),

@@ -3,6 +3,7 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from numpy.testing import assert_array_equal
 
@@ -45,6 +46,7 @@ def join_cases(cases):
 
 class BeamSearchTest(parameterized.TestCase):
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_example(self, implementation):
         step = paddle.beam_search(**BEAM_EXAMPLE, implementation=implementation)
         assert_array_equal(step.selected_ids, [[4], [5], [3], [8]])
@@ -53,6 +55,7 @@ class BeamSearchTest(parameterized.TestCase):
         assert_array_equal(step.selected_lod, [0, 2, 2, 3, 4])
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_outputs_of_paddle(self, implementation):
         # Cases share a call, and so a compilation, when their static arguments agree.
         groups = collections.defaultdict(list)

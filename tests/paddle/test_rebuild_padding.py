@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from numpy.testing import assert_array_equal
 
@@ -14,6 +15,7 @@ class RebuildPaddingTest(parameterized.TestCase):
     packed = np.random.default_rng(0).normal(size=(13, 129)).astype(np.float16)
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_example_and_every_kind_of_slot(self, implementation):
         rebuild = functools.partial(
             paddle.rebuild_padding_v2, self.packed, implementation=implementation
@@ -38,6 +40,7 @@ class RebuildPaddingTest(parameterized.TestCase):
         assert_array_equal(grads[..., 0], [[0, 1, 1], [1, 0, 0]])
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_speculative_batches(self, implementation):
         """Built forwards, from each slot's tokens, where the op works back from the offsets."""
         rng, longest = np.random.default_rng(0), 5

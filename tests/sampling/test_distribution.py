@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -36,6 +37,7 @@ class SampleTest(parameterized.TestCase):
     )
 
     @parameterized.named_parameters(("xla", "xla"), ("native", "native"))
+    @pytest.mark.ci("xla")
     def test_chi_square(self, implementation):
         # Arrays, so that settings share a compiled program.
         off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -69,6 +71,7 @@ class SampleTest(parameterized.TestCase):
         )
 
     @parameterized.named_parameters(("xla", "xla", 10), ("native", "native", 40))
+    @pytest.mark.ci("xla")
     def test_a_long_faint_tail_gets_its_share(self, implementation, batches):
         """Each tail token is too faint to move a float32 sum that holds the best one."""
         logits = jnp.full((500, 2**17 + 1), -17.0, jnp.bfloat16).at[:, 0].set(0)

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import P
 
@@ -109,11 +110,14 @@ class OverflowTest(parameterized.TestCase):
         for name in IMPLEMENTATIONS
         if FULL or name == "native" or max_kept == 9
     )
+    @pytest.mark.ci
+    @pytest.mark.quick("2_native")
     def test_replay_on_the_rollouts_own_logits(self, max_kept, implementation):
         seeds, rows = (1, 6) if implementation == "interpret" else (6, 48)
         kinds = [self.check(seed, rows, max_kept, implementation) for seed in range(seeds)]
         self.assertGreaterEqual(len(set().union(*kinds)), 3)
 
+    @pytest.mark.ci
     def test_rows_and_vocabulary_split_over_devices(self):
         with jax.set_mesh(make_mesh((2, 2), ("rows", "v"))):
             kinds = self.check(0, 48, 9, "auto", lambda x: jax.device_put(x, P("rows", "v")))

@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
@@ -58,6 +59,8 @@ class ReplayTest(parameterized.TestCase):
         return slopes
 
     @each_implementation
+    @pytest.mark.ci
+    @pytest.mark.quick("native")
     def test_kept_matches_the_oracle(self, implementation):
         for seed in range(1 if implementation == "interpret" else 5):
             logits, tokens, kept = random_replay(seed)
@@ -75,6 +78,7 @@ class ReplayTest(parameterized.TestCase):
             self.assert_matches(logits, logits.argmax(1), masks, **FILTERS)
 
     @parameterized.parameters(True, False)
+    @pytest.mark.ci
     def test_forward_mode_and_second_derivatives(self, replays):
         logits, tokens, kept = random_replay(0)
         options = {"kept": kept[0]} if replays else {}
@@ -111,6 +115,7 @@ class ReplayTest(parameterized.TestCase):
         self.assertFalse(np.isfinite(jaxdecode.logprobs(noisy, drawn.token, top_p=0.8)).all())
         self.assertTrue(np.isfinite(jaxdecode.logprobs(noisy, drawn.token, kept=drawn.kept)).all())
 
+    @pytest.mark.ci
     def test_bad_rows_and_padding_have_zero_gradient(self):
         logits = np.float32([[0, 1, np.nan], [0, 1, np.nan], [0, 1, 2], [np.nan] * 3, [0, 1, 2]])
         tokens, kept = np.int32([0, 0, 3, -1, 0]), [[0, 1], [0, 2], [0, 1], [-1, -1], [0, 1]]
@@ -164,6 +169,7 @@ class ReplayTest(parameterized.TestCase):
             self.assertLen(passes, count)
 
     @parameterized.product(max_kept=(0, 64), width=(50257, 151936))
+    @pytest.mark.ci
     def test_the_gradient_stores_nothing_as_wide_as_the_logits(self, max_kept, width):
         logits = jax.ShapeDtypeStruct((4, 64, width), jnp.bfloat16)
         tokens = jax.ShapeDtypeStruct(logits.shape[:2], jnp.int32)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import P
 from jax.sharding import NamedSharding
@@ -99,19 +100,22 @@ class ScoreTestCase(parameterized.TestCase):
 
 
 class ScoreTest(ScoreTestCase):
-    @parameterized.parameters(
-        ("plain", None, jnp.bfloat16),
-        ("filters", 5, jnp.float32),
-        ("several", 7, jnp.float16),
-        ("replay", 4, jnp.float32),
-        ("replay", 1, jnp.bfloat16),
+    @parameterized.named_parameters(
+        ("plain", "plain", None, jnp.bfloat16),
+        ("filters", "filters", 5, jnp.float32),
+        ("several", "several", 7, jnp.float16),
+        ("replay", "replay", 4, jnp.float32),
+        ("row_by_row", "replay", 1, jnp.bfloat16),
     )
+    @pytest.mark.ci("several", "row_by_row")
+    @pytest.mark.quick("replay")
     def test_matches_the_oracle(self, kind, chunk, dtype):
         for seed in range(40 if FULL else 6):
             case = random_case(seed, kind, dtype)
             self.assert_matches(compiled(chunk=chunk)(*case), case)
 
     @each_implementation
+    @pytest.mark.ci("interpret", "xla")
     def test_every_cut(self, implementation):
         case = random_case(0, "filters")
         case.tokens[4:] = -1  # The interpreter takes seconds a row.
@@ -122,7 +126,8 @@ class ScoreTest(ScoreTestCase):
         case.floats["head"] = case.floats["head"].astype(jnp.bfloat16)
         self.assert_matches(compiled()(*case), case)
 
-    @parameterized.parameters(("filters", 5), ("replay", 4))
+    @parameterized.named_parameters(("filters", "filters", 5), ("replay", "replay", 4))
+    @pytest.mark.ci("replay")
     def test_a_bad_row_harms_no_other(self, kind, chunk):
         case = random_case(1, kind)
         tokens = case.tokens.copy()
@@ -184,6 +189,7 @@ class ScoreTest(ScoreTestCase):
         labels = np.where(case.tokens == -1, -100, case.tokens)
         self.assert_matches(compiled(chunk=4)(*case._replace(tokens=labels)), case)
 
+    @pytest.mark.ci
     def test_it_replays_a_rollouts_bans_and_forced_tokens(self):
         floats = random_case(0, "plain").floats
         hidden, head = np.nan_to_num(floats["hidden"], nan=0.1), floats["head"]
@@ -197,7 +203,10 @@ class ScoreTest(ScoreTestCase):
             forced = jaxdecode.score(hidden[0], head[:, :width], 1, kept=[1], bitmask=[1])
             self.assertEqual((forced.logprob, forced.entropy), (0, 0))
 
-    @parameterized.parameters((0,), (3, 0), (), (2, 3))
+    @parameterized.named_parameters(
+        ("empty", 0), ("empty_axis", 3, 0), ("scalar",), ("two_axes", 2, 3)
+    )
+    @pytest.mark.ci("scalar", "two_axes")
     def test_any_batch(self, *batch):
         def total(hidden, head):
             got = jaxdecode.score(hidden, head, 1, kept=[1, 2], bitmask=[7], temperature=0.5)
@@ -209,6 +218,7 @@ class ScoreTest(ScoreTestCase):
         np.testing.assert_allclose(slope[0, :4], np.prod(batch) * np.array([0, 1, -1, 0]))
 
     @parameterized.parameters((1, 1, 1), (1, 3, 5), (3, 1, 5), (3, 5, 1))
+    @pytest.mark.ci
     def test_axes_of_one(self, rows, depth, width):
         def total(hidden, head, bias):
             return jaxdecode.score(hidden, head, 0, head_bias=bias).logprob.sum()
@@ -249,6 +259,7 @@ class ScoreTest(ScoreTestCase):
 
 
 class TransformTest(ScoreTestCase):
+    @pytest.mark.quick
     def test_vmap_inside_and_outside_grad(self):
         case = random_case(2, "replay")
         shared = {k: case.floats[k] for k in ("head", "head_bias")}
@@ -305,6 +316,7 @@ class TransformTest(ScoreTestCase):
         self.assertLess(scratch(20) - scratch(2), 18 * 512 * 16 * 4)
 
 
+@pytest.mark.ci
 class MeshTest(ScoreTestCase):
     def specs(self, case):
         floats = dict.fromkeys(case.floats, P("x")) | {"head": P(None, "v")}
@@ -314,7 +326,9 @@ class MeshTest(ScoreTestCase):
         floats, *others = jax.tree.map(lambda spec: NamedSharding(mesh, spec), self.specs(case))
         return jax.device_put(tuple(case), (floats, *others, others[0]))
 
-    @parameterized.parameters("replay", "several")
+    @parameterized.named_parameters((kind, kind) for kind in ("replay", "several"))
+    @pytest.mark.quick("several")
+    @pytest.mark.ci("replay")
     def test_explicit(self, kind):
         case, mesh = random_case(3, kind), make_mesh((2, 2), ("x", "v"))
         with jax.set_mesh(mesh):

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 
@@ -44,6 +45,7 @@ class LoweredTest(parameterized.TestCase):
         self.assertNotRegex(program.hlo, rf"\[{ROWS},1,\d{{5,}}\]")
 
     @parameterized.parameters(list(OPS))
+    @pytest.mark.quick
     def test_one_device(self, name):
         self.assert_suits_a_tpu(lowered.describe(OPS[name], *arguments()))
 
@@ -53,6 +55,7 @@ class LoweredTest(parameterized.TestCase):
             self.assert_suits_a_tpu(lowered.describe(OPS[name], *arguments(width, dtype)))
 
     @parameterized.parameters(list(OPS))
+    @pytest.mark.ci
     def test_a_split_vocabulary(self, name):
         mesh = lowered.tpu_mesh(v=4)  # The shards start inside groups.
         fn = jax.shard_map(
