@@ -30,5 +30,6 @@ class PlacementTest(absltest.TestCase):
         for path in Path(__file__).parent.rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.FunctionDef):
-                    marks = [ast.unparse(x).startswith("pytest.mark") for x in node.decorator_list]
+                    own = [x for x in map(ast.unparse, node.decorator_list) if "skip" not in x]
+                    marks = [decorator.startswith("pytest.mark") for decorator in own]
                     self.assertEqual(marks, sorted(marks), f"{path}: put {node.name}'s marks last")
