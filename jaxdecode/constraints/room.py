@@ -43,6 +43,7 @@ class Room:
         """Lists of ids, which may be ragged or padded with -1."""
         if not isinstance(value, Sized | None):
             raise check.type_error(name, type(value).__name__, "a sequence, which may be empty")
+        check.nested(name, value)
         lists = () if value is None else jax.device_get(value)
         return [self.ids(check, f"{name}[{i}]", ids, padded=True) for i, ids in enumerate(lists)]
 

@@ -118,6 +118,8 @@ class Checks:
         self, name: str, value: ArrayLike, shape: str, *, low: int = -1, high: float = math.inf
     ) -> jax.Array:
         """`ints`, for lists of ids. Nested lists may be empty or ragged, and are padded with -1."""
+        if len(shape.removeprefix("...").split()) == 2:
+            self.nested(name, value)
         if isinstance(value, list | tuple):
             sizes = _longest(value)
             value = _padded(value, sizes)
@@ -125,6 +127,16 @@ class Checks:
                 missing = len(shape.removeprefix("...").split()) - len(sizes)
                 value = np.full(sizes + (0,) * missing, -1)
         return self.ints(name, value, shape, low=low, high=high)
+
+    def nested(self, name: str, value: Any) -> None:
+        """Refuses a flat list of ids where a list of sequences is due, since it may mean either."""
+        if len(shape := _longest(value)) == 1 and shape[0]:
+            ids = list(value[:4]) if isinstance(value, list | tuple) else [3, 4]
+            need = (
+                f"a list of sequences of ids: {[ids]} is one sequence, "
+                f"and {[[token] for token in ids]} has one for each id"
+            )
+            raise self.error(name, "a flat list", need)
 
     def keys(self, name: str, value: Any) -> jax.Array:
         """A typed PRNG key: one, or one per row in exactly the batch's shape."""
@@ -237,10 +249,10 @@ def check_prefill(check: Checks, logits: ArrayLike) -> jax.Array:
     return check.logits("logits", check.logits("logits", logits, "B V"))
 
 
-def check_eos_ids(check: Checks, eos_ids: ArrayLike) -> jax.Array:
+def check_eos_ids(check: Checks, eos_ids: ArrayLike | None) -> jax.Array:
     """One id, several, or several per row, as int32[..., E]."""
     last_id = check.sizes.get("V", np.inf) - 1
-    ids = [eos_ids] if jnp.isscalar(eos_ids) else eos_ids
+    ids = () if eos_ids is None else [eos_ids] if jnp.isscalar(eos_ids) else eos_ids
     return check.ints("eos_ids", ids, "... E", low=-1, high=last_id)
 
 
@@ -253,7 +265,7 @@ def never_empty(ids: jax.Array) -> jax.Array:
 
 def _longest(value: Any) -> tuple[int, ...]:
     """The shape that holds nested lists, whose parts may be arrays."""
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, list | tuple | range):
         return getattr(value, "shape", ())
     return len(value), *map(max, itertools.zip_longest(*map(_longest, value), fillvalue=0))
 

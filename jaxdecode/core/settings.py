@@ -18,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 SAMPLING: dict[str, Range] = declared(Settings, "range")
 ORDER_FLAGS: dict[str, tuple[str, ...]] = declared(Settings, "reorders")
 PENALTIES: dict[str, Range] = declared(Penalties, "range")
+_KEYWORDS: dict[str, set[str]] = {}  # By function.
 
 
 def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settings:
@@ -32,8 +33,6 @@ def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settin
     values = {name: given[name] for name in SAMPLING if name in given}
     if type(top_k := values.get("top_k")) is int and not 0 < top_k < size:
         del values["top_k"]
-    if values.get("temperature", 1) is None:
-        raise check.type_error("temperature", "None", "a number: 0 for greedy, or 1 for off")
     if greedy := is_literal(values.get("temperature"), 0.0):
         del values["temperature"]
     arrays = check_traced(check, _those_on(values))
@@ -58,14 +57,17 @@ def check_traced(check: Checks, given: Mapping[str, Any]) -> dict[str, Any]:
     def as_array(name: str, value: Any) -> jax.Array:
         limits = (SAMPLING | PENALTIES)[name]
         convert = check.ints if limits.is_integer else check.reals
-        value = limits.off if value is None and name != "temperature" else value
+        value = limits.off if value is None else value
         return convert(name, value, low=limits.low, high=limits.high)
 
     return {name: as_array(name, value) for name, value in given.items()}
 
 
-def suggests_keywords(function: F) -> F:
-    """Answers a misspelt keyword with the nearest real one. `**sampling` takes the settings."""
+def suggests_keywords(function: F, partner: str = "") -> F:
+    """Answers a misspelt keyword with the nearest real one, or says that it is its `partner`'s.
+
+    `**sampling` takes the settings.
+    """
     parameters = inspect.signature(function).parameters
     known = set(parameters)
     required = {
@@ -74,12 +76,15 @@ def suggests_keywords(function: F) -> F:
     if "sampling" in known:
         known = known - {"sampling"} | {*SAMPLING, *ORDER_FLAGS}
     op = function.__qualname__.removesuffix(".__init__")
+    _KEYWORDS[op] = known
 
     @functools.wraps(function)
     def checked(*args: Any, **keywords: Any) -> Any:
         for name in keywords.keys() - known:
             nearest = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            if name in _KEYWORDS.get(partner, ()):
+                hint = f" It is the {partner}'s keyword: write {partner}(..., {name}=...)."
             raise TypeError(f"{op}: got an unexpected keyword argument {name!r}.{hint}")
         for name in sorted(required - keywords.keys()):
             raise TypeError(f"{op}: missing the required keyword argument {name!r}.")

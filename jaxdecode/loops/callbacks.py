@@ -1,5 +1,6 @@
 """The caller's functions: their types, and how a loop passes them through `jit`."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -59,45 +60,49 @@ class Callback:
 
     @property
     def holds_its_arrays(self) -> bool:
-        """Whether its leaves are all that may change, so that an old trace of it still serves.
-
-        A function that its owner has jitted keeps its old arrays in any case.
-        """
-        static = [x.value for x in self.leaves if isinstance(x, Static)]
-        if len(static) == len(self.leaves):
-            return len(static) == 1 and _is_jitted(static[0])
-        fn = self._rebuilt()
-        if isinstance(fn, jax.tree_util.Partial):
-            static.append(fn.func)
-        return all(map(_cannot_change, static))
+        """Whether it is jitted or has arrays among its leaves, as a function with weights must
+        if an old trace of it is to serve."""
+        return any(not isinstance(x, Static) or is_jitted(x.value) for x in self.leaves)
 
     def __call__(self, *args: Any) -> Any:
-        return self._rebuilt()(*args)
-
-    def _rebuilt(self) -> Callable[..., Any]:
         leaves = [x.value if isinstance(x, Static) else x for x in self.leaves]
-        return jax.tree.unflatten(self.structure, leaves)
+        fn = jax.tree.unflatten(self.structure, leaves)
+        return _call_jitted(fn, *args) if is_jitted(fn) else fn(*args)
 
 
-def _is_jitted(fn: object) -> bool:
+def is_jitted(fn: object) -> bool:
     """A jitted method is not: its object is an argument, which it reads afresh at each call."""
     return isinstance(fn, jax.stages.Wrapped) and not inspect.ismethod(fn)
 
 
-def _cannot_change(leaf: object) -> bool:
-    if inspect.ismethod(leaf):
-        # Such as the `apply` of a Flax Linen module, which is hashed by value.
-        return type(leaf.__self__).__hash__ not in (None, object.__hash__)
-    return isinstance(leaf, int | float | str) or callable(leaf)
+def _call_jitted(fn: Any, *args: Any) -> Any:
+    """Inlines one that closes over weights, which would otherwise be compiled into the loop."""
+    traced, leaves = fn.trace(*args), jax.tree.leaves(args)
+    jaxpr, consts = traced.jaxpr.jaxpr, traced.jaxpr.consts
+    if len(jaxpr.invars) != len(leaves) or not consts:
+        return fn(*args)
+    results = jax.core.eval_jaxpr(jaxpr, consts, *leaves)
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
 
 
 def call_for_logits(
     op: str, name: str, fn: Callback, shape: tuple[int, ...], *args: Any
 ) -> tuple[jax.Array, Any]:
     """Calls a model or a processor, and checks that it returns logits of `shape` and a state."""
-    check = Checks(op)
-    result = fn(*args)
+    return checked_pair(Checks(op), name, fn(*args), " ".join(map(str, shape)), "logits", "state")
+
+
+def checked_pair(
+    check: Checks, name: str, result: Any, shape: str, first: str, second: str
+) -> tuple[jax.Array, Any]:
+    """The `result` of a callback: floats of a `shape`, which it calls `first`, and any pytree."""
+    need = f"a pair ({first}, {second})"
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise check.type_error(f"{name}'s result", f"{result!r:.60}", "a pair (logits, state)")
-    logits = check.floats(f"{name}'s logits", result[0], " ".join(map(str, shape)))
-    return logits, result[1]
+        raise check.type_error(f"{name}'s result", f"{result!r:.60}", need)
+    try:
+        return check.floats(f"{name}'s {first}", result[0], shape), result[1]
+    except (TypeError, ValueError) as error:
+        with contextlib.suppress(TypeError, ValueError):
+            check.floats(name, result[1], shape)
+            error.args = (f"{error} The two results look swapped: return {need}.",)
+        raise

@@ -15,7 +15,7 @@ from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids, check_prefil
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn
 from jaxdecode.loops.draw import Sampler
-from jaxdecode.loops.eager import jit_when_eager
+from jaxdecode.loops.eager.program import jit_when_eager, on_device
 from jaxdecode.loops.generation import Generation, Loop, States
 from jaxdecode.loops.stopping import StopRules
 from jaxdecode.ops.next_token import Reported, check_report
@@ -74,7 +74,7 @@ def check_loop(
     **sampling: Any,
 ) -> tuple[Loop, jax.Array, Any]:
     """The loop, its first logits and its processor's state. These keywords are the public ones."""
-    logits = check_prefill(check, logits)
+    logits = check_prefill(check, on_device(logits))
     size = check.static_int("max_new_tokens", max_new_tokens, low=1)
     stops = StopRules(
         never_empty(check_eos_ids(check, eos_ids)),

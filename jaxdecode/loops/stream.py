@@ -11,7 +11,7 @@ import numpy as np
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.callbacks import StepFn
-from jaxdecode.loops.eager import compiled_for, on_device
+from jaxdecode.loops.eager.program import Program, has_tracers, on_device
 from jaxdecode.loops.generate import GenerateKeywords, check_loop, takes_loop_keywords
 from jaxdecode.loops.generation import Generation, Loop, Progress, States
 
@@ -52,18 +52,15 @@ def stream(
     check = Checks("stream")
     loop, logits, processor_state = check_loop(check, key, step_fn, logits, **keywords)
     steps = jax.device_put(np.int32(min(check.static_int("every", every, low=1), loop.size)))
-    loop = on_device(loop)
-    args = States(state, processor_state), loop, logits
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+    states, loop = on_device((States(state, processor_state), loop))
+    if has_tracers((states, loop, logits)):
         need = "concrete, since the host takes each piece. Under jit, use generate"
         raise check.type_error("its arguments", "a traced value", need)
-    started = compiled_for(_start, *args)(*args)
+    started, resume = Program(_start)(states, loop, logits), Program(_resume, donates=[0])
     # All is traced now and not at the first piece, so that it runs on the weights of this moment.
     # A run of no steps shows whether the model gives its state another sharding or dtype.
-    resume, types = compiled_for(_resume, *started, loop, steps, donates=True), _types(started)
     paused, *_ = resume(*started, loop, jax.device_put(np.int32(0)))
-    if _types(paused) != types:
-        resume = compiled_for(_resume, *paused, loop, steps, donates=True)
+    resume.prepare(*paused, loop, steps)
     return _pieces(resume, paused, loop, steps)
 
 
@@ -98,7 +95,3 @@ def _resume(
     states, progress = loop.run(states, progress, until=taken + every)
     piece = loop.result(States(None, None), progress)
     return _Paused(states, progress, taken + every), piece, progress.is_running
-
-
-def _types(paused: _Paused) -> list[Any]:
-    return list(map(jax.typeof, jax.tree.leaves(paused)))

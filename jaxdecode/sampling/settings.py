@@ -27,7 +27,7 @@ _PerRow: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 class Sampling(TypedDict, total=False):
     """`Settings` as a caller writes them, for type checkers alone."""
 
-    temperature: _PerRow
+    temperature: _PerRow | None
     top_k: _PerRow | None
     top_p: _PerRow | None
     min_p: _PerRow | None

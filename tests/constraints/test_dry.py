@@ -35,6 +35,15 @@ class DryTest(parameterized.TestCase):
         )
         np.testing.assert_allclose(got.top_logprobs[0, 0], expected[got.top_tokens[0, 0]], 1e-4)
 
+    @parameterized.parameters(
+        {"dry_multiplier": 1.0, "dry_base": 2.0}, {"bias_ids": [1], "bias": -3e38}
+    )
+    def test_huge_penalties_leave_a_beam_alive(self, **penalty):
+        options = {"max_new_tokens": 6, "prompt_tokens": [1] * 200, **penalty}
+        options["automaton"] = jaxdecode.Automaton.from_sequences([[1] * 5], vocab_size=VOCAB)
+        beams = jaxdecode.beam_search(step_fn, None, LOGITS, num_beams=1, **options)
+        self.assertEqual((beams.ok[0], beams.tokens[0, 0].tolist()), (True, [1] * 5 + [-1]))
+
     def test_no_repeat_overflows(self):
         dry = {"dry_multiplier": 1e30, "dry_base": 1e30, "dry_breakers": [-1]}
         got = first_step(np.zeros(300, int), **dry)

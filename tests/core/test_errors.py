@@ -12,7 +12,26 @@ pytestmark = pytest.mark.quick
 KEY = jax.random.key(0)
 X = np.zeros((2, 5), np.float32)
 
+FLAT = r"must be a list of sequences of ids: \[\[3, 4\]\] is one .* \[\[3\], \[4\]\] has"
+
+
+def generate(step_fn=lambda state, _: (X, state), state=None, **options):
+    return jd.generate(KEY, step_fn, state, X, max_new_tokens=2, **options)
+
+
+def serve(model_fn=None, **options):
+    sizes = {"max_slots": 2, "max_len": 4, "token_budget": 2, "vocab_size": 5}
+    batcher = jd.Batcher(model_fn or max, max, None, None, **sizes)
+    batcher.submit(jd.Request([1], 1, **options))
+    batcher.step()
+
+
 BAD_VALUES = [
+    (lambda: generate(stop=[3, 4]), f"stop {FLAT}"),
+    (lambda: generate(bad_words=np.array([3, 4])), f"bad_words {FLAT}"),
+    (lambda: serve(stop=[3, 4]), f"stop {FLAT}"),
+    (lambda: serve(banned_tokens=[3, 4]), f"banned_tokens {FLAT}"),
+    (lambda: generate(lambda n, _: (n, X), 0), r"look swapped: return a pair \(logits, state\)"),
     (lambda: jd.top_k(X, 6), "top_k: k must be from 0 to 5; got 6"),
     (lambda: jd.top_k(1.0, 1), r"top_k: x must be of shape \[..., V\]; got shape \(\)"),
     (lambda: jd.top_k(X, 1, implementation="cuda"), "implementation must be one of 'auto'"),
@@ -34,13 +53,16 @@ BAD_VALUES = [
     (lambda: jd.restore_padding(X, [0, 0], max_len=2**30), r"max_len must be .* under 2\*\*30"),
 ]
 BAD_TYPES = [
+    (lambda: generate(lambda state, _: (state, X)), "step_fn's logits .* look swapped"),
+    (lambda: serve(lambda _, cache, batch: (cache, X)), r"swapped: return a pair \(hidden, cache"),
+    (lambda: jd.Request([1], 1, top_n=5), r"'top_n'. It is the Batcher's keyword"),
+    (lambda: jd.Batcher(top_p=0.5), r"'top_p'. It is the Request's keyword"),
     (lambda: jd.top_k(X.astype(np.int32), 1), "x must be float32, bfloat16 or float16; got dtype"),
     (lambda: jd.top_k([[1.0], [1.0, 2.0]], 1), "x must be an array; got a ragged"),
     (lambda: jd.top_k(X, 2.0), "k must be an int; got 2.0"),
     (lambda: jax.jit(jd.top_k)(X, 2), "k must be a Python int.*static_argnames"),
     (lambda: jd.sample(0, X), "key must be a PRNG key"),
     (lambda: jd.sample(KEY, X, top_k=0.9), "top_k must be of an integer dtype"),
-    (lambda: jd.sample(KEY, X, temperature=None), "temperature must be a number: 0 for greedy"),
     (lambda: jd.sample(KEY, X, topp=0.5), "sample: .* 'topp'. Did you mean 'top_p'"),
     (lambda: jd.apply_penalties(X, [], [], presense=1), "apply_penalties: .* 'presence'"),
     (lambda: jd.generate(KEY, None, None, X, repetiton=2), "generate: .* mean 'repetition'"),

@@ -33,6 +33,7 @@ def logits_after(params, history, lengths):
     return params["by_token"][last] + params["by_history"][state]
 
 
+@jax.jit  # So that each new batcher skips its traces.
 def model_fn(params, cache, batch):
     inputs = batch.tokens
     if batch.item_rows is not None:
@@ -51,12 +52,14 @@ def fallible_model_fn(params, cache, batch):
     return model_fn(params, jax.pure_callback(run, jax.typeof(cache), cache), batch)
 
 
+@jax.jit
 def copy_fn(cache, source, target, length):
     """It spoils the rest of the target, which a batcher must not count on."""
     places = jnp.arange(MAX_LEN, dtype=jnp.int32)
     return jax.tree.map(lambda x: x.at[target].set(jnp.where(places < length, x[source], 7)), cache)
 
 
+@jax.jit
 def head_fn(params, hidden):
     return hidden
 
@@ -85,6 +88,7 @@ def generate(keys, prompts, params=None, inputs=None, **options):
     return jax.device_get(result)
 
 
+@jax.jit
 def _step_fn(state, tokens):
     params, history, lengths = state
     history = history.at[jnp.arange(len(tokens)), lengths].set(tokens, mode="drop")

@@ -274,7 +274,7 @@ class BatcherTest(parameterized.TestCase):
         ({"stop": [[1]] * 3}, "stop must be no longer than max_stops = 2"),
         ({"stop": [[1, 2, 3]]}, "max_stop_len = 2"),
         ({"stop": 7}, "stop must be a sequence"),
-        ({"stop": [7, 8]}, r"stop\[0\] must be of shape"),
+        ({"stop": [7, 8]}, r"stop must be a list of sequences"),
     )
     def test_a_bad_request_is_refused_and_the_others_go_on(self, change, message):
         batcher = make_batcher()
@@ -308,7 +308,7 @@ class BatcherTest(parameterized.TestCase):
         sizes = {"max_slots": 2, "max_len": 8, "token_budget": 4, "vocab_size": VOCAB}
         batcher = jaxdecode.Batcher(lambda p, c, _: (p, c), head_fn, TABLE, None, **sizes)
         batcher.submit(Request([1], 1))
-        with self.assertRaisesRegex(ValueError, "rows from model_fn must be of shape .* T = 4"):
+        with self.assertRaisesRegex(ValueError, "model_fn's hidden must be of shape .* T = 4"):
             batcher.step()
 
     def test_the_cache_is_donated_and_transfers_are_explicit(self):

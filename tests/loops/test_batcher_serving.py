@@ -11,7 +11,7 @@ from absl.testing import parameterized
 
 import jaxdecode
 from jaxdecode import Finish, Request
-from jaxdecode.loops.batcher import device
+from jaxdecode.loops.eager.program import Program
 from tests.loops import cached_model
 from tests.loops.cached_model import VOCAB, compilations, greedy, make_batcher, words
 from tests.loops.test_batcher import drain
@@ -47,6 +47,21 @@ class ReportTest(parameterized.TestCase):
         batcher = make_batcher()
         batcher.submit(request())
         self.assertIsNone(batcher.step().logprobs)
+
+    def test_max_kept_brings_the_filtered_logprob(self):
+        batcher, options = make_batcher(max_kept=3), {"top_k": 2, "max_new_tokens": 1}
+        batcher.submit(Request(PROMPT, seed=0, **options))
+        alone = cached_model.generate(jax.random.key(0)[None], [PROMPT], max_kept=3, **options)
+        self.assertAlmostEqual(batcher.step().logprobs[0].logprob, alone.logprobs[0, 0], 5)
+
+    def test_drafts_need_room(self):
+        batcher = make_batcher()
+        drafts = {batcher.submit(request()): [1]}
+        self.assertRaisesRegex(ValueError, "drafts .* max_draft=0", batcher.step, drafts=drafts)
+
+    def test_none_is_off_in_every_optional_field(self):
+        names = [field.name for field in dataclasses.fields(Request) if field.kw_only]
+        self.assertEqual(Request(PROMPT, 2, **dict.fromkeys(names)), Request(PROMPT, 2))
 
     @pytest.mark.ci
     def test_a_bad_row_has_the_report_of_next_token(self):
@@ -307,11 +322,11 @@ class WeightsTest(parameterized.TestCase):
 class FaultTest(parameterized.TestCase):
     @parameterized.parameters(KeyboardInterrupt, MemoryError)
     def test_a_step_that_is_tried_again_keeps_its_item(self, fault):
-        faults, encoded = [fault], []
+        faults, encoded = [NameError], []
 
         def model_fn(*arguments):
             if faults:
-                raise faults.pop()
+                raise faults[0]
             return cached_model.model_fn(*arguments)
 
         def encode_fn(params, ids):
@@ -320,7 +335,9 @@ class FaultTest(parameterized.TestCase):
 
         batcher = make_batcher(model_fn, encoder=encoder(encode_fn))
         batcher.submit(with_item(1, 2))
+        faults[0] = fault
         self.assertRaises(fault, batcher.step)
+        faults.clear()
         self.assertEqual((drain(batcher), encoded), ({0: served()}, [(1, 2)]))
 
     def test_ctrl_c_in_the_encoder_ends_no_request(self):
@@ -353,9 +370,10 @@ class FaultTest(parameterized.TestCase):
             run_step(*arguments)
             raise KeyboardInterrupt
 
-        batcher, run_step = make_batcher(), device.run_step
+        batcher, run_step = make_batcher(), Program.__call__
         batcher.submit(request())
-        with mock.patch.object(device, "run_step", interrupted):
+        batcher.step()
+        with mock.patch.object(Program, "__call__", interrupted):
             self.assertRaises(KeyboardInterrupt, batcher.step)
         report = batcher.step()
         self.assertEqual(report.events, [(0, -1, Finish.ERROR)])

@@ -1,21 +1,27 @@
 """An eager loop sees today's weights, wherever its callbacks keep them, and compiles once."""
 
 import contextlib
+import functools
 import gc
 import types
 import weakref
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
+from jax.tree_util import Partial
 
 import jaxdecode
+from jaxdecode.loops.eager import cache
 from tests.util import skip_without_flax
 
 KEY, LOGITS = jax.random.key(0), np.eye(1, 5, dtype=np.float32)
 GLOBALS = types.SimpleNamespace()
+MAPS = Path("/proc/self/maps")
 
 
 def says(token):
@@ -43,6 +49,11 @@ class Model:
 
     def process(self, state, logits, tokens, lengths):
         return logits + 9 * self.weights[:1], state
+
+
+class Callable:
+    def __call__(self, _, state, tokens):
+        return jnp.asarray(self.weights)[tokens], state
 
 
 def reads_a_global(state, tokens):
@@ -117,25 +128,164 @@ class EagerTest(parameterized.TestCase):
             lambda: loop(jax.tree_util.Partial(model.step)), lambda w: setattr(model, "weights", w)
         )
 
-    @pytest.mark.quick
-    def test_a_host_callback_compiles_once(self, loop):
-        def step_fn(state, tokens):
-            jax.debug.callback(lambda _: None, tokens)
-            return model.weights[tokens], state
-
-        model = types.SimpleNamespace()
+    def test_a_callable_object_in_a_partial_is_traced_again(self, loop):
+        model, unused = Callable(), jnp.zeros(1)
+        step_fn = Partial(model, unused)
         self.assert_follows(lambda: loop(step_fn), lambda w: setattr(model, "weights", w))
 
     @pytest.mark.quick
-    def test_old_weights_are_freed(self, loop):
-        def step_fn(state, tokens):
-            return jnp.sin(model.weights)[tokens], state
+    def test_new_functions_of_equal_code_compile_nothing(self, loop):
+        for wrap in WRAPPERS:
+            box = []
+            self.assert_follows(lambda: loop(wrap(box[-1])), box.append)  # noqa: B023
 
-        model = types.SimpleNamespace(weights=says(1))
-        loop(step_fn)
-        old, model.weights = weakref.ref(model.weights), None
-        gc.collect()
-        self.assertIsNone(old())
+    @pytest.mark.quick
+    def test_a_jitted_function_or_a_pytree_is_traced_once(self, loop):
+        def step_fn(weights, state, tokens):
+            traces.append(None)
+            return weights[tokens], state
+
+        traces = []
+        self.assertEqual(loop(Partial(step_fn, says(1))), 1)
+        traces.clear()
+        self.assertEqual((loop(Partial(step_fn, says(2))), traces), (2, []))
+        with jax.default_matmul_precision("bfloat16"):
+            self.assertEqual(loop(Partial(step_fn, says(3))), 3)
+        self.assertNotEmpty(traces)
+
+    @pytest.mark.quick
+    def test_each_call_runs_its_own_host_callback(self, loop):
+        def run():
+            own, weights = [], box[-1]
+
+            def step_fn(state, tokens):
+                jax.debug.callback(own.append, tokens)
+                return jax.pure_callback(lambda: weights[:1], LOGITS), state
+
+            token = loop(step_fn)
+            self.assertLen(own, 1)
+            return token
+
+        box = []
+        self.assert_follows(run, lambda w: box.append(np.array(w)))
+
+    def test_under_a_transformation(self, loop):
+        tokens = jax.vmap(lambda w: loop(closure(w)))(jnp.stack([says(1), says(2)]))
+        self.assertEqual(tokens.tolist(), [1, 2])
+
+
+def closure(weights):
+    return lambda state, tokens: (jnp.asarray(weights)[tokens], state)
+
+
+def with_a_rule_and_a_callback(weights):
+    @jax.custom_jvp
+    def look_up(tokens):
+        jax.debug.callback(lambda _: weights.shape, tokens)
+        return weights[tokens]
+
+    look_up.defjvp(lambda primals, _: (weights[primals[0]], weights[primals[0]]))
+    return lambda state, tokens: (look_up(tokens), state)
+
+
+def calls_a_jitted_closure(weights):
+    jitted = jax.jit(closure(weights))
+    return lambda state, tokens: jitted(state, tokens)
+
+
+def callable_object(weights):
+    model = Callable()
+    model.weights = weights
+    return Partial(model, None)
+
+
+WRAPPERS = (
+    closure,
+    callable_object,
+    lambda w: jax.jit(closure(w)),
+    lambda w: Partial(lambda w, state, tokens: (w[tokens], state), w),
+    lambda w: Partial(lambda _, *args: closure(w)(*args), jnp.zeros(1)),
+)
+
+
+def stream(step_fn):
+    *_, last = jaxdecode.stream(KEY, step_fn, None, LOGITS, max_new_tokens=2, temperature=0)
+    return last.tokens[0, 1]
+
+
+def batcher_of(step_fn, max_len=4):
+    def model_fn(step_fn, params, cache, batch):
+        return step_fn(cache, batch.tokens)
+
+    sizes = {"max_slots": 1, "max_len": max_len, "token_budget": 1, "vocab_size": 5}
+    model = Partial(model_fn, step_fn) if isinstance(step_fn, Partial) else None
+    model = model or functools.partial(model_fn, step_fn)
+    return jaxdecode.Batcher(model, lambda _, x: x, None, None, decode_shape=False, **sizes)
+
+
+def first_token(batcher):
+    batcher.submit(jaxdecode.Request([0], 1, temperature=0))
+    return batcher.step().events[0].token
+
+
+def serve(step_fn):
+    return first_token(batcher_of(step_fn))
+
+
+class MemoryTest(parameterized.TestCase):
+    @pytest.mark.quick
+    @parameterized.parameters(generate, beam_search, stream, serve)
+    def test_nothing_of_the_callers_stays_alive(self, loop):
+        more = (calls_a_jitted_closure, with_a_rule_and_a_callback) * (loop is generate)
+        for index, wrap in enumerate((*WRAPPERS, *more)):
+            weights = jnp.tile(says(2), (100, 1))  # Too large for JAX to copy into a program.
+            step_fn = wrap(weights)
+            self.assertEqual(loop(step_fn), 2)
+            watched = weakref.ref(weights), weakref.ref(step_fn)
+            del weights, step_fn
+            gc.collect()
+            self.assertEqual([ref() for ref in watched], [None, None], index)
+
+    @pytest.mark.ci
+    @absltest.skipUnless(MAPS.exists(), "needs Linux")
+    def test_old_programs_give_back_their_memory_maps(self):
+        def maps_after(sizes):
+            for size in sizes:
+                step_fn = closure(np.tile(says(1), (size, 1)))
+                self.assertEqual(
+                    [generate(step_fn), first_token(batcher_of(step_fn, size))], [1, 1]
+                )
+            gc.collect()
+            return len(MAPS.read_bytes().splitlines())
+
+        with mock.patch.object(cache, "MAX_PROGRAMS", 3):
+            full = maps_after([2, 3])
+            self.assertLess(maps_after(range(4, 9)), full + 100)  # They would add over 1,000.
+
+
+class WeightsOfTheMomentTest(parameterized.TestCase):
+    @pytest.mark.quick
+    def test_a_batcher_has_those_that_it_was_built_with(self):
+        model, batchers = Callable(), []
+        for token in (1, 2, 3):
+            model.weights = np.array(says(token))
+            batchers.append(batcher_of(functools.partial(model, None)))
+            model.weights[:] = says(4)
+        self.assertEqual(first_token(batchers[0]), 1)
+        with counting_compiles() as events:
+            self.assertEqual((list(map(first_token, batchers)), events), ([1, 2, 3], []))
+
+    @parameterized.parameters(*WRAPPERS)
+    def test_a_stream_copies_numpy_weights(self, wrap):
+        # JAX would use an array in place if it is aligned like this one.
+        room = np.zeros(64, np.float32)
+        weights = room[-room.ctypes.data % 64 // 4 :][:25].reshape(5, 5)
+        weights[:] = says(1)
+        step_fn = wrap(weights)
+        pieces = jaxdecode.stream(KEY, step_fn, None, LOGITS, max_new_tokens=3, temperature=0)
+        next(pieces)
+        weights[:] = says(2)
+        self.assertEqual(list(pieces)[-1].tokens.tolist(), [[0, 1, 1]])
 
 
 if __name__ == "__main__":

@@ -69,6 +69,23 @@ class SharingTest(parameterized.TestCase):
         self.assertEqual(run.reused, dict.fromkeys(ids[1:], len(PROMPT) - 1))
         self.assertEmpty(compiled)
 
+    @parameterized.parameters("attribute", "given")
+    def test_weights_that_are_edited_in_place_meet_no_old_prefix(self, where):
+        given = jax.device_put(cached_model.random_params())
+        run = Run(params=given)
+        run.reuse_of(PROMPT)
+        params = given if where == "given" else run.batcher.params
+        for seed in (1, 2):
+            params.update(cached_model.random_params(seed))
+            run.batcher.submit(Request(PROMPT, 4, temperature=0))
+            reports = []
+            while run.batcher.pending:
+                reports.append(run.batcher.step())
+            self.assertEqual([x.token for r in reports for x in r.events], greedy(PROMPT, 4, seed))
+            self.assertFalse(any(report.reused for report in reports))
+        params["by_token"] = np.zeros(3, np.float32)
+        self.assertRaisesRegex(ValueError, r"params\['by_token'\] must be", run.batcher.step)
+
     def test_a_second_turn_takes_the_slot_as_it_is(self):
         run = Run()
         first = run.submit(PROMPT)

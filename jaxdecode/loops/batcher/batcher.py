@@ -1,6 +1,8 @@
 """Continuous batching: requests join and leave between the steps of one compiled program."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
@@ -41,7 +43,7 @@ from jaxdecode.loops.batcher.request import (
     shared_prompt,
 )
 from jaxdecode.loops.batcher.slots import Progress, Slots
-from jaxdecode.loops.callbacks import Callback
+from jaxdecode.loops.eager.program import pinned
 from jaxdecode.ops.next_token import Reported, check_report
 from jaxdecode.sampling.settings import Settings
 
@@ -75,6 +77,7 @@ class Batcher:
             prompt that any slot holds. The cache must keep every position.
         automaton: An `Automaton`, or a stack of them, for requests with an `automaton_index`.
         report: As for `next_token`, like `top_n` and `max_kept`. They fill `StepReport.logprobs`.
+            With either of those two, None stands for `"filtered"`.
         max_draft: The most tokens that a request guesses in a step, with `propose_draft`, and runs
             in the budget that is left. The cache must allow a position to be written again.
         max_stops: The most EOS ids, and the most stop sequences, in a request.
@@ -106,7 +109,7 @@ class Batcher:
         [(0, 4, <Finish.LENGTH: 3>)]
     """
 
-    @suggests_keywords
+    @functools.partial(suggests_keywords, partner="Request")
     @takes_sizes
     def __init__(
         self,
@@ -154,6 +157,11 @@ class Batcher:
             max_draft=min(check.static_int("max_draft", max_draft), token_budget - 1, max_len),
             placeholder_id=self._items.placeholder_id,
         )
+        self._takes_drafts = bool(max_draft)
+        if report is None and (
+            check.static_int("top_n", top_n) or check.static_int("max_kept", max_kept)
+        ):
+            report = "filtered"
         config = StepConfig(
             token_budget=token_budget,
             item_budget=self._items.budget,
@@ -173,11 +181,14 @@ class Batcher:
             top_p_first=check.flag("top_p_first", top_p_first),
         )
         model = Model(
-            Callback.of(check, "model_fn", model_fn), Callback.of(check, "head_fn", head_fn), params
+            pinned(check, "model_fn", model_fn), pinned(check, "head_fn", head_fn), params
         )
         idle = idle_row(limits, order), idle_rules(limits), Progress.idle(limits, max_slots)
-        copier = None if copy_fn is None else Callback.of(check, "copy_fn", copy_fn)
+        copier = None if copy_fn is None else pinned(check, "copy_fn", copy_fn)
         self._device = Device(config, model, cache, copier, *idle)
+        for shape in self._shapes:
+            self._device.trace_model(shape, self._items.blank(self._device))
+        self._watch(params)
         self._prefixes = None if copy_fn is None else Prefixes(max_slots, max_len)
         self._jobs = Jobs(max_slots, config.report, self._prefixes)
         self._unread: StepOutput | None = None  # Of a step that has run, until it is reported.
@@ -191,15 +202,13 @@ class Batcher:
 
     @property
     def params(self) -> Any:
-        """The weights. Set them between steps, to a pytree of the same shapes and dtypes."""
-        return self._device.model.params
+        """The weights. Between steps, set them or any leaf, keeping their shapes and dtypes."""
+        return self._params
 
     @params.setter
     def params(self, params: Any) -> None:
-        self._device.set_params(params)
-        self._forget_prefixes()
-        for job in self._jobs.running.values():
-            job.encoded.clear()
+        self._use(params)
+        self._watch(jax.tree.map(lambda x: x, self._device.model.params))
 
     @property
     def cache(self) -> Any:
@@ -301,13 +310,17 @@ class Batcher:
                 request that has ended, has yet to draw a token or has a mask is ignored.
 
         Raises:
-            ValueError, TypeError: A bitmask or a draft is bad. Nothing has changed.
+            ValueError, TypeError: A bitmask, a draft or `params` is bad. Nothing has changed.
             RuntimeError: The model has failed, and no cache has been set since.
         """
         if not self._jobs.failed:
             self._require_cache("step")
         masks = self._by_job("bitmasks", bitmasks, Bitmasks.of_request)
         guesses = self._by_job("drafts", drafts, check_draft)
+        if drafts and not self._takes_drafts:
+            need = "left out, since this batcher has max_draft=0. Build it with room for them"
+            raise Checks("Batcher.step").error("drafts", f"{len(drafts)} of them", need)
+        self._notice_edits()
         for job, mask in masks:
             job.mask = mask
         output = None
@@ -373,6 +386,22 @@ class Batcher:
 
     def _keys_after(self, row: Slots, drawn: int) -> jax.Array:
         return next_keys(*jax.device_put((row.key_data, np.int32(drawn))), self._limits.max_draft)
+
+    def _watch(self, params: Any) -> None:
+        """The caller may edit `params` in place, so the device has containers of its own."""
+        self._params, self._seen = params, jax.tree.flatten(params)
+
+    def _notice_edits(self) -> None:
+        (leaves, tree), (seen, old_tree) = jax.tree.flatten(self._params), self._seen
+        if operator.ne(tree, old_tree) or any(map(operator.is_not, leaves, seen)):
+            self._use(self._params)
+            self._watch(self._params)
+
+    def _use(self, params: Any) -> None:
+        self._device.set_params(params)
+        self._forget_prefixes()
+        for job in self._jobs.running.values():
+            job.encoded.clear()
 
     def _forget_prefixes(self) -> None:
         if self._prefixes:

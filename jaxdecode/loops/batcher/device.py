@@ -1,5 +1,6 @@
 """The arrays that a batcher keeps on the device, and the calls that replace them."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -18,12 +19,14 @@ from jaxdecode.loops.batcher.program import (
     StepConfig,
     StepOutput,
     copy_prefix,
+    forward,
     plan_step,
     run_step,
 )
 from jaxdecode.loops.batcher.request import pad_like
 from jaxdecode.loops.batcher.slots import Progress, SlotRules, Slots, put_row, put_rules
-from jaxdecode.loops.callbacks import Callback
+from jaxdecode.loops.callbacks import Callback, Static
+from jaxdecode.loops.eager.program import Program, on_device
 from jaxdecode.ops.schedule import StepPlan
 
 
@@ -41,17 +44,29 @@ class Device:
         progress: Progress,
     ) -> None:
         """`idle` is one row with no request, and `progress` that of idle slots. Both are NumPy."""
+        model = on_device(model)
         self.config, self.model, self.cache = config, model, _own_buffers(cache, model)
+        self._steps = {shape: Program(run_step, donates=[3, 5]) for shape in Shape}
+        self._plan, self._copy = Program(plan_step), Program(copy_prefix, donates=[1])
+        self._put_row, self._put_rules = Program(put_row, [0, 1]), Program(put_rules, [0])
         self.idle, self.idle_rules, self._no_progress = idle, idle_rules, progress
         self.max_slots = len(progress.running)
         self.upload = functools.partial(jax.device_put, device=_placement((cache, model)))
         self._no_masks = self.upload(Bitmasks.of_slots({}, self.max_slots, config.vocab_size))
         self._no_drafts = self.upload(progress.draft and GivenDrafts.of_slots({}, progress.draft))
-        self._copy_fn = copy_fn
+        self._copy_fn = on_device(copy_fn)
         if copy_fn is not None:  # So that a wrong one is refused before any request needs it.
-            jax.eval_shape(copy_prefix, copy_fn, self.cache, *np.zeros(3, np.int32))
+            places = self.upload(tuple(np.zeros(3, np.int32)))
+            jax.eval_shape(functools.partial(copy_prefix, copy_fn), self.cache, *places)
         self.guide: Guide | None = None
         self.clear_slots()
+
+    def trace_model(self, shape: Shape, item_rows: jax.Array | None) -> None:
+        """So that `pinned` callbacks take the arrays that they close over now."""
+        traced = functools.partial(forward, self.config, shape, self.model)
+        rows = None if shape is Shape.DECODE else item_rows
+        with contextlib.suppress(Exception):  # The first step that needs it will raise it again.
+            jax.eval_shape(traced, self.cache, self.slots, self.progress, rows, None, None)
 
     def clear_slots(self) -> None:
         rows = jax.tree.map(lambda x: np.stack([x] * self.max_slots), (self.idle, self.idle_rules))
@@ -77,19 +92,19 @@ class Device:
     ) -> None:
         if rules is not None or slot in self._have_rules:
             own = jax.tree.map(pad_like, rules or self.idle_rules, self.idle_rules)
-            self.rules = put_rules(self.rules, *self.upload((np.int32(slot), own)))
+            self.rules = self._put_rules(self.rules, *self.upload((np.int32(slot), own)))
             (self._have_rules.discard if rules is None else self._have_rules.add)(slot)
         padded = self.upload((*np.int32([slot, past_len]), jax.tree.map(pad_like, row, self.idle)))
-        self.slots, self.progress = put_row(self.slots, self.progress, *padded)
+        self.slots, self.progress = self._put_row(self.slots, self.progress, *padded)
 
     def copy(self, source: int, target: int, length: int) -> None:
         assert self._copy_fn is not None
         places = self.upload(tuple(np.int32([source, target, length])))
-        self.cache = copy_prefix(self._copy_fn, self.cache, *places)
+        self.cache = self._copy(self._copy_fn, self.cache, *places)
 
     def plan(self) -> StepPlan:
         """The plan that the next step will make, on the host."""
-        return jax.device_get(plan_step(self.config, self.slots, self.progress))
+        return jax.device_get(self._plan(Static(self.config), self.slots, self.progress))
 
     def step(
         self,
@@ -108,8 +123,8 @@ class Device:
         if drafts and self._no_progress.draft:
             given = self.upload(GivenDrafts.of_slots(drafts, self._no_progress.draft))
         state = self.cache, self.slots, self.progress
-        self.cache, self.progress, output = run_step(
-            self.config, shape, self.model, *state, rows, limited, given
+        self.cache, self.progress, output = self._steps[shape](
+            Static(self.config), Static(shape), self.model, *state, rows, limited, given
         )
         return output
 
@@ -128,7 +143,7 @@ class Device:
                     jax.block_until_ready(self.step(shape, item_rows, masks, {}))
                 if self._copy_fn is not None:  # Not run, since every slot may hold something.
                     places = self.upload(tuple(np.zeros(3, np.int32)))
-                    copy_prefix.lower(self._copy_fn, self.cache, *places).compile()
+                    self._copy.prepare(self._copy_fn, self.cache, *places)
                 if item_rows is not None:
                     self.plan()
         finally:
@@ -150,6 +165,7 @@ def _placed_like(name: str, new: Any, old: Any) -> Any:
     Checks("Batcher").like(name, new, old, "the last")
 
     def place(new: Any, old: Any) -> Any:
+        new = new.copy() if isinstance(new, np.ndarray) else new  # JAX may go on reading it.
         if isinstance(old, jax.Array) and old.committed:
             # JAX would compile a program to cut up an array that is whole on one device.
             cut = (

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +16,7 @@ from jaxdecode.loops.batcher import drafts
 from jaxdecode.loops.batcher.bitmasks import Bitmasks
 from jaxdecode.loops.batcher.packing import PackedBatch, pack
 from jaxdecode.loops.batcher.slots import Array, Progress, SlotRules, Slots
-from jaxdecode.loops.callbacks import Callback
+from jaxdecode.loops.callbacks import Callback, checked_pair
 from jaxdecode.loops.draw import Output, Sampler, step
 from jaxdecode.loops.stopping import Finish, StopRules
 from jaxdecode.ops.next_token import NextToken
@@ -76,7 +75,6 @@ class StepOutput(NamedTuple):
     trusted: Array = None  # Whether each slot's next draft is worth a wider step.
 
 
-@functools.partial(jax.jit, static_argnames="config")
 def plan_step(config: StepConfig, slots: Slots, progress: Progress) -> StepPlan:
     return schedule_step(
         jnp.where(progress.running, slots.prompt_len, 0),
@@ -90,9 +88,51 @@ def plan_step(config: StepConfig, slots: Slots, progress: Progress) -> StepPlan:
     )
 
 
-@functools.partial(
-    jax.jit, static_argnames=("config", "shape"), donate_argnames=("cache", "progress")
-)
+class Forward(NamedTuple):
+    """A step, as far as the logits."""
+
+    logits: jax.Array
+    cache: Any
+    plan: StepPlan
+    seq_lens: jax.Array  # With the drafts.
+    progress: Progress  # With the caller's drafts.
+    draws: drafts.Draws | None
+
+
+def forward(
+    config: StepConfig,
+    shape: Shape,
+    model: Model,
+    cache: Any,
+    slots: Slots,
+    progress: Progress,
+    item_rows: jax.Array | None,
+    limited: Constrained | None,
+    given: drafts.GivenDrafts | None,
+) -> Forward:
+    plan = plan_step(config, slots, progress)
+    if given is not None and progress.draft is not None:
+        progress = progress._replace(draft=given.over(progress.draft))
+    rows = {Shape.BUDGET: config.token_budget, Shape.DRAFTS: config.max_draws}.get(shape)
+    seq_lens, draws = plan.seq_lens, None
+    if progress.draft is not None and rows is not None:
+        free = plan.samples if limited is None else plan.samples & ~limited.masks.given
+        wanted = jnp.where(free, drafts.wanted(slots, progress), 0)
+        spare = rows - seq_lens.sum(dtype=jnp.int32)
+        drafted = drafts.share(wanted, spare, progress.draft.tokens.shape[1])
+        seq_lens += drafted
+        draws = drafts.Draws.of(jnp.int32(plan.samples) + drafted, progress, config.max_draws)
+
+    batch = pack(slots, progress, seq_lens, rows, config.placeholder_id, item_rows)
+    if draws is not None:
+        batch = drafts.move_items(batch, drafted)
+    picks = seq_lens if draws is None else draws.gaps(seq_lens)
+    logits, cache = _run_model(
+        config, model, cache, batch, picks if shape is Shape.BUDGET else None
+    )
+    return Forward(logits, cache, plan, seq_lens, progress, draws)
+
+
 def run_step(
     config: StepConfig,
     shape: Shape,
@@ -105,33 +145,16 @@ def run_step(
     given: drafts.GivenDrafts | None,
 ) -> tuple[Any, Progress, StepOutput]:
     """With `limited` as None, it is the program for steps that have no constraint or mask."""
-    plan, own_draft = plan_step(config, slots, progress), progress.draft
-    if given is not None and own_draft is not None:
-        progress = progress._replace(draft=given.over(own_draft))
-    rows = {Shape.BUDGET: config.token_budget, Shape.DRAFTS: config.max_draws}.get(shape)
-    seq_lens, counts, draws = plan.seq_lens, jnp.int32(plan.samples), None
-    if progress.draft is not None and rows is not None:
-        free = plan.samples if limited is None else plan.samples & ~limited.masks.given
-        wanted = jnp.where(free, drafts.wanted(slots, progress), 0)
-        spare = rows - seq_lens.sum(dtype=jnp.int32)
-        drafted = drafts.share(wanted, spare, progress.draft.tokens.shape[1])
-        seq_lens += drafted
-        draws = drafts.Draws.of(counts + drafted, progress, config.max_draws)
-
-    batch = pack(slots, progress, seq_lens, rows, config.placeholder_id, item_rows)
-    if draws is not None:
-        batch = drafts.move_items(batch, drafted)
-    picks = seq_lens if draws is None else draws.gaps(seq_lens)
-    logits, cache = _run_model(
-        config, model, cache, batch, picks if shape is Shape.BUDGET else None
+    own_draft = progress.draft
+    logits, cache, plan, seq_lens, progress, draws = forward(
+        config, shape, model, cache, slots, progress, item_rows, limited, given
     )
-
     guide = limited and limited.guide
     if draws is None:
         states = None if guide is None else progress.state
         before = Output(progress.output, progress.output_len, _finish(plan.samples), states)
         output, drawn = _draw(config, logits, slots, limited, before)
-        first, firsts = None, drawn.token
+        first, firsts, counts = None, drawn.token, jnp.int32(plan.samples)
     else:
         assert progress.draft is not None
         owners, theirs = draws.of_owners(slots), None
@@ -153,7 +176,6 @@ def run_step(
     return cache, progress, result
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
 def copy_prefix(
     copy_fn: Callback, cache: Any, source: jax.Array, target: jax.Array, length: jax.Array
 ) -> Any:
@@ -169,15 +191,13 @@ def _run_model(
     check = Checks("Batcher")
     check.sizes["T"] = batch.tokens.size
     result = model.model_fn(model.params, cache, batch)
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise check.type_error("model_fn's result", f"{result!r:.60}", "a pair (hidden, cache)")
-    hidden = check.floats("the hidden rows from model_fn", result[0], "T D")
+    hidden, cache = checked_pair(check, "model_fn", result, "T D", "hidden", "cache")
     if picks is not None:
         hidden = last_rows(hidden, picks, config.backend)
     check.sizes["rows"] = len(hidden)
     logits = check.logits("the logits from head_fn", model.head_fn(model.params, hidden), "rows V")
     check.static_int("top_n", config.report.top_n, high=logits.shape[1])
-    return logits, result[1]
+    return logits, cache
 
 
 def _finish(draws: jax.Array) -> jax.Array:

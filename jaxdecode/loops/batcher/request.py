@@ -27,7 +27,7 @@ _SEEDS = 2**64  # A negative seed stands for the unsigned one with the same bits
 @dataclasses.dataclass(frozen=True)
 @with_constraint_fields
 class Request:
-    """One prompt for a `Batcher`, with its own settings.
+    """One prompt for a `Batcher`, with its own settings. None turns any of them off.
 
     Attributes:
         prompt: The token ids, with one placeholder for each token of each item.
@@ -71,6 +71,11 @@ class Request:
     automaton_index: int = -1
     cache_salt: Hashable = None
 
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.kw_only and getattr(self, field.name) is None:
+                object.__setattr__(self, field.name, field.default)
+
     if TYPE_CHECKING:  # The constraints' fields are added as the class is made.
 
         def __init__(
@@ -98,7 +103,7 @@ class Request:
         def __getattr__(self, constraint: str) -> Any: ...
 
 
-Request.__init__ = suggests_keywords(Request.__init__)  # type: ignore[method-assign]
+Request.__init__ = suggests_keywords(Request.__init__, partner="Batcher")  # type: ignore[method-assign]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """All that the device knows about a batcher's requests: a row per slot, or one such row alone."""
 
-import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -71,7 +70,6 @@ class Progress(NamedTuple):
         return jnp.where(ahead < 0, tokens, self.draft.tokens[slot, jnp.maximum(ahead, 0)])
 
 
-@functools.partial(jax.jit, donate_argnames=("slots", "progress"))
 def put_row(
     slots: Slots, progress: Progress, slot: jax.Array, past_len: jax.Array, row: Slots
 ) -> tuple[Slots, Progress]:
@@ -91,6 +89,5 @@ def put_row(
     return jax.tree.map(lambda rows, x: rows.at[slot].set(x), (slots, progress), (row, start))
 
 
-@functools.partial(jax.jit, donate_argnames="rules")
 def put_rules(rules: SlotRules, slot: jax.Array, row: SlotRules) -> SlotRules:
     return jax.tree.map(lambda rows, x: rows.at[slot].set(x), rules, row)

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids
 from jaxdecode.core.rows import each_row
+from jaxdecode.loops.callbacks import Static
+from jaxdecode.loops.eager.program import jit_when_eager
 from jaxdecode.ops.beam_top_k import BeamCandidates, best_continuations
 
 EarlyStopping: TypeAlias = bool | Literal["never"]
 # Held as numbers, so that all three modes share a compiled loop.
 _AT_ONCE, _NEVER = 1, 2
+_HUGE = -1e30  # No finite logprob can take a higher score than this to -inf.
 
 
 @jax.tree_util.register_dataclass
@@ -135,14 +138,23 @@ def beam_step(
         need = f"of shape [{batch}, {num_beams}, V] or [{batch * num_beams}, V], a row per beam"
         raise check.error("logits", f"shape {logits.shape}", need)
     backend = Backend.resolve(check, implementation, logits)
-    candidates = best_continuations(
-        logits.reshape(batch, num_beams, logits.shape[-1]),
-        beams.scores,
-        k=candidates_needed(beams),
-        normalize=check.flag("normalize", normalize),
-        backend=backend,
-    )
-    return extend(beams, candidates)
+    logits = logits.reshape(batch, num_beams, logits.shape[-1])
+    normalize, k = check.flag("normalize", normalize), candidates_needed(beams)
+    return extend(beams, continuations(logits, beams.scores, None, k, normalize, backend))
+
+
+def continuations(
+    logits: jax.Array,
+    scores: jax.Array,
+    bitmask: jax.Array | None,
+    k: int,
+    normalize: bool,
+    backend: Backend,
+) -> BeamCandidates:
+    """The best `k` of each request. Their sums saturate, since -inf would stand for a ban."""
+    rebased, base = each_row(_rebased, scores)
+    best = best_continuations(logits, rebased, bitmask, k=k, normalize=normalize, backend=backend)
+    return best._replace(scores=each_row(_restored, best.scores, base))
 
 
 def candidates_needed(beams: BeamState) -> int:
@@ -204,7 +216,7 @@ def start_beams(
         check.reals("length_penalty", length_penalty),
         check.ints("min_new_tokens", min_new_tokens, low=0),
         check.ints("early_stopping", _NEVER if early_stopping == "never" else int(early_stopping)),
-        shape,
+        Static(shape),
     )
 
 
@@ -213,7 +225,7 @@ def _check_state(check: Checks, beams: object) -> None:
         raise check.type_error("beams", type(beams).__name__, "a BeamState, from beam_init")
 
 
-@jax.jit(static_argnums=4)
+@jit_when_eager
 def _start_beams(
     eos_ids: jax.Array,
     length_penalty: jax.Array,
@@ -242,6 +254,17 @@ def _start_beams(
 
 
 # The functions below see one request.
+
+
+def _rebased(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    best = scores.max()
+    base = jnp.where((best < _HUGE) & (best > -jnp.inf), best, 0.0)
+    return scores - base, base
+
+
+def _restored(scores: jax.Array, base: jax.Array) -> jax.Array:
+    lowest = jnp.finfo(jnp.float32).min
+    return jnp.where(scores > -jnp.inf, jnp.maximum(scores + base, lowest), scores)
 
 
 def _advance_beams(

@@ -22,6 +22,7 @@ from jaxdecode.loops.beam.advance import (
     EarlyStopping,
     beam_finalize,
     candidates_needed,
+    continuations,
     extend,
     start_beams,
 )
@@ -30,8 +31,8 @@ from jaxdecode.loops.beam.guided import advance_guided, first_states
 from jaxdecode.loops.beam.reorder import ByAxes, ByFunction, check_axes, repeat_rows
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn, call_for_logits
 from jaxdecode.loops.carry import while_loop
-from jaxdecode.loops.eager import jit_when_eager
-from jaxdecode.ops.beam_top_k import BeamCandidates, best_continuations
+from jaxdecode.loops.eager.program import jit_when_eager, on_device
+from jaxdecode.ops.beam_top_k import BeamCandidates
 from jaxdecode.ops.penalties import masked
 from jaxdecode.sampling.automaton import DEAD
 
@@ -117,7 +118,7 @@ def beam_search(
         [[[0, 0], [1, 1], [0, 1]]]
     """
     check = Checks("beam_search")
-    logits = check_prefill(check, logits)
+    logits = check_prefill(check, on_device(logits))
     penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
     constraints = Constraints.checked(check, keywords, prompt_tokens, **penalties)
     minimum: ArrayLike = 0
@@ -183,9 +184,7 @@ class _Search:
         def rank(scores: jax.Array, bitmask: jax.Array | None) -> BeamCandidates:
             scores, bitmask = jax.tree.map(lambda x: x[:, :num_beams], (scores, bitmask))
             x, bitmask = (logits, bitmask) if normalize else (masked(logits, bitmask), None)
-            return best_continuations(
-                x, scores, bitmask, k=self.candidates, normalize=normalize, backend=self.backend
-            )
+            return continuations(x, scores, bitmask, self.candidates, normalize, self.backend)
 
         if self.guide is None or states is None:
             beams = extend(beams, rank(beams.scores, None))
