@@ -2,16 +2,16 @@
 
 from jaxdecode import paddle
 from jaxdecode.automata.automaton import Automaton
+from jaxdecode.batcher.batcher import Batcher
+from jaxdecode.batcher.packing import PackedBatch
+from jaxdecode.batcher.request import ItemEncoder, Request
+from jaxdecode.batcher.step_report import StepReport
 from jaxdecode.core import export as _export
-from jaxdecode.loops.batcher.batcher import Batcher
-from jaxdecode.loops.batcher.packing import PackedBatch
-from jaxdecode.loops.batcher.report import StepReport
-from jaxdecode.loops.batcher.request import ItemEncoder, Request
 from jaxdecode.loops.beam.advance import BeamResult, BeamState, beam_finalize, beam_init, beam_step
 from jaxdecode.loops.beam.search import beam_search
 from jaxdecode.loops.generate import generate
-from jaxdecode.loops.generation import Generation
 from jaxdecode.loops.generation_config import from_generation_config
+from jaxdecode.loops.loop import Generation
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.loops.stream import stream
 from jaxdecode.ops.bans import apply_bad_words, apply_no_repeat_ngram

@@ -20,7 +20,7 @@ from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import INF_ORDINAL
 from jaxdecode.sampling.report import Entries, Report, Step, Writer, draw_and_report, report_raw
 from jaxdecode.sampling.sampler import Cutoff
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 from pallas_kernels import threads, tiles
 from pallas_kernels.crew import Crew
 from pallas_kernels.overlay import Overlay
@@ -34,7 +34,7 @@ from pallas_kernels.tiles import THREADS, Ref
 def next_token(
     logits: jax.Array,
     keys: noise.Key,
-    settings: Settings,
+    settings: SamplingSettings,
     edits: Edits,
     penalties: Penalties,
     *,
@@ -60,7 +60,7 @@ def next_token(
         token = draw_and_report(row, settings, key, report, _Stores(row, out, index))
         if report.of == "raw":
             row = KernelRow(
-                x, summaries[-1], index, scratch, crew, size, Settings(), weighted=False
+                x, summaries[-1], index, scratch, crew, size, SamplingSettings(), weighted=False
             )
             report_raw(row, token, report, _Stores(row, out, index))
 
@@ -90,8 +90,8 @@ class _Stores(Writer):
         self.row.best(count, room, cutoff, store)
 
 
-def _summaries(x: jax.Array, overlay: Overlay, settings: Settings, raw: bool) -> list[Any]:
+def _summaries(x: jax.Array, overlay: Overlay, settings: SamplingSettings, raw: bool) -> list[Any]:
     """The summary to draw from, and last the raw one, which may be the same."""
     if jax.tree.leaves(overlay) or (raw and settings.temperature is not None):
         return summarise_edited(x, overlay, settings.temperature, raw=raw)
-    return [summarise_for(x, Settings() if raw else settings)]
+    return [summarise_for(x, SamplingSettings() if raw else settings)]

@@ -23,7 +23,7 @@ from jaxdecode.sampling.ranking import (
 )
 from jaxdecode.sampling.row import Groups, Prefix, Row, T
 from jaxdecode.sampling.sampler import Cutoff
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 from pallas_kernels import intrinsics, threads, threshold, tiles
 from pallas_kernels.crew import Crew, Team
 from pallas_kernels.order import Order
@@ -87,7 +87,7 @@ class KernelRow(Row):
         scratch: Scratch,
         crew: Crew,
         size: int,
-        settings: Settings,
+        settings: SamplingSettings,
         weighted: bool,
         overlay: Overlay = UNEDITED,
     ) -> None:

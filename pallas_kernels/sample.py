@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxdecode.sampling import noise, sampler
 from jaxdecode.sampling.ranking import Cut
 from jaxdecode.sampling.row import Row
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 from pallas_kernels import tiles
 from pallas_kernels.crew import Crew
 from pallas_kernels.row import KernelRow, own_key, own_scalars
@@ -24,16 +24,18 @@ from pallas_kernels.summary import summarise_for
 from pallas_kernels.tiles import Ref
 
 
-def sample(logits: jax.Array, keys: noise.Key, settings: Settings) -> jax.Array:
-    def select_token(row: Row, settings: Settings, index: jax.Array, keys: noise.Key) -> jax.Array:
+def sample(logits: jax.Array, keys: noise.Key, settings: SamplingSettings) -> jax.Array:
+    def select_token(
+        row: Row, settings: SamplingSettings, index: jax.Array, keys: noise.Key
+    ) -> jax.Array:
         return sampler.sample(row, settings, own_key(keys, index))
 
     weighted = settings.top_p is not None
     return _map_rows(select_token, jnp.int32, logits, settings, keys, weighted=weighted)
 
 
-def cutoff(logits: jax.Array, settings: Settings) -> sampler.Cutoff:
-    def select_cut(row: Row, settings: Settings, _: jax.Array) -> sampler.Cutoff:
+def cutoff(logits: jax.Array, settings: SamplingSettings) -> sampler.Cutoff:
+    def select_cut(row: Row, settings: SamplingSettings, _: jax.Array) -> sampler.Cutoff:
         return sampler.cutoff(row, settings)
 
     dtypes: Any = jnp.float32, Cut._make([jnp.int32] * 2), jnp.float32
@@ -44,7 +46,7 @@ def _map_rows(
     function: Callable[..., Any],
     dtypes: Any,
     logits: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     *others: Any,
     weighted: bool,
 ) -> Any:

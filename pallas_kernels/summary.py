@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdecode.sampling.ranking import GROUP, from_ordinal, to_ordinal
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 from pallas_kernels import intrinsics, threads, tiles
 from pallas_kernels.overlay import UNEDITED, Overlay
 from pallas_kernels.sweep import as_slab, read_run
@@ -98,7 +98,7 @@ def summarise(
     )(x, x.reshape(rows, -1, GROUP) if moves_back else x, *settings)
 
 
-def summarise_for(x: jax.Array, settings: Settings) -> tuple[jax.Array, ...]:
+def summarise_for(x: jax.Array, settings: SamplingSettings) -> tuple[jax.Array, ...]:
     """The summary that the sampler needs."""
     temperature = jax.tree.leaves(settings.temperature)
     return summarise(x, *temperature, scale=None if settings.greedy else _scale)
@@ -189,7 +189,7 @@ def _stage_edge(row: Ref, start: jax.Array, stage: Ref) -> None:
 
 def _scale(row: jax.Array, temperature: Ref | None = None) -> jax.Array | float:
     own = None if temperature is None else tiles.own_row(temperature, row)[...]
-    return Settings(temperature=own).scale()
+    return SamplingSettings(temperature=own).scale()
 
 
 def _rank(values: jax.Array) -> jax.Array:

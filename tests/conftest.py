@@ -44,7 +44,13 @@ OPTIMISED = (
     "tests/test_setups.py",
 )
 # These take minutes, so they start first, and no worker is left running one alone at the end.
-LONGEST = ("demo/test_real_models.py", "ops/test_selection.py", "ops/test_next_token.py", "loops/*")
+LONGEST = (
+    "demo/test_real_models.py",
+    "ops/test_selection.py",
+    "ops/test_next_token.py",
+    "loops/*",
+    "batcher/*",
+)
 
 
 def pytest_configure(config):

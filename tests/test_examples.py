@@ -15,7 +15,7 @@ import pytest
 from absl.testing import absltest
 
 from jaxdecode import Finish
-from tests.loops.cached_model import compilations
+from tests.batcher.cached_model import compilations
 from tests.oracles.constraints import unpadded
 from tests.oracles.decoding import log_softmax
 from tests.util import load_json, skip_without_flax

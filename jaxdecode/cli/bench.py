@@ -13,7 +13,7 @@ from typing import Any, Self
 import jax
 
 import jaxdecode
-from jaxdecode.bench import compile_only, compiled, output, report, timing
+from jaxdecode.bench import compile_only, compiled, output, timing, wording
 from jaxdecode.bench.case import DTYPES, USUAL_VOCAB, Case, Setup, cores
 from jaxdecode.bench.measure import Result, measure
 from jaxdecode.bench.suites import SUITES
@@ -119,18 +119,18 @@ def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
     }
     results: list[Result] = []
     with _Run(output.Json(about, "results") if args.json else output.Text()) as run:
-        run.out.text(report.heading(about))
+        run.out.text(wording.heading(about))
         for name in names:
             cases = list(SUITES[name](setup))
-            table = report.table_for(cases, chained=setup.platform != "cpu")
+            table = wording.table_for(cases, chained=setup.platform != "cpu")
             run.out.text(f"\n{table.header()}")
             for case in cases:
                 if result := run.attempt(
                     case, partial(measure, case, effort, bandwidth, args.peers)
                 ):
-                    run.out.text(table.rows(report.rows(result)))
+                    run.out.text(table.rows(wording.rows(result)))
                     results.append(result)
-        run.out.text(f"\n{report.summary(results)}")
+        run.out.text(f"\n{wording.summary(results)}")
     if args.plot:
         from jaxdecode.bench import plot
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import jaxdecode
-from jaxdecode.cli import flags, prompt, report
+from jaxdecode.cli import flags, formats, prompt
 from jaxdecode.cli.cache import keep_compiled_programs
 from jaxdecode.cli.stream import stream
 from jaxdecode.cli.terminal import Stopwatch, note, progress
@@ -144,12 +144,12 @@ def _serve(
 
     for index, request in enumerate(requests):
         if args.json:
-            print(report.as_json(results[index]))
+            print(formats.as_json(results[index]))
         elif streams:
-            note(f"({report.describe_settings(request)}; finish: {results[index].finish})")
+            note(f"({formats.describe_settings(request)}; finish: {results[index].finish})")
         elif results[index].finish != "refused":
             has_text = model.pretrained is not None
-            print(report.as_text(index + 1, request, results[index], has_text=has_text))
+            print(formats.as_text(index + 1, request, results[index], has_text=has_text))
     if args.trace and steps:
         drawing = draw_trace(steps, shutil.get_terminal_size().columns)
         print(drawing + "\n", file=sys.stderr if args.json else sys.stdout)

@@ -10,7 +10,7 @@ import jax
 
 from jaxdecode.core.checks import Checks
 from jaxdecode.native import library
-from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary
+from jaxdecode.sampling.split import WHOLE, AxisName, VocabularySplit
 
 Implementation: TypeAlias = Literal["auto", "xla", "native", "pallas", "interpret"]
 IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation)
@@ -46,7 +46,7 @@ class Backend:
 
     path: Path
     required: bool = True
-    vocabulary: Vocabulary = WHOLE
+    vocabulary: VocabularySplit = WHOLE
     caller: str = dataclasses.field(default="jaxdecode", compare=False)
 
     @classmethod
@@ -64,7 +64,7 @@ class Backend:
         kind = target(operand)
         best = Path.NATIVE if kind == "cpu" else Path.PALLAS
         path = best if asked == "auto" else Path(asked)
-        backend = cls(path, asked != "auto", Vocabulary(axis_name), check.op)
+        backend = cls(path, asked != "auto", VocabularySplit(axis_name), check.op)
         return backend._unless(_obstacle(path, kind))
 
     @property

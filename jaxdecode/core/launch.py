@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxdecode.sampling.vocabulary import WHOLE, vary
+from jaxdecode.sampling.split import WHOLE, vary
 
 # The interpreter keeps its simulated memory in a global, and shards call it from several threads.
 _INTERPRETER_LOCK = threading.Lock()

@@ -29,8 +29,8 @@ from jaxdecode.core.backend import Backend, Path
 from jaxdecode.core.native_call import native_or_xla
 from jaxdecode.core.sharding import check_axis, on_each_shard, row_specs
 from jaxdecode.native import library
+from jaxdecode.sampling.split import WHOLE, VocabularySplit, vary
 from jaxdecode.sampling.transforms import differentiated_as
-from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary, vary
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ class _Call:
     op: Op
     tree: launch.Tree  # The methods take the operands' leaves.
     backend: Backend | None
-    vocabulary: Vocabulary  # The backend's, or the split that an Explicit mesh shows.
+    vocabulary: VocabularySplit  # The backend's, or the split that an Explicit mesh shows.
     static: tuple[tuple[str, Hashable], ...]
 
     @property
@@ -130,7 +130,7 @@ class _Call:
         if vocabulary:
             specs[0] = PartitionSpec(*specs[0], *core)
         local = dataclasses.replace(
-            self, vocabulary=Vocabulary(vocabulary) if is_whole else self.vocabulary
+            self, vocabulary=VocabularySplit(vocabulary) if is_whole else self.vocabulary
         )
         result = PartitionSpec(*rows, *(core if self.op.keeps_vocabulary else ()))
         return on_each_shard(local.aligned, split[0].mesh, tuple(specs), result)(*operands)

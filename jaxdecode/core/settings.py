@@ -11,17 +11,17 @@ import jax
 from jaxdecode.core.checks import Checks
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.fields import Range, declared
-from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, Settings
+from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, SamplingSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-SAMPLING: dict[str, Range] = declared(Settings, "range")
-ORDER_FLAGS: dict[str, tuple[str, ...]] = declared(Settings, "reorders")
+SAMPLING: dict[str, Range] = declared(SamplingSettings, "range")
+ORDER_FLAGS: dict[str, tuple[str, ...]] = declared(SamplingSettings, "reorders")
 PENALTIES: dict[str, Range] = declared(Penalties, "range")
 _KEYWORDS: dict[str, set[str]] = {}  # By function.
 
 
-def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settings:
+def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> SamplingSettings:
     """Checks the settings against the batch that `check` has seen, for a vocabulary of `size`.
 
     A Python number that turns its setting off is dropped, so that nothing is compiled for it. A
@@ -44,7 +44,7 @@ def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Settin
     most = 0
     if type(top_k) is int and "top_k" in arrays and not greedy and not all(flags.values()):
         most = next((bound for bound in (SHORT_LIST, MAX_RACE) if top_k <= bound), 0)
-    return Settings(**arrays, **flags, greedy=greedy, most=most)
+    return SamplingSettings(**arrays, **flags, greedy=greedy, most=most)
 
 
 def check_penalties(check: Checks, **given: Any) -> Penalties:

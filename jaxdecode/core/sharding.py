@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxdecode.core.backend import Backend
-from jaxdecode.sampling.vocabulary import AxisName, axis_names, varying_axes
+from jaxdecode.sampling.split import AxisName, axis_names, varying_axes
 
 
 def check_axis(op: str, axis_name: AxisName, x: jax.Array, *others: jax.Array) -> None:

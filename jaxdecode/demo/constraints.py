@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jaxdecode.constraints.keyword import Keyword, Kind
-from jaxdecode.constraints.registry import CONSTRAINTS, KEYWORDS, REQUEST_DEFAULTS
 from jaxdecode.demo.table import INT32_MAX, Table
+from jaxdecode.rules.keyword import Keyword, Kind
+from jaxdecode.rules.registry import CONSTRAINTS, KEYWORDS, REQUEST_DEFAULTS
 
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")
 

@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from jaxdecode.constraints.keyword import Keyword, Kind
-from jaxdecode.constraints.registry import KEYWORDS, REQUEST_DEFAULTS
 from jaxdecode.core.settings import PENALTIES, SAMPLING
+from jaxdecode.rules.keyword import Keyword, Kind
+from jaxdecode.rules.registry import KEYWORDS, REQUEST_DEFAULTS
 from jaxdecode.sampling.fields import Range
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxdecode.sampling.vocabulary import vary
+from jaxdecode.sampling.split import vary
 
 T = TypeVar("T")
 

@@ -7,24 +7,24 @@ from typing import Any, Required, TypeVar, Unpack
 import jax
 
 from jaxdecode.automata.automaton import Automaton, check_guide
-from jaxdecode.constraints.combined import Constraints
-from jaxdecode.constraints.registry import LoopKeywords
-from jaxdecode.constraints.signatures import takes_constraints
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids, check_prefill, never_empty
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn
-from jaxdecode.loops.draw import Sampler
 from jaxdecode.loops.eager.program import jit_when_eager, on_device
-from jaxdecode.loops.generation import Generation, Loop, States
+from jaxdecode.loops.loop import Generation, Loop, States
+from jaxdecode.loops.step import DrawOptions
 from jaxdecode.loops.stopping import StopRules
 from jaxdecode.ops.next_token import Reported, check_report
-from jaxdecode.sampling.settings import Sampling
+from jaxdecode.rules.combined import Constraints
+from jaxdecode.rules.registry import LoopKeywords
+from jaxdecode.rules.signatures import takes_constraints
+from jaxdecode.sampling.settings import SamplingKeywords
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class GenerateKeywords(Sampling, LoopKeywords, total=False):
+class GenerateKeywords(SamplingKeywords, LoopKeywords, total=False):
     """Those of `check_loop`, for type checkers."""
 
     max_new_tokens: Required[int]
@@ -85,7 +85,7 @@ def check_loop(
     constraints = Constraints.checked(check, sampling, prompt_tokens, **penalties)
     backend = Backend.resolve(check, implementation, logits)
     guide, index = check_guide(check, automaton, automaton_index, backend)
-    sampler = Sampler(
+    sampler = DrawOptions(
         check_sampling(check, logits.shape[-1], sampling),
         constraints,
         guide,

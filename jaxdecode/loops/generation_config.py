@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
-from jaxdecode.xla.history import LONGEST_REPEAT
+from jaxdecode.xla.repeats import LONGEST_REPEAT
 
 _DEFAULT_NEW_TOKENS = 20
 _DEFAULT_TOP_K = 50

@@ -13,7 +13,7 @@ from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.callbacks import StepFn
 from jaxdecode.loops.eager.program import Program, has_tracers, on_device
 from jaxdecode.loops.generate import GenerateKeywords, check_loop, takes_loop_keywords
-from jaxdecode.loops.generation import Generation, Loop, Progress, States
+from jaxdecode.loops.loop import Generation, Loop, LoopProgress, States
 
 
 @suggests_keywords
@@ -66,7 +66,7 @@ def stream(
 
 class _Paused(NamedTuple):
     states: States
-    progress: Progress
+    progress: LoopProgress
     taken: jax.Array  # The steps that earlier pieces have shown.
 
 
@@ -90,7 +90,7 @@ def _start(states: States, loop: Loop, logits: jax.Array) -> _Paused:
 
 
 def _resume(
-    states: States, progress: Progress, taken: jax.Array, loop: Loop, every: jax.Array
+    states: States, progress: LoopProgress, taken: jax.Array, loop: Loop, every: jax.Array
 ) -> tuple[_Paused, Generation, jax.Array]:
     states, progress = loop.run(states, progress, until=taken + every)
     piece = loop.result(States(None, None), progress)

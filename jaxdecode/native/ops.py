@@ -13,14 +13,14 @@ from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.ranking import Cut
 from jaxdecode.sampling.report import Report, Step
 from jaxdecode.sampling.sampler import Cutoff
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 
 
-def sample(logits: jax.Array, keys: noise.Key, settings: Settings) -> jax.Array:
+def sample(logits: jax.Array, keys: noise.Key, settings: SamplingSettings) -> jax.Array:
     return next_token(logits, keys, settings, Edits(), Penalties(), report=Report()).token
 
 
-def cutoff(logits: jax.Array, settings: Settings) -> Cutoff:
+def cutoff(logits: jax.Array, settings: SamplingSettings) -> Cutoff:
     types = Step.types(Report("filtered"), logits.shape[0]).cutoff
     assert types is not None
     return _as_cutoff(
@@ -31,7 +31,7 @@ def cutoff(logits: jax.Array, settings: Settings) -> Cutoff:
 def next_token(
     logits: jax.Array,
     keys: noise.Key,
-    settings: Settings,
+    settings: SamplingSettings,
     edits: Edits,
     penalties: Penalties,
     *,
@@ -104,7 +104,7 @@ def _walk(
     return custom_call(handler, {**arguments, **shared}, types, shared=[*shared, "eos_ids"])
 
 
-def _arguments(settings: Settings) -> dict[str, jax.Array | bool | None]:
+def _arguments(settings: SamplingSettings) -> dict[str, jax.Array | bool | None]:
     """`most` only says what to compile."""
     return {name: value for name, value in vars(settings).items() if name != "most"}
 

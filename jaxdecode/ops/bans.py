@@ -10,7 +10,7 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.ops.penalties import edit_rows, needed_edits
 from jaxdecode.sampling.edits import Edits, Penalties
-from jaxdecode.xla.history import LONGEST_REPEAT, bad_word_ends, newest_first, repeats
+from jaxdecode.xla.repeats import LONGEST_REPEAT, bad_word_ends, newest_first, repeats
 
 
 def apply_no_repeat_ngram(logits: ArrayLike, tokens: ArrayLike, n: ArrayLike) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.ops.shard_summary import of_shard
 from jaxdecode.sampling.beams import beam_offset
 from jaxdecode.sampling.ranking import INF_ORDINAL, from_ordinal, to_ordinal
-from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
+from jaxdecode.sampling.split import AxisName, VocabularySplit
 from jaxdecode.xla import beam_top_k as xla
 from jaxdecode.xla.edits import unpack
 
@@ -137,7 +137,7 @@ def _differentiable(
     *,
     k: int,
     normalize: bool,
-    vocabulary: Vocabulary,
+    vocabulary: VocabularySplit,
 ) -> tuple[jax.Array, ...]:
     _, parents, tokens = known
     logits = jnp.where(jnp.isfinite(logits), logits.astype(jnp.float32), -jnp.inf)

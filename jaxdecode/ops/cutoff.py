@@ -8,15 +8,15 @@ from jaxdecode.core.op import Op
 from jaxdecode.ops.shard_summary import on_shards
 from jaxdecode.sampling.ranking import Cut, logit_ordinal
 from jaxdecode.sampling.sampler import Cutoff
-from jaxdecode.sampling.settings import Settings
-from jaxdecode.sampling.vocabulary import Vocabulary
+from jaxdecode.sampling.settings import SamplingSettings
+from jaxdecode.sampling.split import VocabularySplit
 from jaxdecode.xla import ops as xla
 
 _NO_WEIGHT = -104.0  # exp of anything lower is 0 in float32.
 
 
 def scaled_logits(
-    cutoff: Cutoff, settings: Settings, logits: jax.Array, ids: jax.Array
+    cutoff: Cutoff, settings: SamplingSettings, logits: jax.Array, ids: jax.Array
 ) -> jax.Array:
     """`(logits - max) / temperature` for the tokens `ids[rows, n]`: -inf if cut, NaN if bad."""
     top = cutoff.top[:, None]
@@ -46,13 +46,13 @@ def weigh(scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
 def differentiable_cutoff(
     known: Cutoff,
     logits: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     *,
-    vocabulary: Vocabulary,
+    vocabulary: VocabularySplit,
 ) -> Cutoff:
     """The maximum and the mass as functions of the logits, with the survivors held fixed."""
     ids = vocabulary.ids(logits.shape[-1])[None]
-    is_top = scaled_logits(known, Settings(), logits, ids) == 0
+    is_top = scaled_logits(known, SamplingSettings(), logits, ids) == 0
     # Zero, with the gradient of the mean of the logits that tie for best.
     excess = jnp.where(is_top, logits.astype(jnp.float32) - known.top[:, None], 0.0).sum(-1)
     ties = vocabulary.sum(is_top.sum(-1, dtype=jnp.float32))

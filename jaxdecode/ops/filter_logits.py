@@ -10,8 +10,8 @@ from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
-from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import AxisName
+from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
+from jaxdecode.sampling.split import AxisName
 
 
 @suggests_keywords
@@ -20,7 +20,7 @@ def filter_logits(
     *,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
-    **sampling: Unpack[Sampling],
+    **sampling: Unpack[SamplingKeywords],
 ) -> jax.Array:
     """The logits that `sample` draws from: `(logits - max) / temperature`, and -inf where cut.
 
@@ -46,7 +46,7 @@ def filter_logits(
     return filter_rows(logits, settings, backend=backend)
 
 
-def _filter_rows(logits: jax.Array, settings: Settings, *, backend: Backend) -> jax.Array:
+def _filter_rows(logits: jax.Array, settings: SamplingSettings, *, backend: Backend) -> jax.Array:
     cutoff = find_cutoff(logits, settings, backend=backend)
     return scaled_logits(cutoff, settings, logits, backend.vocabulary.ids(logits.shape[-1])[None])
 

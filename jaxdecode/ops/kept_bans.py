@@ -17,9 +17,9 @@ from jaxdecode.ops.top_k import largest
 from jaxdecode.sampling.edits import WORD, Edits, Penalties
 from jaxdecode.sampling.kept import Overflow
 from jaxdecode.sampling.ranking import ABSENT, GROUP, MIN_ORDINAL, Cut, flushed, select, to_ordinal
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
+from jaxdecode.sampling.split import WHOLE, VocabularySplit, vary
 from jaxdecode.sampling.transforms import any_row
-from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary, vary
 from jaxdecode.xla import summary
 from jaxdecode.xla.batch import among_all_groups, shard_phase
 from jaxdecode.xla.edits import edit, unpack
@@ -34,7 +34,7 @@ def with_bans(
     logits: jax.Array,
     edits: Edits,
     penalties: Penalties,
-    settings: Settings,
+    settings: SamplingSettings,
     backend: Backend,
     reranked: jax.Array | None = None,
 ) -> jax.Array:
@@ -52,7 +52,7 @@ def with_bans(
         reranked,
         edits,
         penalties,
-        Settings(temperature=settings.temperature),
+        SamplingSettings(temperature=settings.temperature),
     )
     return _with_bans(*lax.stop_gradient(operands), backend=backend)
 
@@ -64,7 +64,7 @@ def _rows_with_bans(
     reranked: jax.Array | None,
     edits: Edits,
     penalties: Penalties,
-    settings: Settings,
+    settings: SamplingSettings,
     *,
     backend: Backend,
 ) -> jax.Array:
@@ -120,7 +120,7 @@ def _keeps(cut: Cut, logits: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _through_last_survivor(
-    cut: Cut, logits: jax.Array, ids: jax.Array, vocabulary: Vocabulary
+    cut: Cut, logits: jax.Array, ids: jax.Array, vocabulary: VocabularySplit
 ) -> Cut:
     """A backend may end a cut anywhere between the last survivor and the next token."""
     negated = jnp.where(_keeps(cut, logits, ids), -to_ordinal(flushed(logits)), ABSENT)
@@ -128,7 +128,7 @@ def _through_last_survivor(
     return Cut(-lowest, vocabulary.max(jnp.where(negated == lowest[:, None], ids, -1).max(1)))
 
 
-def _finite_bits(logits: jax.Array, *, vocabulary: Vocabulary = WHOLE) -> jax.Array:
+def _finite_bits(logits: jax.Array, *, vocabulary: VocabularySplit = WHOLE) -> jax.Array:
     width = logits.shape[1]
     groups = summary.in_groups(logits, shard_phase(vocabulary, width))
     finite = (groups > -jnp.inf).reshape(*groups.shape[:2], GROUP // WORD, WORD)

@@ -10,7 +10,7 @@ from jaxdecode.core.op import Op
 from jaxdecode.ops.shard_summary import of_shard
 from jaxdecode.sampling import min_p as rule
 from jaxdecode.sampling.ranking import from_ordinal, to_ordinal
-from jaxdecode.sampling.vocabulary import AxisName
+from jaxdecode.sampling.split import AxisName
 from jaxdecode.xla import min_p as xla
 
 

@@ -21,8 +21,8 @@ from jaxdecode.ops.top_logprobs import raw_logprob, top_rows
 from jaxdecode.sampling import noise
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.report import Report, Step
-from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
+from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
+from jaxdecode.sampling.split import AxisName, VocabularySplit
 from jaxdecode.xla import ops as xla
 from jaxdecode.xla.edits import edit
 
@@ -71,7 +71,7 @@ def next_token(
     max_kept: int = 0,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
-    **sampling: Unpack[Sampling],
+    **sampling: Unpack[SamplingKeywords],
 ) -> NextToken:
     """Edits the logits, draws a token from each row, and reports on the draw.
 
@@ -141,7 +141,7 @@ def next_token(
 def with_bans_listed(
     drawn: NextToken,
     logits: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     edits: Edits,
     penalties: Penalties,
     backend: Backend,
@@ -168,7 +168,7 @@ def check_report(check: Checks, size: int, report: Reported, top_n: int, max_kep
 def draw(
     keys: noise.Key,
     logits: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     edits: Edits,
     penalties: Penalties,
     report: Report,
@@ -187,7 +187,7 @@ def draw_edited(
     keys: noise.Key,
     raw: jax.Array,
     edited: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     report: Report,
     backend: Backend,
 ) -> NextToken:
@@ -196,7 +196,9 @@ def draw_edited(
         return draw(keys, edited, settings, Edits(), Penalties(), report, backend)
     result = draw_edited(keys, raw, edited, settings, Report(max_kept=report.max_kept), backend)
     top = (
-        top_rows(raw, Settings(), k=report.top_n, backend=backend) if report.top_n else (None, None)
+        top_rows(raw, SamplingSettings(), k=report.top_n, backend=backend)
+        if report.top_n
+        else (None, None)
     )
     logprob = raw_logprob(raw, result.token, backend)
     return dataclasses.replace(result, logprob=logprob, top_logprobs=top[0], top_tokens=top[1])
@@ -206,17 +208,17 @@ def _differentiable(
     known: Step,
     logits: jax.Array,
     keys: noise.Key,
-    settings: Settings,
+    settings: SamplingSettings,
     edits: Edits,
     penalties: Penalties,
     *,
     report: Report,
-    vocabulary: Vocabulary,
+    vocabulary: VocabularySplit,
 ) -> Step:
     if known.cutoff is None:
         return known
     if report.of == "raw":
-        settings, edits, penalties = Settings(), Edits(), Penalties()
+        settings, edits, penalties = SamplingSettings(), Edits(), Penalties()
     logits = edit(logits, edits, penalties, vocabulary)
     cutoff = differentiable_cutoff(known.cutoff, logits, settings, vocabulary=vocabulary)
 

@@ -15,7 +15,7 @@ from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.shard_summary import on_shards
 from jaxdecode.sampling import noise
-from jaxdecode.sampling.vocabulary import AxisName
+from jaxdecode.sampling.split import AxisName
 from jaxdecode.xla import ops as xla
 
 

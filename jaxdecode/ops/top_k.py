@@ -10,7 +10,7 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.sharding import vocabulary_size
-from jaxdecode.sampling.vocabulary import AxisName, Vocabulary
+from jaxdecode.sampling.split import AxisName, VocabularySplit
 from jaxdecode.xla import selector
 from jaxdecode.xla import top_k as xla
 
@@ -70,7 +70,7 @@ def _top_k_sharded(
 
 
 def _differentiable(
-    known: tuple[jax.Array, jax.Array], x: jax.Array, *, vocabulary: Vocabulary, **_: object
+    known: tuple[jax.Array, jax.Array], x: jax.Array, *, vocabulary: VocabularySplit, **_: object
 ) -> tuple[jax.Array, jax.Array]:
     return vocabulary.take(x, known[1]), known[1]
 

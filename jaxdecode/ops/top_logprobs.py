@@ -12,8 +12,8 @@ from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.cutoff import find_cutoff, normalised, scaled_logits
 from jaxdecode.ops.top_k import largest
-from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import AxisName
+from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
+from jaxdecode.sampling.split import AxisName
 
 
 class TopLogprobs(NamedTuple):
@@ -30,7 +30,7 @@ def top_logprobs(
     *,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
-    **sampling: Unpack[Sampling],
+    **sampling: Unpack[SamplingKeywords],
 ) -> TopLogprobs:
     """The `n` likeliest tokens under the distribution that `sample` draws from.
 
@@ -62,7 +62,9 @@ def raw_logprob(logits: jax.Array, token: jax.Array, backend: Backend) -> jax.Ar
     return _raw(logits, token, backend=backend)
 
 
-def _top_rows(logits: jax.Array, settings: Settings, *, k: int, backend: Backend) -> TopLogprobs:
+def _top_rows(
+    logits: jax.Array, settings: SamplingSettings, *, k: int, backend: Backend
+) -> TopLogprobs:
     values, ids = largest(logits, k, backend, flush=True)
     cutoff = find_cutoff(logits, settings, backend=backend)
     result = normalised(scaled_logits(cutoff, settings, values, ids), cutoff.mass[:, None])
@@ -71,8 +73,8 @@ def _top_rows(logits: jax.Array, settings: Settings, *, k: int, backend: Backend
 
 def _raw_rows(logits: jax.Array, token: jax.Array, *, backend: Backend) -> jax.Array:
     ids = jnp.broadcast_to(token, len(logits))[:, None]
-    cutoff = find_cutoff(logits, Settings(), backend=backend)
-    scaled = scaled_logits(cutoff, Settings(), backend.vocabulary.take(logits, ids), ids)
+    cutoff = find_cutoff(logits, SamplingSettings(), backend=backend)
+    scaled = scaled_logits(cutoff, SamplingSettings(), backend.vocabulary.take(logits, ids), ids)
     return jnp.where(ids >= 0, normalised(scaled, cutoff.mass[:, None]), 0.0)[:, 0]
 
 

@@ -12,8 +12,8 @@ from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.ops.filter_logits import filter_rows
 from jaxdecode.ops.sample import row_keys, sample_rows
 from jaxdecode.sampling import noise
-from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import WHOLE
+from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
+from jaxdecode.sampling.split import WHOLE
 
 _KEY_STREAM, _COIN_STREAM = range(2)
 
@@ -33,7 +33,7 @@ def verify_draft(
     draft_probs: ArrayLike | None = None,
     *,
     implementation: Implementation = "auto",
-    **sampling: Unpack[Sampling],
+    **sampling: Unpack[SamplingKeywords],
 ) -> VerifiedDraft:
     """Accepts a prefix of a chain of drafted tokens, and adds a corrected or bonus token.
 
@@ -76,7 +76,12 @@ def verify_draft(
 
 
 def _fixed_rows(
-    logits: jax.Array, keys: noise.Key, draft: jax.Array, settings: Settings, *, backend: Backend
+    logits: jax.Array,
+    keys: noise.Key,
+    draft: jax.Array,
+    settings: SamplingSettings,
+    *,
+    backend: Backend,
 ) -> VerifiedDraft:
     # Sampling the target and keeping what matches accepts a draft with probability p, and
     # otherwise draws from the rest: rejection sampling, at the price of `sample` alone.
@@ -90,7 +95,7 @@ def _drawn_rows(
     logits: jax.Array,
     keys: noise.Key,
     draft: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     draft_probs: jax.Array,
     *,
     backend: Backend,
@@ -114,11 +119,11 @@ def _drawn_rows(
     corrects = _at(drafted, accepted) & (residual > 0).any(-1)
     weights = jnp.where(corrects[:, None], residual, p)
     keys = _position_keys(keys, 1)
-    token = sample_rows(jnp.log(weights)[:, None], keys, Settings(), backend=backend)[:, 0]
+    token = sample_rows(jnp.log(weights)[:, None], keys, SamplingSettings(), backend=backend)[:, 0]
     return _chain(draft, accepted, jnp.where(_at(spoilt, accepted), -1, token))
 
 
-def _at_every_position(settings: Settings) -> Settings:
+def _at_every_position(settings: SamplingSettings) -> SamplingSettings:
     return jax.tree.map(lambda x: x[:, None], settings)
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxdecode.sampling.ranking import INT_MAX, MIN_ORDINAL, Goal, Tally, select
 from jaxdecode.sampling.row import Prefix, Row
-from jaxdecode.sampling.settings import MAX_RACE, Settings
+from jaxdecode.sampling.settings import MAX_RACE, SamplingSettings
 
 
 class Filters:
@@ -34,7 +34,9 @@ class Filters:
       races_at_once: Whether a race's list is ready, and holds all that the filters need. Static.
     """
 
-    def __init__(self, row: Row, settings: Settings, k: jax.Array, wanted: jax.Array) -> None:
+    def __init__(
+        self, row: Row, settings: SamplingSettings, k: jax.Array, wanted: jax.Array
+    ) -> None:
         self.row, self.settings, self.k, self.wanted = row, settings, k, wanted
         floor = settings.floor(row.top)
         self.has_floor = floor is not None
@@ -106,7 +108,7 @@ class _Searches(NamedTuple):
     found: Prefix  # By the last one.
 
 
-def _renormalises(settings: Settings, size: int) -> jax.Array | bool:
+def _renormalises(settings: SamplingSettings, size: int) -> jax.Array | bool:
     earlier = []
     if settings.top_k is not None and not settings.top_p_first:
         earlier.append(settings.limit(size) < INT_MAX)

@@ -13,7 +13,7 @@ from jaxdecode.sampling.kept import overflow_mark
 from jaxdecode.sampling.ranking import GROUP, from_ordinal
 from jaxdecode.sampling.row import Row
 from jaxdecode.sampling.sampler import Cutoff, Draw
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 
 # From the ranks, ordinals and ids of some of a row's best tokens, their entries in some fields.
 Entries: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array], dict[str, jax.Array]]
@@ -87,7 +87,7 @@ class Writer(abc.ABC):
 
 
 def draw_and_report(
-    row: Row, settings: Settings, key: noise.Key, report: Report, out: Writer
+    row: Row, settings: SamplingSettings, key: noise.Key, report: Report, out: Writer
 ) -> jax.Array:
     """Writes all but a raw report, and returns the token. It finds the cut only if it must."""
     if report.of == "filtered" or report.max_kept:
@@ -113,7 +113,7 @@ def draw_and_report(
 
 def report_raw(row: Row, token: jax.Array, report: Report, out: Writer) -> None:
     """Describes a row that has had no edit, at a temperature of 1."""
-    cutoff = sampler.cutoff(row, Settings())
+    cutoff = sampler.cutoff(row, SamplingSettings())
     out.write(logprob=_logprob(row, cutoff, 1.0, token), cutoff=cutoff)
     if n := report.top_n:
         out.write_ranked(jnp.int32(n), n, cutoff, lambda _, *best: _top(cutoff, 1.0, *best))

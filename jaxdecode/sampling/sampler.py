@@ -26,7 +26,7 @@ from jaxdecode.sampling.ranking import (
     select,
 )
 from jaxdecode.sampling.row import Row
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Draw(NamedTuple):
         return jnp.where(self.survivors <= room, self.survivors, 0)
 
 
-def sample(row: Row, settings: Settings, key: noise.Key) -> jax.Array:
+def sample(row: Row, settings: SamplingSettings, key: noise.Key) -> jax.Array:
     """One token from the filtered distribution, or -1 for a bad row."""
     return _by_kind_of_row(
         row,
@@ -66,13 +66,13 @@ def sample(row: Row, settings: Settings, key: noise.Key) -> jax.Array:
     )
 
 
-def cutoff(row: Row, settings: Settings) -> Cutoff:
+def cutoff(row: Row, settings: SamplingSettings) -> Cutoff:
     """The exact cut that `sample` draws from."""
     return sample_with_cutoff(row, settings, None, counted=False).cutoff
 
 
 def sample_with_cutoff(
-    row: Row, settings: Settings, key: noise.Key | None, *, counted: bool
+    row: Row, settings: SamplingSettings, key: noise.Key | None, *, counted: bool
 ) -> Draw:
     """`sample` and `cutoff` from one search. With no key, nothing is drawn."""
     top, no_token = from_ordinal(row.top), jnp.int32(-1)
@@ -111,7 +111,7 @@ def sample_with_cutoff(
 
 def _by_kind_of_row(
     row: Row,
-    settings: Settings,
+    settings: SamplingSettings,
     *,
     greedy: Callable[[jax.Array], T],
     filtered: Callable[[Filters], T],

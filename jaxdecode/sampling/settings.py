@@ -1,7 +1,7 @@
 """The sampling settings, and what they mean for one row.
 
-`Settings` is their one declaration. The checks of every op and loop, a batcher's slots and the
-demo's config keys are all derived from it.
+`SamplingSettings` is their one declaration. The checks of every op and loop, a batcher's slots
+and the demo's config keys are all derived from it.
 """
 
 import dataclasses
@@ -24,8 +24,8 @@ SHORT_LIST = 64  # Shapes are static, so lists that are all this short get a che
 _PerRow: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 
 
-class Sampling(TypedDict, total=False):
-    """`Settings` as a caller writes them, for type checkers alone."""
+class SamplingKeywords(TypedDict, total=False):
+    """`SamplingSettings` as a caller writes them, for type checkers alone."""
 
     temperature: _PerRow | None
     top_k: _PerRow | None
@@ -37,7 +37,7 @@ class Sampling(TypedDict, total=False):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class SamplingSettings:
     """The keywords of `sample`. None is off, and compiles to nothing.
 
     `greedy` stands for a temperature that is known to be 0 while tracing. If it is known then

@@ -16,8 +16,8 @@ from jax import lax
 
 from jaxdecode.core.backend import Backend
 from jaxdecode.sampling.ranking import INT_MAX, cdiv
-from jaxdecode.sampling.settings import Settings
-from jaxdecode.sampling.vocabulary import vary, varying_axes
+from jaxdecode.sampling.settings import SamplingSettings
+from jaxdecode.sampling.split import vary, varying_axes
 from jaxdecode.scoring.head import Head, Product
 from jaxdecode.scoring.replay import count_ids, distinct, replayed_logits
 from jaxdecode.scoring.sums import Sums, listed_sums, sums
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     kept: jax.Array | None  # [rows, K]
     mask_index: jax.Array | None  # [rows], since many may share one of the bitmasks.
     soft_cap: jax.Array | None  # [rows]
-    settings: Settings  # [rows]
+    settings: SamplingSettings  # [rows]
 
 
 class Floats(NamedTuple):

@@ -10,8 +10,8 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
-from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import AxisName
+from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
+from jaxdecode.sampling.split import AxisName
 from jaxdecode.scoring.replay import check_kept
 from jaxdecode.scoring.sums import sums
 
@@ -24,7 +24,7 @@ def entropy(
     where: ArrayLike = True,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
-    **sampling: Unpack[Sampling],
+    **sampling: Unpack[SamplingKeywords],
 ) -> jax.Array:
     """The entropy, in nats, of the distribution that `sample` draws from.
 
@@ -63,7 +63,7 @@ def _entropy_rows(
     logits: jax.Array,
     kept: jax.Array | None,
     where: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     *,
     backend: Backend,
 ) -> jax.Array:

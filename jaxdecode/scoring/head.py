@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.sampling.split import VocabularySplit, vary, varying_axes
 from jaxdecode.sampling.transforms import any_row
-from jaxdecode.sampling.vocabulary import Vocabulary, vary, varying_axes
 
 # The ids of each row that are gathered at one time. A chunk's columns then stay in a CPU's cache,
 # and short lists stop early.
@@ -33,7 +33,7 @@ class Product:
     """
 
     head: Head
-    vocabulary: Vocabulary
+    vocabulary: VocabularySplit
     precision: str | None
 
     @property

@@ -10,8 +10,8 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
-from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import AxisName
+from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
+from jaxdecode.sampling.split import AxisName
 from jaxdecode.scoring.replay import check_kept
 from jaxdecode.scoring.sums import sums
 
@@ -26,7 +26,7 @@ def logprobs(
     kept: ArrayLike | None = None,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
-    **sampling: Unpack[Sampling],
+    **sampling: Unpack[SamplingKeywords],
 ) -> jax.Array:
     """The log-probability of each token under the distribution that `sample` draws from.
 
@@ -92,7 +92,7 @@ def _logprob_rows(
     logits: jax.Array,
     tokens: jax.Array,
     kept: jax.Array | None,
-    settings: Settings,
+    settings: SamplingSettings,
     *,
     backend: Backend,
 ) -> jax.Array:

@@ -16,9 +16,9 @@ from jaxdecode.ops.cutoff import find_cutoff
 from jaxdecode.sampling.fields import declared
 from jaxdecode.sampling.kept import Overflow
 from jaxdecode.sampling.ranking import INT_MAX, Cut, logit_ordinal
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
+from jaxdecode.sampling.split import VocabularySplit, vary
 from jaxdecode.sampling.transforms import any_row
-from jaxdecode.sampling.vocabulary import Vocabulary, vary
 from jaxdecode.xla import edits, summary
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Members(NamedTuple):
         nothing = jnp.full_like(kept, INT_MAX, shape=len(kept))
         return cls(Cut(nothing, nothing), distinct(_and_scored(kept, tokens), size))
 
-    def only(self, logits: jax.Array, vocabulary: Vocabulary) -> tuple[jax.Array, jax.Array]:
+    def only(self, logits: jax.Array, vocabulary: VocabularySplit) -> tuple[jax.Array, jax.Array]:
         """One row's logits with -inf for every other token, and their ids, as `[G, 128]`.
 
         It is a mask, since the gradient of a gather is a scatter, which needs a row of its own.
@@ -48,7 +48,10 @@ class Members(NamedTuple):
 
 
 def check_kept(
-    check: Checks, kept: ArrayLike | None, settings: Settings, tokens: jax.Array | None = None
+    check: Checks,
+    kept: ArrayLike | None,
+    settings: SamplingSettings,
+    tokens: jax.Array | None = None,
 ) -> jax.Array | None:
     if kept is None:
         return None
@@ -129,7 +132,7 @@ def best_members(
     # for them all, which on the rollout's own logits is right.
     def search(last: _Search) -> _Search:
         count = jnp.where(survivors > 0, survivors + last.room, 0)
-        cutoff = find_cutoff(logits, Settings(top_k=count), backend=backend)
+        cutoff = find_cutoff(logits, SamplingSettings(top_k=count), backend=backend)
         inside = (unmasked & keeps(cutoff.cut, ban_ordinals, bans)).sum(1, jnp.int32)
         return vary(_Search(inside, inside < last.room, cutoff.cut, ~jnp.isnan(cutoff.top)), axes)
 

@@ -17,8 +17,8 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import check_axis, on_each_shard, row_specs, vocabulary_size
 from jaxdecode.ops.penalties import check_bitmask
-from jaxdecode.sampling.settings import Sampling, Settings
-from jaxdecode.sampling.vocabulary import WHOLE, AxisName, Vocabulary, vary
+from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
+from jaxdecode.sampling.split import WHOLE, AxisName, VocabularySplit, vary
 from jaxdecode.scoring.chunked_score import Plan, Rows, Scores, score_rows
 from jaxdecode.scoring.head import Head
 from jaxdecode.scoring.logprobs import as_given, check_tokens
@@ -56,7 +56,7 @@ def score(
     chunk: int | None = None,
     axis_name: AxisName = None,
     implementation: Implementation = "auto",
-    **sampling: Unpack[Sampling],
+    **sampling: Unpack[SamplingKeywords],
 ) -> Score:
     """What `logprobs` and `entropy` give for the logits `hidden @ head`, a chunk of rows at a time.
 
@@ -125,7 +125,7 @@ class _Operands(NamedTuple):
     kept: jax.Array | None  # [..., K]
     bitmask: jax.Array | None  # [..., W]
     soft_cap: jax.Array | None  # [...]
-    settings: Settings  # [...]
+    settings: SamplingSettings  # [...]
 
     @property
     def ranks(self) -> list[int]:
@@ -176,7 +176,7 @@ def _on_mesh(plan: Plan, operands: _Operands, head: jax.Array, bias: jax.Array |
     axis_name = None
     if plan.backend.vocabulary == WHOLE:
         axis_name = jax.typeof(head).sharding.spec[1]
-        backend = dataclasses.replace(plan.backend, vocabulary=Vocabulary(axis_name))
+        backend = dataclasses.replace(plan.backend, vocabulary=VocabularySplit(axis_name))
         plan = dataclasses.replace(plan, backend=backend)
     leaves, tree = jax.tree.flatten(operands)
     rows, specs = row_specs(leaves, operands.ranks, taken=axis_name)

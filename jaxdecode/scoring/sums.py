@@ -28,9 +28,9 @@ from jaxdecode.sampling.ranking import (
     to_ordinal,
 )
 from jaxdecode.sampling.sampler import Cutoff
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
+from jaxdecode.sampling.split import VocabularySplit, vary
 from jaxdecode.sampling.transforms import any_row, differentiated_as
-from jaxdecode.sampling.vocabulary import Vocabulary, vary
 from jaxdecode.scoring.replay import (
     Members,
     best_members,
@@ -77,7 +77,7 @@ def sums(
     tokens: jax.Array | None,
     kept: jax.Array | None,
     wanted: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     backend: Backend,
 ) -> Sums:
     """The sums of `logits[rows, V]`. They mean nothing in a row that is not `wanted`.
@@ -97,7 +97,7 @@ def sums(
 
 
 def listed_sums(
-    logits: jax.Array, ids: jax.Array, tokens: jax.Array | None, settings: Settings
+    logits: jax.Array, ids: jax.Array, tokens: jax.Array | None, settings: SamplingSettings
 ) -> tuple[Sums, Cutoff]:
     """The sums over `ids[rows, K]` alone, which are distinct or -1, given only their `logits`."""
     logits = certain_if_alone(logits.astype(jnp.float32), (ids >= 0).sum(1))
@@ -112,7 +112,7 @@ def _replay(
     tokens: jax.Array | None,
     kept: jax.Array,
     wanted: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     backend: Backend,
 ) -> tuple[Sums, Cutoff, Members]:
     """The sums over what `kept` stands for. Unless some row overflowed, it reads only those ids."""
@@ -135,7 +135,7 @@ def _replay(
 def _measure(
     logits: jax.Array,
     tokens: jax.Array | None,
-    settings: Settings,
+    settings: SamplingSettings,
     backend: Backend,
 ) -> tuple[Sums, Cutoff]:
     """The sums over what the filters keep, and its cutoff."""
@@ -151,10 +151,10 @@ def _measure(
 
 def _own(
     cutoff: Cutoff,
-    settings: Settings,
+    settings: SamplingSettings,
     logits: jax.Array,
     tokens: jax.Array | None,
-    vocabulary: Vocabulary,
+    vocabulary: VocabularySplit,
 ) -> jax.Array | None:
     if tokens is None:
         return None
@@ -164,10 +164,10 @@ def _own(
 def _measure_members(
     logits: jax.Array,
     tokens: jax.Array | None,
-    settings: Settings,
+    settings: SamplingSettings,
     members: Members,
     good: jax.Array,
-    vocabulary: Vocabulary,
+    vocabulary: VocabularySplit,
 ) -> tuple[Sums, Cutoff]:
     """`_measure`, for the distribution over `members`. It reads the whole row twice."""
 
@@ -176,7 +176,7 @@ def _measure_members(
         return summary.best(logit_ordinal(x), ids, rank=2)
 
     def add_up(
-        x: jax.Array, members: Members, shared: tuple[Cutoff, Settings]
+        x: jax.Array, members: Members, shared: tuple[Cutoff, SamplingSettings]
     ) -> tuple[jax.Array, jax.Array]:
         x, ids = members.only(x, vocabulary)
         cutoff, settings = jax.tree.map(lambda value: value[None], shared)
@@ -195,7 +195,7 @@ def _measure_members(
 
 
 def _cutoff(
-    top: jax.Array, best: jax.Array, settings: Settings, good: jax.Array | bool = True
+    top: jax.Array, best: jax.Array, settings: SamplingSettings, good: jax.Array | bool = True
 ) -> Cutoff:
     """With no mass yet, from the ordinal and the id of the best survivor."""
     greedy = settings.greedy | (settings.limit(INT_MAX) == 1)
@@ -209,10 +209,10 @@ def _for_each_row(tree: T, rows: int) -> T:
 
 
 def _formula(
-    vocabulary: Vocabulary,
+    vocabulary: VocabularySplit,
     logits: jax.Array,
     tokens: jax.Array | None,
-    settings: Settings,
+    settings: SamplingSettings,
     cutoff: Cutoff,
     members: Members | None,
 ) -> Sums:
@@ -224,7 +224,7 @@ def _formula(
         return vocabulary.sum(_add_up(cutoff, ids, logits, tokens, settings))
 
     def one_row(
-        x: jax.Array, members: Members, shared: tuple[Cutoff, jax.Array | None, Settings]
+        x: jax.Array, members: Members, shared: tuple[Cutoff, jax.Array | None, SamplingSettings]
     ) -> Sums:
         x, ids = members.only(x, vocabulary)
         cutoff, token, settings = jax.tree.map(lambda value: value[None], shared)
@@ -235,7 +235,11 @@ def _formula(
 
 
 def _formula_for_several(
-    vocabulary: Vocabulary, logits: jax.Array, tokens: jax.Array, settings: Settings, cutoff: Cutoff
+    vocabulary: VocabularySplit,
+    logits: jax.Array,
+    tokens: jax.Array,
+    settings: SamplingSettings,
+    cutoff: Cutoff,
 ) -> Sums:
     """A mask for each token would cost a pass, so they are gathered, and left out of the one pass.
 
@@ -254,7 +258,11 @@ def _formula_for_several(
 
 
 def _add_up(
-    cutoff: Cutoff, ids: jax.Array, logits: jax.Array, tokens: jax.Array | None, settings: Settings
+    cutoff: Cutoff,
+    ids: jax.Array,
+    logits: jax.Array,
+    tokens: jax.Array | None,
+    settings: SamplingSettings,
 ) -> Sums:
     """For at most one token a row."""
     scaled = scaled_logits(cutoff, settings, logits, ids)

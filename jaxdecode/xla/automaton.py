@@ -17,8 +17,8 @@ from jaxdecode.sampling.automaton import (
     mask_words,
 )
 from jaxdecode.sampling.edits import first_ids
+from jaxdecode.sampling.split import WHOLE, vary
 from jaxdecode.sampling.transforms import any_row
-from jaxdecode.sampling.vocabulary import WHOLE, vary
 
 # A turn of the loop sets this many edges' bits for each row, and at least `_LEAST_EDGES` in all.
 _EDGES_PER_ROW, _LEAST_EDGES = 4, 128

@@ -14,15 +14,15 @@ from jaxdecode.sampling.ranking import (
     INF_ORDINAL,
     logit_ordinal,
 )
-from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, Settings
-from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
+from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, SamplingSettings
+from jaxdecode.sampling.split import WHOLE, VocabularySplit
 from jaxdecode.xla import selector, summary
 
 
 class Shard(NamedTuple):
     """This device's part of the vocabulary, and the kernel that summarises it, if one does."""
 
-    vocabulary: Vocabulary = WHOLE
+    vocabulary: VocabularySplit = WHOLE
     summarise: Callable[..., tuple[jax.Array, jax.Array]] | None = None
 
 
@@ -42,7 +42,7 @@ class BatchSummary(NamedTuple):
 
 def summarise_batch(
     logits: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     shard: Shard,
     *,
     least: int,
@@ -87,7 +87,7 @@ def shortlist(
     group_maxima: jax.Array,
     k: int,
     room: int,
-    vocabulary: Vocabulary,
+    vocabulary: VocabularySplit,
     width: int,
 ) -> tuple[jax.Array, jax.Array]:
     """The ordinals and ids of a row's `k` best tokens, in order, filled out to `room`.
@@ -117,7 +117,7 @@ def as_tiles(entries: jax.Array, blank: float) -> jax.Array:
     )
 
 
-def shard_phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:
+def shard_phase(vocabulary: VocabularySplit, width: int) -> jax.Array | None:
     """How far into a group this shard starts, unless every shard starts on one."""
     if vocabulary == WHOLE or width % GROUP == 0:
         return None
@@ -125,7 +125,7 @@ def shard_phase(vocabulary: Vocabulary, width: int) -> jax.Array | None:
 
 
 def among_all_groups(
-    entries: jax.Array, blank: float, vocabulary: Vocabulary, width: int
+    entries: jax.Array, blank: float, vocabulary: VocabularySplit, width: int
 ) -> jax.Array:
     """This device's groups among those of the whole vocabulary."""
     if vocabulary == WHOLE:

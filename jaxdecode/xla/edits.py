@@ -7,7 +7,7 @@ from jax import lax
 from jaxdecode.sampling.edits import WORD, Edits, Penalties
 from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import GROUP
-from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
+from jaxdecode.sampling.split import WHOLE, VocabularySplit
 
 # A history is long if it has an id for every so many logits. From there on, a CPU takes less time
 # for another pass over the row than for the scatters that it saves.
@@ -15,7 +15,7 @@ _LOGITS_PER_ID = 32
 
 
 def edit(
-    logits: jax.Array, edits: Edits, penalties: Penalties, vocabulary: Vocabulary = WHOLE
+    logits: jax.Array, edits: Edits, penalties: Penalties, vocabulary: VocabularySplit = WHOLE
 ) -> jax.Array:
     """The edited `logits[rows, V]`: float32, unless there are only bans."""
     offset = vocabulary.offset(logits.shape[1])
@@ -69,7 +69,7 @@ def _bits(bitmask: jax.Array) -> jax.Array:
     return bitmask[:, None] >> jnp.arange(WORD, dtype=bitmask.dtype)[None] & 1 == 1
 
 
-def unpack(bitmask: jax.Array, width: int, vocabulary: Vocabulary) -> jax.Array:
+def unpack(bitmask: jax.Array, width: int, vocabulary: VocabularySplit) -> jax.Array:
     """Each row's bitmask at this shard's `width` ids. Those past its last word are False.
 
     It takes all rows at once, since `vmap` would make gathers of its slices, and a TPU loops.

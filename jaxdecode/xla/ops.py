@@ -7,38 +7,38 @@ from jaxdecode.sampling import noise, sampler
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.report import Entries, Report, Step, Writer, draw_and_report, report_raw
 from jaxdecode.sampling.sampler import Cutoff
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 from jaxdecode.xla.batch import UNSPLIT, Shard
 from jaxdecode.xla.edits import edit
 from jaxdecode.xla.row import XlaRow, map_rows
 
 
 def sample(
-    logits: jax.Array, keys: noise.Key, settings: Settings, *, shard: Shard = UNSPLIT
+    logits: jax.Array, keys: noise.Key, settings: SamplingSettings, *, shard: Shard = UNSPLIT
 ) -> jax.Array:
     return map_rows(sampler.sample, logits, settings, keys, shard=shard)
 
 
-def cutoff(logits: jax.Array, settings: Settings, *, shard: Shard = UNSPLIT) -> Cutoff:
+def cutoff(logits: jax.Array, settings: SamplingSettings, *, shard: Shard = UNSPLIT) -> Cutoff:
     return map_rows(sampler.cutoff, logits, settings, shard=shard)
 
 
 def next_token(
     logits: jax.Array,
     keys: noise.Key,
-    settings: Settings,
+    settings: SamplingSettings,
     edits: Edits,
     penalties: Penalties,
     *,
     report: Report,
     shard: Shard = UNSPLIT,
 ) -> Step:
-    def draw(row: XlaRow, settings: Settings, key: noise.Key) -> Step:
+    def draw(row: XlaRow, settings: SamplingSettings, key: noise.Key) -> Step:
         out = _Fields(row, report, Step(jnp.int32(-1)))
         draw_and_report(row, settings, key, report, out)
         return out.step
 
-    def describe_raw(row: XlaRow, _: Settings, step: Step) -> Step:
+    def describe_raw(row: XlaRow, _: SamplingSettings, step: Step) -> Step:
         out = _Fields(row, report, step)
         report_raw(row, step.token, report, out)
         return out.step
@@ -46,7 +46,9 @@ def next_token(
     edited = edit(logits, edits, penalties, shard.vocabulary)
     step = map_rows(draw, edited, settings, keys, best=report.survivors, shard=shard)
     if report.of == "raw":
-        step = map_rows(describe_raw, logits, Settings(), step, best=report.top_n, shard=shard)
+        step = map_rows(
+            describe_raw, logits, SamplingSettings(), step, best=report.top_n, shard=shard
+        )
     return step
 
 

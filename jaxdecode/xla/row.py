@@ -19,9 +19,9 @@ from jaxdecode.sampling.ranking import (
     select,
 )
 from jaxdecode.sampling.row import Groups, Prefix, Row, T
-from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, Settings
+from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, SamplingSettings
+from jaxdecode.sampling.split import VocabularySplit, vary
 from jaxdecode.sampling.transforms import any_row
-from jaxdecode.sampling.vocabulary import Vocabulary, vary
 from jaxdecode.xla import bisection, selector, summary
 from jaxdecode.xla.batch import (
     BatchSummary,
@@ -41,7 +41,7 @@ class Found(NamedTuple):
 def map_rows(
     function: Callable[..., Any],
     logits: jax.Array,
-    settings: Settings,
+    settings: SamplingSettings,
     *others: Any,
     shard: Shard,
     best: int = 0,
@@ -56,7 +56,7 @@ def map_rows(
     )
     shared = summarise_batch(logits, settings, shard, least=best)
 
-    def one_row(x: jax.Array, shared: BatchSummary, settings: Settings, others: Any) -> Any:
+    def one_row(x: jax.Array, shared: BatchSummary, settings: SamplingSettings, others: Any) -> Any:
         return function(XlaRow(x, shared, settings, shard.vocabulary), settings, *others)
 
     return jax.vmap(one_row)(logits, shared, settings, others)
@@ -72,8 +72,8 @@ class XlaRow(Row):
         self,
         logits: jax.Array,
         shared: BatchSummary,
-        settings: Settings,
-        vocabulary: Vocabulary,
+        settings: SamplingSettings,
+        vocabulary: VocabularySplit,
     ) -> None:
         self.logits, self.shared, self.vocabulary = logits, shared, vocabulary
         self.width, self.scale = len(logits), settings.scale()

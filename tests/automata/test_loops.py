@@ -12,7 +12,8 @@ from jax import P
 import jaxdecode
 from jaxdecode import Automaton, Finish
 from tests.automata.cases import EOS, VOCAB, random_sequences, random_stack
-from tests.loops import cached_model, table_model
+from tests.batcher import cached_model
+from tests.loops import table_model
 from tests.oracles import decoding
 from tests.oracles.constraints import constrained, unpadded
 from tests.oracles.sampling import chi_square_z

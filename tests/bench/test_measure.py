@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from absl.testing import absltest
 
-from jaxdecode.bench import compiled, measure, peers, report, timing
+from jaxdecode.bench import compiled, measure, peers, timing, wording
 from jaxdecode.bench.case import Case, Rival, Setup
 from jaxdecode.cli import bench as command
 
@@ -19,7 +19,7 @@ class RatioTest(absltest.TestCase):
     def test_the_worst_input_stands_beside_the_usual_one(self):
         ours, theirs = {"peaked": 1.0, "flat": 4.0}, {"peaked": 8.0, "flat": 2.0}
         comparisons = [measure.compare("it", ours, theirs)]
-        [row] = report.rows(measure.Result("op", "", 1, "float32", "host", ours, comparisons))
+        [row] = wording.rows(measure.Result("op", "", 1, "float32", "host", ours, comparisons))
         cells = [row[name] for name in ("time", "worst time", "speedup", "worst")]
         self.assertEqual(cells, ["1 s", "4 s", "8x", "0.5x"])
 
@@ -31,7 +31,7 @@ class RatioTest(absltest.TestCase):
         large = {"ones": lambda: (np.ones(100, np.float32),)}
         case = Case("outer", "", 1, "float32", outer, large, [small], memory=True)
         result = measure.measure(case, timing.Effort(1, 0.001, 1), 1e9, with_peers=False)
-        self.assertEqual(report.rows(result)[0]["memory"], "91.8x")
+        self.assertEqual(wording.rows(result)[0]["memory"], "91.8x")
 
 
 class SamplerCasesTest(absltest.TestCase):
@@ -67,7 +67,7 @@ class SamplerCasesTest(absltest.TestCase):
             mock.patch.object(timing, "chained_seconds", return_value=2e-3) as chained,
             mock.patch.object(jax, "default_backend", return_value="gpu"),
         ):
-            [row] = report.rows(measure.measure(case, self.EFFORT, 1e9, with_peers=False))
+            [row] = wording.rows(measure.measure(case, self.EFFORT, 1e9, with_peers=False))
         self.assertLen(set(map(int, keys)), 64)
         self.assertEqual(case.fn(*chained.call_args.args[1]), keys[5])
         cells = [row[name] for name in ("time", "worst time", "chained")]

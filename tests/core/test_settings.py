@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.core.settings import ORDER_FLAGS, PENALTIES, SAMPLING
-from jaxdecode.sampling.settings import Sampling
+from jaxdecode.sampling.settings import SamplingKeywords
 
 pytestmark = pytest.mark.quick
 
@@ -33,7 +33,7 @@ class SettingsTest(parameterized.TestCase):
         self.assertEqual({name: parameters[name].default for name in expected}, expected)
 
     def test_type_checkers_know_every_setting(self):
-        self.assertCountEqual(Sampling.__annotations__, [*SAMPLING, *ORDER_FLAGS])
+        self.assertCountEqual(SamplingKeywords.__annotations__, [*SAMPLING, *ORDER_FLAGS])
 
     def test_a_penalty_that_is_off_adds_no_work(self):
         def scatters(width, **penalties):

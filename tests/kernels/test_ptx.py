@@ -19,7 +19,7 @@ from jaxdecode.ops.sample import row_keys
 from jaxdecode.ops.shard_summary import of_shard
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.report import Report
-from jaxdecode.sampling.settings import Settings
+from jaxdecode.sampling.settings import SamplingSettings
 from tests.ops.test_beam_top_k import masked_beams, random_masks
 from tests.ptx.launch import compile_kernel, emulated
 from tests.ptx.memory import Fault
@@ -260,7 +260,7 @@ class KernelsTest(parameterized.TestCase):
         added = rng.normal(0, 9, added_ids.shape).astype(np.float32)
         edits = Edits(**lists, banned_ids=banned, added_ids=added_ids, added=added)
         penalties = Penalties(*jnp.float32([1.5, 0.25, 1])) if with_others else Penalties()
-        keys, greedy = row_keys(jax.random.key(0), (9,)), Settings(greedy=True)
+        keys, greedy = row_keys(jax.random.key(0), (9,)), SamplingSettings(greedy=True)
 
         def best(implementation):
             backend = Backend(Path(implementation))

@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 
 import jaxdecode
 from jaxdecode import Finish
+from tests.batcher.cached_model import compilations
 from tests.loops import table_model
-from tests.loops.cached_model import compilations
 from tests.util import make_mesh
 
 ROWS, VOCAB, STEPS, KEY = 8, 7, 9, jax.random.key(0)

@@ -4,13 +4,13 @@ import dataclasses
 
 import jax
 
-from jaxdecode.constraints.combined import Constraints, Effects
-from jaxdecode.constraints.forcing import Forced
 from jaxdecode.core.op import Op
 from jaxdecode.core.rows import each_row
 from jaxdecode.loops.beam.advance import BeamState
+from jaxdecode.rules.combined import Constraints, Effects
+from jaxdecode.rules.forcing import Forced
 from jaxdecode.sampling.edits import Edits, Penalties
-from jaxdecode.sampling.vocabulary import WHOLE, Vocabulary
+from jaxdecode.sampling.split import WHOLE, VocabularySplit
 from jaxdecode.xla.edits import edit
 
 
@@ -54,7 +54,7 @@ def _edit_requests(
     shared: Edits,
     penalties: Penalties,
     *,
-    vocabulary: Vocabulary = WHOLE,
+    vocabulary: VocabularySplit = WHOLE,
 ) -> jax.Array:
     def one_request(x: jax.Array, own: Edits, shared: Edits, penalties: Penalties) -> jax.Array:
         shared, penalties = jax.tree.map(lambda value: value[None], (shared, penalties))

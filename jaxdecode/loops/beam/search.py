@@ -9,10 +9,6 @@ import jax.numpy as jnp
 
 from jaxdecode.automata.automaton import Automaton, check_guide
 from jaxdecode.automata.guide import Guide
-from jaxdecode.constraints.combined import Constraints
-from jaxdecode.constraints.min_new_tokens import MinNewTokens
-from jaxdecode.constraints.registry import LoopKeywords
-from jaxdecode.constraints.signatures import takes_constraints
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks, check_prefill, never_empty
 from jaxdecode.core.settings import suggests_keywords
@@ -34,6 +30,10 @@ from jaxdecode.loops.carry import while_loop
 from jaxdecode.loops.eager.program import jit_when_eager, on_device
 from jaxdecode.ops.beam_top_k import BeamCandidates
 from jaxdecode.ops.penalties import masked
+from jaxdecode.rules.combined import Constraints
+from jaxdecode.rules.min_new_tokens import MinNewTokens
+from jaxdecode.rules.registry import LoopKeywords
+from jaxdecode.rules.signatures import takes_constraints
 from jaxdecode.sampling.automaton import DEAD
 
 

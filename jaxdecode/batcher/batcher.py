@@ -1,0 +1,429 @@
+"""Continuous batching: requests join and leave between the steps of one compiled program."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, Unpack
+
+import jax
+import numpy as np
+from absl import logging
+
+from jaxdecode.automata.automaton import Automaton, check_automaton, guide_of
+from jaxdecode.batcher.bitmasks import Bitmasks
+from jaxdecode.batcher.device import Device
+from jaxdecode.batcher.drafts import check_draft, next_keys
+from jaxdecode.batcher.items import ItemRows
+from jaxdecode.batcher.jobs import Job, Jobs
+from jaxdecode.batcher.limits import Limits
+from jaxdecode.batcher.prefixes import Prefixes
+from jaxdecode.batcher.program import (
+    CopyFn,
+    HeadFn,
+    Model,
+    ModelFn,
+    Shape,
+    StepConfig,
+    StepOutput,
+)
+from jaxdecode.batcher.request import (
+    ItemEncoder,
+    Request,
+    idle_row,
+    idle_rules,
+    request_row,
+    request_rules,
+    shared_prompt,
+)
+from jaxdecode.batcher.slots import SlotProgress, Slots
+from jaxdecode.batcher.step_report import StepReport
+from jaxdecode.core.backend import Backend, Implementation
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.settings import suggests_keywords
+from jaxdecode.loops.eager.program import pinned
+from jaxdecode.ops.next_token import Reported, check_report
+from jaxdecode.rules.registry import SIZES, BatcherKeywords
+from jaxdecode.rules.signatures import documents_sizes, takes_sizes
+from jaxdecode.sampling.settings import SamplingSettings
+
+T = TypeVar("T")
+
+
+@documents_sizes
+class Batcher:
+    """Runs many requests through one model, a fixed budget of tokens at a time.
+
+    Each `step` is one compiled program: `schedule_step`, the model, `rebuild_padding`, the output
+    head, `next_token` and the update of the slots. A request's tokens do not depend on the budget,
+    its slot, its neighbours or drafts, as long as the model's logits do not. A batcher is not
+    thread-safe.
+
+    Args:
+        model_fn: `(params, cache, batch: PackedBatch) -> (hidden[T, D], cache)`. If it is a
+            pytree, its arrays are traced, as in `generate`. So are those of `head_fn`.
+        head_fn: `(params, hidden[rows, D]) -> logits[rows, V]`. It gets a row for each slot, or
+            with `max_draft` one for each draw.
+        params: Any pytree of arrays. It is an argument of the compiled step, not a constant.
+        cache: Any pytree of arrays, with room for `max_slots` requests of `max_len` tokens. Each
+            step donates it, so read it back from the `cache` attribute.
+        max_slots: The most requests in flight. The others wait in a queue.
+        max_len: The most tokens in a request, its prompt and `max_new_tokens` together.
+        token_budget: The most tokens in a step.
+        vocab_size: A request with an id beyond it is refused, and a wider head never draws one.
+        encoder: Needed for requests with items, such as images.
+        copy_fn: `(cache, source, target, length) -> cache`, which puts the first `length` positions
+            of one slot into another. With it, a request starts from the longest prefix of its
+            prompt that any slot holds. The cache must keep every position.
+        automaton: An `Automaton`, or a stack of them, for requests with an `automaton_index`.
+        report: As for `next_token`, like `top_n` and `max_kept`. They fill `StepReport.logprobs`.
+            With either of those two, None stands for `"filtered"`.
+        max_draft: The most tokens that a request guesses in a step, with `propose_draft`, and runs
+            in the budget that is left. The cache must allow a position to be written again.
+        max_stops: The most EOS ids, and the most stop sequences, in a request.
+        max_stop_len: The most tokens in a stop sequence.
+        **constraints
+        min_p_first: As for `sample`, for every request.
+        top_p_first: Likewise.
+        decode_shape: Whether steps without a prefill run `max_slots` rows, and room for their
+            drafts if there are any, instead of `token_budget`. Each shape is compiled. It has no
+            effect when `max_slots` is the larger.
+        implementation: As for `sample` and `rebuild_padding`.
+
+    Example:
+        A model that counts, and needs no cache.
+
+        >>> import jax.numpy as jnp
+        >>> import jaxdecode
+        >>> batcher = jaxdecode.Batcher(
+        ...     lambda table, cache, batch: (table[batch.tokens], cache),
+        ...     lambda table, hidden: hidden,
+        ...     params=jnp.eye(8, k=1), cache=None,
+        ...     max_slots=2, max_len=16, token_budget=4, vocab_size=8, decode_shape=False,
+        ... )
+        >>> batcher.submit(jaxdecode.Request([0, 1, 2], max_new_tokens=2, temperature=0))
+        0
+        >>> while batcher.pending:
+        ...     print([tuple(event) for event in batcher.step().events])
+        [(0, 3, None)]
+        [(0, 4, <Finish.LENGTH: 3>)]
+    """
+
+    @functools.partial(suggests_keywords, partner="Request")
+    @takes_sizes
+    def __init__(
+        self,
+        model_fn: ModelFn,
+        head_fn: HeadFn,
+        params: Any,
+        cache: Any,
+        *,
+        max_slots: int,
+        max_len: int,
+        token_budget: int,
+        vocab_size: int,
+        encoder: ItemEncoder | None = None,
+        copy_fn: CopyFn | None = None,
+        automaton: Automaton | None = None,
+        report: Reported = None,
+        top_n: int = 0,
+        max_kept: int = 0,
+        max_draft: int = 0,
+        max_stops: int = 8,
+        max_stop_len: int = 16,
+        min_p_first: bool = False,
+        top_p_first: bool = False,
+        decode_shape: bool = True,
+        implementation: Implementation = "auto",
+        **sizes: Unpack[BatcherKeywords],
+    ) -> None:
+        check = Checks("Batcher")
+        max_slots = check.static_int("max_slots", max_slots, low=1)
+        token_budget = check.static_int("token_budget", token_budget, low=1)
+        max_len = check.static_int("max_len", max_len, low=2)
+        self._items = ItemRows(check, encoder, token_budget)
+        self._limits = limits = Limits(
+            max_len=max_len,
+            token_budget=token_budget,
+            vocab_size=check.static_int("vocab_size", vocab_size, low=1),
+            max_items=self._items.max_items,
+            max_stops=check.static_int("max_stops", max_stops),
+            max_stop_len=check.static_int("max_stop_len", max_stop_len),
+            for_constraints={
+                name: check.static_int(name, sizes.get(name, size.default))
+                for name, size in SIZES.items()
+            },
+            # A longer draft would fit neither a step nor a request.
+            max_draft=min(check.static_int("max_draft", max_draft), token_budget - 1, max_len),
+            placeholder_id=self._items.placeholder_id,
+        )
+        self._takes_drafts = bool(max_draft)
+        if report is None and (
+            check.static_int("top_n", top_n) or check.static_int("max_kept", max_kept)
+        ):
+            report = "filtered"
+        config = StepConfig(
+            token_budget=token_budget,
+            item_budget=self._items.budget,
+            max_draws=min(max_slots * (limits.max_draft + 1), token_budget),
+            vocab_size=limits.vocab_size,
+            placeholder_id=limits.placeholder_id,
+            keeps_prefixes=copy_fn is not None,
+            report=check_report(check, limits.vocab_size, report, top_n, max_kept),
+            backend=Backend.resolve(check, implementation),
+        )
+        self._shapes = [Shape.BUDGET]
+        if check.flag("decode_shape", decode_shape) and max_slots <= token_budget:
+            self._shapes.append(Shape.DECODE)
+            self._shapes += [Shape.DRAFTS] * (max_slots < config.max_draws < token_budget)
+        order = SamplingSettings(
+            min_p_first=check.flag("min_p_first", min_p_first),
+            top_p_first=check.flag("top_p_first", top_p_first),
+        )
+        model = Model(
+            pinned(check, "model_fn", model_fn), pinned(check, "head_fn", head_fn), params
+        )
+        idle = idle_row(limits, order), idle_rules(limits), SlotProgress.idle(limits, max_slots)
+        copier = None if copy_fn is None else pinned(check, "copy_fn", copy_fn)
+        self._device = Device(config, model, cache, copier, *idle)
+        for shape in self._shapes:
+            self._device.trace_model(shape, self._items.blank(self._device))
+        self._watch(params)
+        self._prefixes = None if copy_fn is None else Prefixes(max_slots, max_len)
+        self._jobs = Jobs(max_slots, config.report, self._prefixes)
+        self._unread: StepOutput | None = None  # Of a step that has run, until it is reported.
+        self._failure: BaseException | None = None  # What lost the cache, until one is set.
+        self.automaton = automaton
+
+    @property
+    def pending(self) -> int:
+        """The number of requests that have yet to get their finish."""
+        return len(self._jobs)
+
+    @property
+    def params(self) -> Any:
+        """The weights. Between steps, set them or any leaf, keeping their shapes and dtypes."""
+        return self._params
+
+    @params.setter
+    def params(self, params: Any) -> None:
+        self._use(params)
+        self._watch(jax.tree.map(lambda x: x, self._device.model.params))
+
+    @property
+    def cache(self) -> Any:
+        """The model's cache, which is valid until the next step. Set one after a failure."""
+        return self._device.cache
+
+    @cache.setter
+    def cache(self, cache: Any) -> None:
+        self._device.set_cache(cache)
+        self._forget_prefixes()
+        self._failure = None
+
+    @property
+    def automaton(self) -> Automaton | None:
+        """Set it only while no pending request uses it. One of the same shapes compiles nothing."""
+        return self._automaton
+
+    @automaton.setter
+    def automaton(self, automaton: Automaton | None) -> None:
+        check = Checks("Batcher")
+        if automaton is not None:
+            check_automaton(check, automaton, self._limits.vocab_size)
+        if users := [job.request_id for job in self._jobs if job.has_automaton]:
+            need = "set only while no pending request uses it, so finish or cancel those first"
+            raise check.error("automaton", f"one while request {users[0]} is pending", need)
+        self._automaton, device = automaton, self._device
+        guide = None if automaton is None else guide_of(automaton, device.config.backend)
+        device.guide = device.upload(guide)
+        self._starts: list[int] = jax.device_get(automaton.starts).tolist() if automaton else []
+
+    def warmup(self) -> None:
+        """Compiles every program, so that no later request, bitmask or weights compile any.
+
+        It runs each shape of step with all its rows unused. `encode_fn` is not called.
+        """
+        self._require_cache("warmup")
+        self._items.warmup(self._limits)
+        seeds: list[Any] = [jax.random.key(0), jax.random.PRNGKey(0), np.zeros(2, np.uint32)]
+        for seed in seeds:
+            request_row(Request([0], 1, seed=seed), 0, self._limits, self._device.idle)
+        self._keys_after(self._device.idle, drawn=0)
+        with self._noticing_failure():
+            self._device.rehearse(self._shapes, self._items.blank(self._device))
+
+    def submit(self, request: Request) -> int:
+        """Queues a request and returns its id. Ids count up from 0.
+
+        Raises:
+            ValueError, TypeError: The request can never run. The other requests are unaffected.
+            RuntimeError: The model has failed, and no cache has been set since.
+        """
+        self._require_cache("submit")
+        idle, request_id = self._device.idle, self._jobs.submitted
+        row = request_row(request, request_id, self._limits, idle, self._starts)
+        payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
+        rules = request_rules(request, self._limits, self._device.idle_rules)
+        shared = shared_prompt(request, row)
+        self._jobs.add(Job(request_id, row, int(row.prompt_len), rules, shared, payloads))
+        return request_id
+
+    def cancel(self, request_id: int) -> bool:
+        """Drops a request, which gets no further events. Returns False if it is not pending."""
+        job = self._jobs.get(request_id)
+        if job is not None and job.slot is not None:
+            held = self._prefixes.held(job.slot) if self._prefixes else 0
+            with self._noticing_failure():
+                self._device.fill(job.slot, self._device.idle, past_len=held)
+        return self._jobs.drop(request_id)
+
+    def draft_keys(self, request_id: int) -> jax.Array:
+        """The keys of a pending request's next `max_draft` draws.
+
+        A drafter that gives them to `sample`, with the request's settings, guesses right far more
+        often than with keys of its own.
+        """
+        check = Checks("Batcher.draft_keys")
+        if (job := self._jobs.get(self._request_id(check, "request_id", request_id))) is None:
+            raise check.error("request_id", str(request_id), "that of a pending request")
+        return self._keys_after(job.row, job.drawn)
+
+    def step(
+        self,
+        *,
+        bitmasks: Mapping[int, Any] | None = None,
+        drafts: Mapping[int, ArrayLike] | None = None,
+    ) -> StepReport:
+        """Fills the free slots from the queue, and runs the model once if there is any work.
+
+        If the model fails while it runs, its cache is lost. The running requests then end with
+        `Finish.ERROR`, and `StepReport.error` has the cause. If `step` raises, as when the model
+        fails while it is traced, call it again with the same masks: no token is lost or repeated.
+
+        Args:
+            bitmasks: By request id, the words that allow the token that it draws next, as for
+                `apply_token_mask`. A mask is kept until that draw, which takes no draft. One that
+                allows only EOS ids overrides `min_new_tokens`. One for an ended request is ignored.
+            drafts: By request id, a guess at its next tokens, for this step and in place of its
+                own. It runs up to `max_draft` and the spare budget, and changes no token. One for a
+                request that has ended, has yet to draw a token or has a mask is ignored.
+
+        Raises:
+            ValueError, TypeError: A bitmask, a draft or `params` is bad. Nothing has changed.
+            RuntimeError: The model has failed, and no cache has been set since.
+        """
+        if not self._jobs.failed:
+            self._require_cache("step")
+        masks = self._by_job("bitmasks", bitmasks, Bitmasks.of_request)
+        guesses = self._by_job("drafts", drafts, check_draft)
+        if drafts and not self._takes_drafts:
+            need = "left out, since this batcher has max_draft=0. Build it with room for them"
+            raise Checks("Batcher.step").error("drafts", f"{len(drafts)} of them", need)
+        self._notice_edits()
+        for job, mask in masks:
+            job.mask = mask
+        output = None
+        try:
+            with self._noticing_failure():
+                if self._unread is None and self._failure is None:
+                    self._unread = self._start_step(guesses)
+                output = jax.device_get(self._unread)
+        except Exception as error:
+            if self._failure is not error:
+                raise
+            logging.exception("The model of a Batcher failed, and its running requests have ended.")
+        self._unread = None
+        return self._jobs.report(output, self._failure)
+
+    def _start_step(self, guesses: list[tuple[Job, np.ndarray]]) -> StepOutput | None:
+        self._jobs.admit(self._device)
+        running = self._jobs.running
+        if not running:
+            return None
+        shape = Shape.DECODE
+        drafts = {
+            job.slot: ids
+            for job, ids in guesses
+            if job.slot is not None and job.drawn and job.mask is None and self._limits.max_draft
+        }
+        drafting = sum(
+            job.trusted and job.mask is None and slot not in drafts for slot, job in running.items()
+        )
+        if any(job.prompt_left for job in running.values()):
+            shape = Shape.BUDGET
+        # The batcher's own guesses repay a wider step only if many requests have one.
+        elif any(map(len, drafts.values())) or 2 * drafting >= len(running):
+            shape = Shape.DRAFTS
+        masks = {slot: job.mask for slot, job in running.items() if job.mask is not None}
+        constrained = masks or any(job.rules or job.has_automaton for job in running.values())
+        return self._device.step(
+            shape if shape in self._shapes else Shape.BUDGET,
+            self._items.encode(self._device, self._jobs),
+            masks if constrained else None,
+            drafts,
+        )
+
+    def _by_job(
+        self, name: str, given: Mapping[int, Any] | None, checked: Callable[[str, Any, int], T]
+    ) -> list[tuple[Job, T]]:
+        """An argument of `step`, for the requests that are pending."""
+        check, pairs = Checks("Batcher.step"), []
+        if not isinstance(given, Mapping | None):
+            raise check.type_error(name, type(given).__name__, "a mapping from request id to array")
+        for key, value in (given or {}).items():
+            request_id = self._request_id(check, f"a key of {name}", key)
+            if job := self._jobs.get(request_id):
+                own = checked(f"{name}[{request_id}]", value, self._limits.vocab_size)
+                pairs.append((job, own))
+        return pairs
+
+    def _request_id(self, check: Checks, name: str, value: object) -> int:
+        request_id = check.static_int(name, value, high=np.iinfo(np.int64).max)
+        if request_id >= self._jobs.submitted:
+            raise check.error(name, str(value), "an id that submit has returned")
+        return request_id
+
+    def _keys_after(self, row: Slots, drawn: int) -> jax.Array:
+        return next_keys(*jax.device_put((row.key_data, np.int32(drawn))), self._limits.max_draft)
+
+    def _watch(self, params: Any) -> None:
+        """The caller may edit `params` in place, so the device has containers of its own."""
+        self._params, self._seen = params, jax.tree.flatten(params)
+
+    def _notice_edits(self) -> None:
+        (leaves, tree), (seen, old_tree) = jax.tree.flatten(self._params), self._seen
+        if operator.ne(tree, old_tree) or any(map(operator.is_not, leaves, seen)):
+            self._use(self._params)
+            self._watch(self._params)
+
+    def _use(self, params: Any) -> None:
+        self._device.set_params(params)
+        self._forget_prefixes()
+        for job in self._jobs.running.values():
+            job.encoded.clear()
+
+    def _forget_prefixes(self) -> None:
+        if self._prefixes:
+            self._prefixes.forget()
+
+    @contextlib.contextmanager
+    def _noticing_failure(self) -> Iterator[None]:
+        """Ends the running requests if an exception has cost the arrays that they live in."""
+        try:
+            yield
+        except BaseException as error:
+            if self._device.lost():
+                self._failure, self._unread = error, None
+                for job in list(self._jobs.running.values()):
+                    self._jobs.fail(job)
+                self._forget_prefixes()
+                self._device.clear_slots()
+            raise
+
+    def _require_cache(self, method: str) -> None:
+        if self._failure is not None:
+            raise RuntimeError(
+                f"Batcher.{method}: the cache was lost when the model failed. "
+                "Set batcher.cache to a new one, and the queued requests will go on."
+            ) from self._failure

@@ -1,0 +1,203 @@
+"""The host's record of a batcher's requests: queued, running, or failed and yet to be told so."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxdecode.batcher.bitmasks import Bitmasks
+from jaxdecode.batcher.device import Device
+from jaxdecode.batcher.prefixes import Prefixes, Prompt
+from jaxdecode.batcher.program import StepOutput
+from jaxdecode.batcher.slots import SlotRules, Slots
+from jaxdecode.batcher.step_report import (
+    DraftWork,
+    SlotWork,
+    StepReport,
+    TokenEvent,
+    TokenLogprobs,
+)
+from jaxdecode.loops.stopping import Finish
+from jaxdecode.sampling.automaton import FREE
+from jaxdecode.sampling.report import Report
+
+
+@dataclasses.dataclass
+class Job:
+    request_id: int
+    row: Slots
+    prompt_left: int
+    rules: SlotRules | None
+    shared: Prompt
+    payloads: dict[int, Any]  # Of the items that have not run, by index.
+    encoded: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # Likewise.
+    slot: int | None = None
+    mask: Bitmasks | None = None  # For its next draw.
+    trusted: bool = False  # Whether its next draft is worth a wider step.
+    drawn: int = 0  # Its new tokens so far.
+    reused: int = 0  # The prompt tokens that it skipped, until a report has said so.
+    awaits: tuple["Job", int] | None = None  # Another's prefill, and the length that it needs.
+
+    @property
+    def has_automaton(self) -> bool:
+        return self.row.first_state != FREE
+
+    @property
+    def reusable(self) -> np.ndarray:
+        """The tokens that it need not run. The last must, for its logits."""
+        return self.shared.tokens[: int(self.row.prompt_len) - 1]
+
+    @property
+    def positions(self) -> int:
+        """Those of its slot's cache that count. Its newest token has yet to run."""
+        return int(self.row.prompt_len) - self.prompt_left + max(self.drawn - 1, 0)
+
+    def prefill(self, tokens: int) -> tuple[int, int]:
+        """Moves on by up to `tokens` of the prompt. Returns the text and the item tokens."""
+        tokens, of_items = min(tokens, self.prompt_left), 0
+        self.prompt_left -= tokens
+        for index in list(self.payloads):
+            if self.row.item_starts[index] < self.row.prompt_len - self.prompt_left:
+                of_items += int(self.row.item_lens[index])
+                del self.payloads[index]
+                self.encoded.pop(index, None)
+        return tokens - of_items, of_items
+
+
+class Jobs:
+    def __init__(self, max_slots: int, report: Report, prefixes: Prefixes | None) -> None:
+        self.submitted = 0
+        self.prefixes = prefixes
+        self.running: dict[int, Job] = {}  # By slot.
+        self.failed: list[int] = []  # Ids, for the next report.
+        self._by_id: dict[int, Job] = {}  # Running or queued.
+        self._queue: collections.OrderedDict[int, Job] = collections.OrderedDict()
+        self._free = dict.fromkeys(reversed(range(max_slots)))  # The last is taken first.
+        self._report = report
+
+    def __len__(self) -> int:
+        return len(self._by_id) + len(self.failed)
+
+    def __iter__(self) -> Iterator[Job]:
+        """Those that are running or queued."""
+        return iter(self._by_id.values())
+
+    def get(self, request_id: int) -> Job | None:
+        return self._by_id.get(request_id)
+
+    def add(self, job: Job) -> None:
+        self._by_id[job.request_id] = self._queue[job.request_id] = job
+        self.submitted += 1
+
+    def admit(self, device: Device) -> None:
+        """Gives the free slots to the oldest jobs. One that `device` fails on stays in the queue.
+
+        A job that waits for another's prefill leaves a slot free, so later ones cannot starve it.
+        """
+        jobs = list(itertools.islice(self._queue.values(), len(self._free)))
+        if (prefixes := self.prefixes) is None:
+            for job in jobs:
+                device.fill(slot := next(reversed(self._free)), job.row, job.rules)
+                self._start(job, slot)
+            return
+
+        def held_for(job: Job) -> int:
+            return 0 if job.awaits else prefixes.find(job.reusable, job.shared.salt).length
+
+        if len(jobs) > 1:  # So that a newcomer does not take the slot of another's last turn.
+            jobs.sort(key=held_for, reverse=True)
+        for job in jobs:
+            self._start_from_a_prefix(job, prefixes, device)
+
+    def _start_from_a_prefix(self, job: Job, prefixes: Prefixes, device: Device) -> None:
+        if job.awaits:
+            other, length = job.awaits
+            assert other.slot is not None
+            if other.request_id in self._by_id and prefixes.is_coming(other.slot, length):
+                return
+        match = prefixes.find(job.reusable, job.shared.salt)
+        if match.awaited > match.length:
+            job.awaits = self.running[match.runner], match.awaited
+            return
+        slot, source, length = prefixes.place(job.reusable, match, self._free)
+        if source != slot:
+            prefixes.forget(slot)
+            device.copy(source, slot, length)
+        device.fill(slot, job.row, job.rules, past_len=length)
+        prefixes.start(slot, job.shared, length, source)
+        job.prompt_left -= length
+        job.reused, job.awaits = length, None
+        self._start(job, slot)
+
+    def _start(self, job: Job, slot: int) -> None:
+        del self._free[slot]
+        job.slot, self.running[slot] = slot, self._queue.pop(job.request_id)
+
+    def drop(self, request_id: int) -> bool:
+        if request_id in self.failed:
+            self.failed.remove(request_id)
+            return True
+        job = self._by_id.pop(request_id, None)
+        self._queue.pop(request_id, None)
+        if job is not None and job.slot is not None:
+            del self.running[job.slot]
+            self._free[job.slot] = None
+            if self.prefixes:
+                self.prefixes.stop(job.slot)
+        return job is not None
+
+    def fail(self, job: Job) -> None:
+        self._forget(job)
+        self.drop(job.request_id)
+        self.failed.append(job.request_id)
+
+    def report(self, output: StepOutput | None, error: BaseException | None) -> StepReport:
+        """Records a step's `output`, if one ran, and tells the failed requests."""
+        events = [TokenEvent(request_id, -1, Finish.ERROR) for request_id in self.failed]
+        logprobs = None
+        if self._report != Report():
+            logprobs = [TokenLogprobs.of_error(self._report) for _ in events]
+        report = StepReport(events, [], logprobs, error=error)
+        self.failed.clear()
+        if output is not None:
+            self._record(output, report)
+        return report
+
+    def _record(self, output: StepOutput, report: StepReport) -> None:
+        seq_lens, counts, finishes = (x.tolist() for x in output[:3])
+        tokens = output.drawn.token.tolist()
+        for slot, job in sorted(self.running.items()):
+            prefilled = job.prefill(seq_lens[slot])
+            decoded, count = seq_lens[slot] - sum(prefilled), counts[slot]
+            report.work.append(SlotWork(job.request_id, slot, *prefilled, decoded))
+            if decoded > 1:
+                report.drafts.append(DraftWork(job.request_id, slot, decoded - 1, count - 1))
+            if job.reused:
+                report.reused[job.request_id], job.reused = job.reused, 0
+            first = slot if output.first is None else int(output.first[slot])
+            job.drawn += count
+            if self.prefixes:
+                self.prefixes.ran(slot, job.positions, tokens[first : first + count])
+            if not count:
+                continue
+            finish = Finish(finishes[slot]) or None
+            for row in range(first, first + count):
+                last = row == first + count - 1
+                report.events.append(
+                    TokenEvent(job.request_id, tokens[row], finish if last else None)
+                )
+                if report.logprobs is not None:
+                    report.logprobs.append(TokenLogprobs.of(output.drawn, row))
+            job.mask = None
+            job.trusted = output.trusted is not None and bool(output.trusted[slot])
+            if finish == Finish.ERROR:
+                self._forget(job)
+            if finish:
+                self.drop(job.request_id)
+
+    def _forget(self, job: Job) -> None:
+        if self.prefixes and job.slot is not None:
+            self.prefixes.forget(job.slot)

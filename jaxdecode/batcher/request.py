@@ -1,0 +1,289 @@
+"""A request to the batching loop, and the checks that turn it into a slot's row."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdecode.batcher.limits import Limits
+from jaxdecode.batcher.prefixes import Prompt
+from jaxdecode.batcher.slots import SlotRules, Slots
+from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_keywords
+from jaxdecode.ops.split_fuse import locate_items
+from jaxdecode.rules.registry import CONSTRAINTS, RequestKeywords
+from jaxdecode.rules.signatures import with_constraint_fields
+from jaxdecode.sampling.automaton import FREE
+from jaxdecode.sampling.edits import Penalties
+from jaxdecode.sampling.settings import SamplingSettings
+
+_SEEDS = 2**64  # A negative seed stands for the unsigned one with the same bits.
+
+
+@dataclasses.dataclass(frozen=True)
+@with_constraint_fields
+class Request:
+    """One prompt for a `Batcher`, with its own settings. None turns any of them off.
+
+    Attributes:
+        prompt: The token ids, with one placeholder for each token of each item.
+        max_new_tokens: The most tokens to generate, at least 1.
+        items: A `(length, payload)` pair for each item, in the prompt's order. The payload is
+            anything that the batcher's `ItemEncoder` understands.
+        temperature: As for `sample`, like `top_k`, `top_p` and `min_p`.
+        repetition: As for `apply_penalties`, like `frequency` and `presence`.
+        seed: A PRNG key, or any 64-bit integer, which stands for `jax.random.key(seed)` as
+            `jax_enable_x64` makes it. The default is the request's id. Token `n` is drawn with
+            `fold_in(key, n)`, as in `generate`.
+        eos_ids: An id, or several, that end the request. -1 is padding.
+        stop: Sequences of ids that end the request, ragged or padded with -1.
+        bias: What to add to the logits, by token id. -inf bans a token.
+        automaton_index: Its automaton in the batcher's stack, or -1 for none.
+        cache_salt: Any hashable value. It shares a prefix only with requests whose salt is equal.
+        **constraints
+
+    Example:
+        >>> import jaxdecode
+        >>> request = jaxdecode.Request([5, 9, 2], max_new_tokens=16, top_p=0.9, stop=[[7, 8]])
+        >>> request.temperature
+        1.0
+    """
+
+    prompt: ArrayLike
+    max_new_tokens: int
+    _: dataclasses.KW_ONLY
+    items: Sequence[tuple[int, Any]] = ()
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+    seed: int | jax.Array | None = None
+    eos_ids: ArrayLike = ()
+    stop: Sequence[ArrayLike] = ()
+    bias: Mapping[int, float] | None = None
+    automaton_index: int = -1
+    cache_salt: Hashable = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.kw_only and getattr(self, field.name) is None:
+                object.__setattr__(self, field.name, field.default)
+
+    if TYPE_CHECKING:  # The constraints' fields are added as the class is made.
+
+        def __init__(
+            self,
+            prompt: ArrayLike,
+            max_new_tokens: int,
+            *,
+            items: Sequence[tuple[int, Any]] = (),
+            temperature: float = 1.0,
+            top_k: int = 0,
+            top_p: float = 1.0,
+            min_p: float = 0.0,
+            repetition: float = 1.0,
+            frequency: float = 0.0,
+            presence: float = 0.0,
+            seed: int | jax.Array | None = None,
+            eos_ids: ArrayLike = (),
+            stop: Sequence[ArrayLike] = (),
+            bias: Mapping[int, float] | None = None,
+            automaton_index: int = -1,
+            cache_salt: Hashable = None,
+            **constraints: Unpack[RequestKeywords],
+        ) -> None: ...
+
+        def __getattr__(self, constraint: str) -> Any: ...
+
+
+Request.__init__ = suggests_keywords(Request.__init__, partner="Batcher")  # type: ignore[method-assign]
+
+
+@dataclasses.dataclass(frozen=True)
+class ItemEncoder:
+    """How a `Batcher` turns items, such as image tiles, into rows of the model's input.
+
+    Attributes:
+        encode_fn: `(params, payload) -> [length, width]`. The host calls it once for each item,
+            at the start of the step that runs the item. Apply `jax.jit` to it yourself.
+        placeholder_id: The id that stands for one token of an item in a prompt.
+        width: The width of an encoded row.
+        dtype: The dtype of `PackedBatch.item_rows`.
+        max_items: The most items in one request.
+        item_budget: The most items in one step. None means as many as fit the token budget.
+
+    Example:
+        >>> import jaxdecode
+        >>> encoder = jaxdecode.ItemEncoder(
+        ...     lambda params, patches: patches @ params["vision"], placeholder_id=9, width=576
+        ... )
+        >>> encoder.max_items
+        64
+    """
+
+    encode_fn: Callable[[Any, Any], jax.Array]
+    placeholder_id: int
+    width: int
+    dtype: jax.typing.DTypeLike = jnp.float32
+    _: dataclasses.KW_ONLY
+    max_items: int = 64
+    item_budget: int | None = None
+
+
+def idle_row(limits: Limits, order: SamplingSettings) -> Slots:
+    """The row of a slot with no request, which also gives every field's full shape.
+
+    `order` has the flags that every slot shares.
+    """
+    zero, check = np.zeros((), np.int32), Checks("Batcher", batch=())
+    no_tokens = np.full(limits.max_len, -1, np.int32)
+    no_items = np.zeros(limits.max_items, np.int32)
+    return Slots(
+        prompt=no_tokens,
+        prompt_len=zero,
+        item_starts=no_items,
+        item_lens=no_items,
+        **_settings(check, Request((), 1), order, default_seed=0),
+        eos_ids=np.full(limits.max_stops, -1, np.int32),
+        stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
+        limit=zero,
+        first_state=np.full((), FREE, np.int32),
+        arrival=zero,
+    )
+
+
+def request_row(
+    request: Request, request_id: int, limits: Limits, idle: Slots, starts: Sequence[int] = ()
+) -> Slots:
+    """Checks a request and returns its row, unpadded so that a long queue stays small.
+
+    `starts` has the first state of each of the batcher's automata.
+    """
+    check = Checks("Batcher.submit", batch=())
+    if not isinstance(request, Request):
+        raise check.type_error("request", type(request).__name__, "a jaxdecode.Request")
+    if not isinstance(request.items, Sized):
+        got = type(request.items).__name__
+        raise check.type_error("items", got, "a sequence, which may be empty")
+    prompt = limits.room.ids(check, "prompt", request.prompt)
+    if not prompt.size:
+        raise check.error("prompt", "an empty one", "at least one token long")
+    limit = check.static_int("max_new_tokens", request.max_new_tokens, low=1)
+    if prompt.size + limit > limits.max_len:
+        got, need = f"{prompt.size} + {limit} tokens", f"at most max_len = {limits.max_len}"
+        raise check.error("the prompt plus max_new_tokens", got, need)
+    eos_ids = [request.eos_ids] if jnp.isscalar(request.eos_ids) else request.eos_ids
+    eos_ids = limits.room.ids(check, "eos_ids", eos_ids, padded=True)
+    limits.room.require(check, "eos_ids", eos_ids.size, "max_stops")
+    index = check.static_int("automaton_index", request.automaton_index, low=-1)
+    if index >= len(starts):
+        need = f"-1, or less than the number of automata that the batcher has, {len(starts)}"
+        raise check.error("automaton_index", str(index), need)
+    item_starts, item_lens = _items(check, request.items, prompt, limits, idle)
+    return idle._replace(
+        prompt=prompt,
+        prompt_len=np.int32(prompt.size),
+        item_starts=item_starts,
+        item_lens=item_lens,
+        **_settings(check, request, idle.sampling, default_seed=request_id),
+        eos_ids=eos_ids,
+        stop=limits.room.table(check, "stop", request.stop, "max_stops", "max_stop_len"),
+        limit=np.int32(limit),
+        first_state=np.int32(FREE if index < 0 else starts[index]),
+    )
+
+
+def shared_prompt(request: Request, row: Slots) -> Prompt:
+    try:
+        hash(request.cache_salt)
+    except TypeError:
+        got, need = type(request.cache_salt).__name__, "hashable, like a string or a tuple"
+        raise Checks("Batcher.submit").type_error("cache_salt", got, need) from None
+    has_items = len(request.items) > 0
+    tokens = row.prompt[: row.item_starts[0] if has_items else None]
+    return Prompt(tokens, request.cache_salt, has_items)
+
+
+def idle_rules(limits: Limits) -> SlotRules:
+    return tuple(rule.idle(limits.room) for rule in CONSTRAINTS)
+
+
+def request_rules(request: Request, limits: Limits, idle: SlotRules) -> SlotRules | None:
+    """Checks a request's constraints, and returns them unpadded, or None if it has none."""
+    check, fields = Checks("Batcher.submit", batch=()), vars(request)
+    check.sizes["V"] = limits.vocab_size
+    rules = []
+    for rule, off in zip(CONSTRAINTS, idle, strict=True):
+        is_given = any(fields[name] is not x for name, x in rule.request_defaults().items())
+        rules.append((is_given and rule.of_request(check, fields, limits.room)) or off)
+    return None if all(map(operator.is_, rules, idle)) else tuple(rules)
+
+
+def pad_like(value: np.ndarray, padding: np.ndarray) -> np.ndarray:
+    """A copy of `padding` with `value` in its leading corner."""
+    padded = padding.copy()
+    padded[tuple(map(slice, value.shape))] = value
+    return padded
+
+
+def _settings(
+    check: Checks, request: Request, order: SamplingSettings, default_seed: int
+) -> dict[str, Any]:
+    """The fields of a row that decide its draws."""
+
+    def traced(names: Iterable[str]) -> dict[str, Any]:
+        # Ranges are checked on the host only.
+        return check_traced(check, jax.device_get({name: getattr(request, name) for name in names}))
+
+    settings = {
+        "sampling": dataclasses.replace(order, **traced(SAMPLING)),
+        "penalties": Penalties(**traced(PENALTIES)),
+        "key_data": _key_data(check, default_seed if request.seed is None else request.seed),
+    }
+    return jax.device_get(settings)
+
+
+def _key_data(check: Checks, seed: Any) -> jax.Array:
+    if isinstance(seed, int | np.integer):
+        number = check.static_int("seed", seed, low=-_SEEDS // 2, high=_SEEDS - 1)
+        with jax.enable_x64(True):  # Without it, JAX would drop the upper half.
+            seed = jax.random.key(jax.device_put(np.uint64(number % _SEEDS)))
+    key = check.keys("seed", seed)
+    if str(jax.random.key_impl(key)) != jax.config.jax_default_prng_impl:
+        raise check.type_error("seed", f"a {key.dtype}", "a key of JAX's default kind")
+    return jax.random.key_data(key)
+
+
+def _items(
+    check: Checks, items: Sequence[tuple[int, Any]], prompt: np.ndarray, limits: Limits, idle: Slots
+) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and lengths of a request's items."""
+    if len(items) and limits.placeholder_id < 0:
+        raise check.error("items", f"{len(items)}", "empty, since the batcher has no encoder")
+    limits.room.require(check, "items", len(items), "max_items")
+    lens = idle.item_lens.copy()
+    for index, item in enumerate(items):
+        name = f"items[{index}]"
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise check.type_error(name, type(item).__name__, "a (length, payload) pair")
+        lens[index] = check.static_int(f"the length of {name}", item[0], low=1)
+        limits.room.require(check, name, lens[index], "token_budget")
+
+    found, wanted = np.count_nonzero(prompt == limits.placeholder_id), lens.sum()
+    name = f"the placeholders (id {limits.placeholder_id}) in the prompt"
+    if found != wanted:
+        raise check.error(name, str(found), f"as many as the {wanted} tokens of its items")
+    if not wanted:
+        return idle.item_starts, idle.item_lens
+    padded = pad_like(prompt, idle.prompt)  # One shape, and so one compilation, for all prompts.
+    starts, ok = jax.device_get(locate_items(padded, lens, placeholder_id=limits.placeholder_id))
+    if not ok:
+        raise check.error(name, "text inside an item", "contiguous within each item")
+    return starts, lens

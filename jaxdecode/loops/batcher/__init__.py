@@ -1,1 +1,0 @@
-"""Continuous batching: requests, the slots that hold them, and the loop that runs them."""
