@@ -1,17 +1,14 @@
 """Holds answers to JSON schemas inside one compiled loop, with no work on the host between steps.
 
-    pip install 'jaxdecode[demo]' outlines-core
+    pip install 'jaxdecode[demo,grammar]'
     python examples/json_schema.py
 
-outlines-core turns a schema into an automaton over tokens. That needs a schema of bounded depth:
-for any other grammar, see json_server.py.
+An automaton needs a schema of bounded depth. For any other grammar, see json_server.py.
 """
 
-import json
 from typing import Any
 
 import jax
-import outlines_core
 import smollm2
 from tokenizers import Tokenizer
 
@@ -34,29 +31,6 @@ QUESTIONS = {
 }
 
 
-def vocabulary_of(tokenizer: Tokenizer) -> outlines_core.Vocabulary:
-    """The tokens that are whole text. Special tokens and parts of characters are left out."""
-    texts = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
-    ids: dict[str, list[int]] = {}
-    for token, text in enumerate(texts):
-        if text and "\ufffd" not in text:
-            ids.setdefault(text, []).append(token)
-    return outlines_core.Vocabulary(smollm2.EOS, ids)
-
-
-def automaton_of(
-    schema: Schema, vocabulary: outlines_core.Vocabulary, vocab_size: int
-) -> jaxdecode.Automaton:
-    pattern = outlines_core.json_schema.build_regex_from_schema(json.dumps(schema))
-    index = outlines_core.Index(pattern, vocabulary)
-    return jaxdecode.Automaton.from_transitions(
-        index.get_transitions(),
-        start=index.get_initial_state(),
-        accepting=index.get_final_states(),
-        vocab_size=vocab_size,
-    )
-
-
 def answer(questions: dict[str, Schema], samples: int) -> list[tuple[str, jaxdecode.Finish]]:
     """So many answers to each question in turn, with why each ended."""
     weights, tokenizer = smollm2.load_weights(), Tokenizer.from_file(smollm2.file("tokenizer.json"))
@@ -64,8 +38,10 @@ def answer(questions: dict[str, Schema], samples: int) -> list[tuple[str, jaxdec
     indices = [index for index in range(len(prompts)) for _ in range(samples)]
     state, logits = smollm2.prefill(weights, [prompts[i] for i in indices], MAX_NEW_TOKENS)
 
-    vocabulary = vocabulary_of(tokenizer)
-    automata = [automaton_of(schema, vocabulary, logits.shape[1]) for schema in questions.values()]
+    vocabulary = jaxdecode.Vocabulary.from_tokenizer(tokenizer)
+    automata = [
+        jaxdecode.Automaton.from_json_schema(schema, vocabulary) for schema in questions.values()
+    ]
     result = jaxdecode.generate(
         jax.random.key(0),
         jax.tree_util.Partial(smollm2.step_fn, weights),

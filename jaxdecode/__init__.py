@@ -2,6 +2,7 @@
 
 from jaxdecode import paddle
 from jaxdecode.automata.automaton import Automaton
+from jaxdecode.automata.vocabulary import Vocabulary
 from jaxdecode.batcher.batcher import Batcher
 from jaxdecode.batcher.packing import PackedBatch
 from jaxdecode.batcher.request import ItemEncoder, Request
@@ -55,6 +56,7 @@ __all__ = [
     "TopK",
     "TopLogprobs",
     "VerifiedDraft",
+    "Vocabulary",
     "apply_bad_words",
     "apply_logit_bias",
     "apply_no_repeat_ngram",

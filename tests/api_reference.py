@@ -33,7 +33,9 @@ def public():
 
 def methods(cls):
     members = ((n, m.__func__ if type(m) is staticmethod else m) for n, m in vars(cls).items())
-    return [(n, m) for n, m in members if inspect.isfunction(m) and not n.startswith("_")]
+    return [
+        (n, m) for n, m in members if inspect.isfunction(m) and not n.startswith(("_", "tree_"))
+    ]
 
 
 def signature(name, value):

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.automata import build
+from jaxdecode.automata import build, grammar
 from jaxdecode.automata.guide import Guide
+from jaxdecode.automata.schema import pattern_of
+from jaxdecode.automata.vocabulary import Vocabulary, check_vocabulary
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids, never_empty
 from jaxdecode.sampling.automaton import MAX_VOCAB, SPARE, Tables
@@ -80,6 +82,53 @@ class Automaton:
         size = check.static_int("vocab_size", vocab_size, low=1, high=MAX_VOCAB)
         graph = build.reachable(check, transitions, start, accepting, size)
         return _on_device(build.as_tables(check, graph, size, capacity), size)
+
+    @staticmethod
+    def from_regex(
+        pattern: str,
+        vocabulary: Vocabulary,
+        *,
+        vocab_size: int | None = None,
+        capacity: int | None = None,
+    ) -> "Automaton":
+        """Accepts the texts that `pattern` matches whole, however tokens spell them.
+
+        It needs the `grammar` extra.
+
+        Args:
+            pattern: In the syntax of Rust's regex crate, which has no lookaround or backreference.
+                `^` and `$` match at the ends of a line.
+            vocabulary: The tokens' bytes. Its special tokens are never allowed.
+            vocab_size: V, if the logits are wider than the vocabulary.
+            capacity: As in `from_sequences`.
+        """
+        check = Checks("Automaton.from_regex")
+        if not isinstance(pattern, str):
+            raise check.type_error("pattern", type(pattern).__name__, "a str")
+        return _from_pattern(check, "pattern", pattern, vocabulary, vocab_size, capacity)
+
+    @staticmethod
+    def from_json_schema(
+        schema: Mapping[str, Any] | str,
+        vocabulary: Vocabulary,
+        *,
+        vocab_size: int | None = None,
+        capacity: int | None = None,
+    ) -> "Automaton":
+        """Accepts JSON that is valid under `schema`, on one line and with its properties in order.
+
+        It needs the `grammar` extra. A schema that nests without limit is refused, and so is one
+        with a keyword that the automaton would not enforce, such as `minimum`.
+
+        Args:
+            schema: A dict, or its JSON text.
+            vocabulary: As in `from_regex`.
+            vocab_size: As in `from_regex`.
+            capacity: As in `from_sequences`.
+        """
+        check = Checks("Automaton.from_json_schema")
+        pattern = pattern_of(check, schema)
+        return _from_pattern(check, "schema", pattern, vocabulary, vocab_size, capacity)
 
     @staticmethod
     def stack(automata: Sequence["Automaton"], *, capacity: int | None = None) -> "Automaton":
@@ -170,6 +219,21 @@ class Automaton:
     def _eos_ids(self, check: Checks, eos_ids: ArrayLike) -> jax.Array:
         check.sizes["V"] = self.vocab_size
         return never_empty(check_eos_ids(check, eos_ids))
+
+
+def _from_pattern(
+    check: Checks,
+    name: str,
+    pattern: str,
+    vocabulary: Vocabulary,
+    vocab_size: int | None,
+    capacity: int | None,
+) -> Automaton:
+    least = len(check_vocabulary(check, vocabulary))
+    size = least if vocab_size is None else vocab_size
+    size = check.static_int("vocab_size", size, low=least, high=MAX_VOCAB)
+    graph = build.reachable(check, *grammar.language(check, name, pattern, vocabulary), size)
+    return _on_device(build.as_tables(check, graph, size, capacity), size)
 
 
 def guide_of(automaton: Automaton, backend: Backend) -> Guide:

@@ -21,13 +21,13 @@ def register_types(candidates: Iterable[object], prefix: str) -> None:
         name = f"{prefix}.{cls.__name__}"
         if issubclass(cls, tuple):
             jax.export.register_namedtuple_serialization(cls, serialized_name=name)
-        elif dataclasses.is_dataclass(cls) and jax.tree_util.is_tree_node(cls):
+        elif jax.tree_util.is_tree_node(cls):
             jax.export.register_pytree_node_serialization(
                 cls,
                 serialized_name=name,
                 serialize_auxdata=lambda static: json.dumps(static).encode(),
                 deserialize_auxdata=lambda data: tuple(json.loads(data)),
-                from_children=functools.partial(_from_saved, cls),
+                from_children=getattr(cls, "tree_unflatten", functools.partial(_from_saved, cls)),
             )
 
 
