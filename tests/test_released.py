@@ -8,7 +8,7 @@ import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
-from jaxdecode import cli
+from jaxdecode.cli import bench, check, run
 from jaxdecode.demo import config, ops
 from tests import api_reference
 from tests.demo.util import DemoTestCase, main
@@ -105,14 +105,14 @@ class PythonTest(parameterized.TestCase):
 class CommandLineTest(DemoTestCase):
     @parameterized.parameters(COMMANDS)
     def test_flags(self, argv):
-        for command in (cli.run, cli.check, cli.bench):
+        for command in (run, check, bench):
             self.enterContext(mock.patch.object(command, "run", return_value=0))
         self.assertEqual(main(*argv.split()).status, 0)
 
     def test_names(self):
-        self.assertContainsSubset(SUITES.split(), cli.bench.SUITES)
+        self.assertContainsSubset(SUITES.split(), bench.SUITES)
         self.assertContainsSubset(CONFIGS.split(), config.shipped_configs())
-        self.assertContainsSubset(OPS.split(), ops.OPS)
+        self.assertContainsSubset(OPS.split(), ops.names())
 
     def parse(self, requests, **top):
         return config.parse_config(config.read_toml(self.config(requests, **top)), DATA)
@@ -124,10 +124,9 @@ class CommandLineTest(DemoTestCase):
         sampled, searched = parsed.requests
         self.assertEqual(vars(parsed), vars(parsed) | TOP | {"model": "a/b"})
         self.assertEqual(vars(sampled), vars(sampled) | REQUEST)
-        self.assertEqual(sampled.sampling, sampled.sampling | SAMPLING)
-        self.assertEqual(sampled.penalties, sampled.penalties | PENALTIES)
-        self.assertEqual(sampled.images, (DATA / "red-circle.png",))
-        self.assertEqual(vars(searched.beams), vars(searched.beams) | BEAMS)
+        self.assertEqual(vars(sampled), vars(sampled) | SAMPLING | penalties)
+        self.assertEqual(sampled.images, (str(DATA / "red-circle.png"),))
+        self.assertEqual(vars(searched), vars(searched) | BEAMS)
 
     def test_config_keys_of_constraints(self):
         request = {
@@ -141,13 +140,15 @@ class CommandLineTest(DemoTestCase):
         request |= {"forced_tokens": [3], "thinking_limit": 4, "thinking_end": 5}
         order = {"min_p_first": True, "top_p_first": True}
         parsed = self.parse([request], model="a/b", **order)
-        self.assertEqual((parsed.order, parsed.requests[0].system), (order, "y"))
-        self.assertEqual(parsed.requests[0].constraints.for_request()["bias"], {5: 2.0})
+        self.assertEqual(vars(parsed), vars(parsed) | order)
+        self.assertEqual((parsed.requests[0].system, parsed.requests[0].bias), ("y", {5: 2.0}))
 
     def test_config_keys_of_random_weights(self):
         parsed = self.parse([{"prompt_ids": [1, 2]}, {"prompt_length": 7}], model=MODEL)
         self.assertEqual(vars(parsed.model), vars(parsed.model) | MODEL)
-        self.assertEqual([request.prompt for request in parsed.requests], [(1, 2), 7])
+        self.assertEqual(
+            (parsed.requests[0].prompt_ids, parsed.requests[1].prompt_length), ((1, 2), 7)
+        )
 
 
 if __name__ == "__main__":

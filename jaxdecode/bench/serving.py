@@ -99,7 +99,7 @@ def _jobs(model: Model) -> list[Job]:
     jobs = []
     for index, request in enumerate(model.config.requests):
         try:
-            if request.beams or request.images:
+            if request.num_beams or request.images:
                 raise InputError("the serving benchmark takes neither beams nor images.")
             jobs.append(model.prepare(index, request))
         except InputError as error:

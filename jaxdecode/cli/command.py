@@ -1,6 +1,7 @@
 """Reads the command line, and hands it to a command."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -10,9 +11,7 @@ from typing import NoReturn
 import jax
 
 import jaxdecode
-from jaxdecode.cli import bench, check, run
 from jaxdecode.cli.errors import exit_status
-from jaxdecode.demo import config
 from jaxdecode.demo.errors import InputError, suggest
 
 _EXAMPLES = """\
@@ -52,23 +51,27 @@ def _dispatch(argv: Sequence[str]) -> int:
     version = f"jaxdecode {jaxdecode.__version__} (JAX {jax.__version__})"
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
-    for name, purpose, module in (
-        ("run", "generate text from a prompt or a config, or call ops", run),
-        ("bench", "time the ops, or the batching loop", bench),
-        ("check", "compare every kernel with its XLA twin", check),
+    for name, purpose in (
+        ("run", "generate text from a prompt or a config, or call ops"),
+        ("bench", "time the ops, or the batching loop"),
+        ("check", "compare every kernel with its XLA twin"),
     ):
         description = purpose[0].upper() + purpose[1:] + "."
         command = commands.add_parser(
             name, help=purpose, description=description, formatter_class=layout
         )
-        module.add_arguments(command)
-        command.set_defaults(handler=module.run)
+        if name in argv:  # Only `run` needs msgspec, so the others work with JAX alone.
+            module = importlib.import_module(f"jaxdecode.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(handler=module.run)
 
     if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
+        from jaxdecode.demo import config
+
         is_config = argv[0].endswith(".toml") or argv[0] in config.shipped_configs()
         hint = suggest(argv[0], commands.choices, "commands")
         hint = f"Did you mean 'jaxdecode run {argv[0]}'?" if is_config else hint
-        raise InputError(f"unknown command {argv[0]!r}. {hint}")
+        raise InputError(f"unknown command {argv[0]!r}. {hint} To give a prompt, use run --prompt.")
     try:
         args = parser.parse_args(argv)
     finally:

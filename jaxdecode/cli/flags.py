@@ -5,11 +5,11 @@ import io
 import sys
 import tomllib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from jaxdecode.demo.errors import InputError
-from jaxdecode.demo.keys import REQUEST_KEYS
-from jaxdecode.demo.table import PAST_LIMITS, Table
+from jaxdecode.demo.request import KEYS
+from jaxdecode.demo.table import PAST_LIMITS, Strings, Table
 
 _MAX_PROMPT_CHARS = 1 << 22  # About a million tokens.
 
@@ -39,22 +39,24 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
         "a request, in place of a config",
         "What is not given comes from the checkpoint's generation_config.json.",
     )
-    kinds: dict[str, dict[str, Any]] = {
-        "text": {"type": _text, "metavar": "TEXT"},
-        "texts": {"action": "append"},
-        "integer": {"type": int, "metavar": "N"},
-        "number": {"type": float, "metavar": "X"},
-        "flag": {"action": argparse.BooleanOptionalAction},
-        "toml": {"type": _toml_value, "metavar": "VALUE"},
+    by_type: dict[Any, dict[str, Any]] = {
+        str | None: {"type": _text, "metavar": "TEXT"},
+        get_args(Strings)[0]: {"type": _text, "metavar": "TEXT", "action": "append"},
+        int: {"type": int, "metavar": "N"},
+        float: {"type": float, "metavar": "X"},
+        bool: {"action": argparse.BooleanOptionalAction},
     }
-    for key, (kind, purpose) in REQUEST_KEYS.items():
-        purpose += "; may be repeated" * (kind == "texts")
-        options = kinds[kind] | (kinds["text"] if kind == "texts" and key != "images" else {})
+    for key, hint in KEYS.items():
+        kind, _, purpose = get_args(hint)
+        options = by_type.get(kind, {"type": _toml_value, "metavar": "VALUE"})
+        purpose += "; may be repeated" * (options.get("action") == "append")
+        if key == "images":  # A file's name need not be UTF-8.
+            options = options | {"type": str, "metavar": "FILE"}
         group.add_argument(flag(key), dest=key, help=purpose, **options)
 
 
 def given_keys(args: argparse.Namespace) -> dict[str, Any]:
-    return {key: value for key in REQUEST_KEYS if (value := getattr(args, key)) is not None}
+    return {key: value for key in KEYS if (value := getattr(args, key)) is not None}
 
 
 def read_prompt(argument: str) -> str:

@@ -1,24 +1,19 @@
 """Formats a request's result, for people or as JSON."""
 
 import json
+import os
 import textwrap
 from typing import Any
 
 from jaxdecode.cli.terminal import printable
-from jaxdecode.core.settings import PENALTIES, SAMPLING
-from jaxdecode.demo.config import RequestConfig
-from jaxdecode.demo.keys import PENALTY_KEYS
+from jaxdecode.demo.request import FILTERS, PENALTIES, RequestConfig
 from jaxdecode.demo.result import Result
 
 _PROMPT_CHARS = 80  # A heading recalls the prompt; it need not repeat it.
 
 
 def as_json(result: Result) -> str:
-    entries: dict[str, Any] = {
-        "tokens": result.tokens,
-        "text": result.text,
-        "finish": result.finish,
-    }
+    entries: dict[str, Any] = {key: getattr(result, key) for key in ("tokens", "text", "finish")}
     if result.beams is not None:
         entries["beams"] = [beam._asdict() for beam in result.beams]
     if result.error:
@@ -40,26 +35,19 @@ def as_text(number: int, request: RequestConfig, result: Result, *, has_text: bo
 
 
 def _describe_prompt(request: RequestConfig) -> str:
-    prompt = request.prompt
-    if isinstance(prompt, int):
-        return f"{prompt} random tokens"
+    if request.prompt_length:
+        return f"{request.prompt_length} random tokens"
+    prompt = request.prompt_ids or request.prompt
     shown = json.dumps(prompt, ensure_ascii=False)
     shown = shown if len(shown) <= _PROMPT_CHARS else shown[:_PROMPT_CHARS] + "..."
-    return " + ".join([*(path.name for path in request.images), shown])
+    return " + ".join([*map(os.path.basename, request.images), shown])
 
 
 def describe_settings(request: RequestConfig) -> str:
-    temperature = request.sampling["temperature"]
-    changed = [
-        f"{PENALTY_KEYS.get(name, name)} {value:g}"
-        for name, value in (request.sampling | request.penalties).items()
-        if name != "temperature" and value != (SAMPLING | PENALTIES)[name].off
-    ]
-    if request.beams:
-        beams = request.beams
-        parts = [f"{beams.num_beams} beams", f"length_penalty {beams.length_penalty:g}", *changed]
-    elif temperature == 0:
-        parts = ["greedy", *changed]
-    else:
-        parts = [f"temperature {temperature:g}", *changed, f"seed {request.seed}"]
-    return ", ".join(parts)
+    changed = request.changed([*FILTERS, *PENALTIES.values()])
+    settings = "".join(f", {key} {value:g}" for key, value in changed.items())
+    if request.num_beams:
+        return f"{request.num_beams} beams, length_penalty {request.length_penalty:g}{settings}"
+    if request.temperature == 0:
+        return f"greedy{settings}"
+    return f"temperature {request.temperature:g}{settings}, seed {request.seed}"

@@ -6,11 +6,11 @@ from typing import Any
 
 from jaxdecode.cli.flags import Flags, read_prompt
 from jaxdecode.cli.terminal import note
-from jaxdecode.demo.config import TOKEN_BUDGET, Config, RequestConfig, find_model, parse_request
+from jaxdecode.demo.config import Config, Dtype, find_model
 from jaxdecode.demo.defaults import checkpoint_defaults, default_length, source
 from jaxdecode.demo.errors import InputError
-from jaxdecode.demo.keys import PROMPT_KEYS
-from jaxdecode.demo.model import Job, Model
+from jaxdecode.demo.model import Implementation, Job, Model
+from jaxdecode.demo.request import PROMPTS, parse_request
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -18,15 +18,17 @@ _WHERE = "the command line"
 _IMAGE_PROMPT = "Describe this image."
 
 
-def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple[Model, Job]:
+def prepare(
+    given: dict[str, Any], name: str | None, dtype: Dtype | None, implementation: Implementation
+) -> tuple[Model, Job]:
     """Every mistake that the flags alone can show is reported before any download."""
     default_name = VISION_MODEL if "images" in given else TEXT_MODEL
     found = find_model(default_name if name is None else name, Path())
-    if not given.keys() & PROMPT_KEYS:
+    if not given.keys() & PROMPTS:
         if "images" not in given:
             raise InputError("give --prompt, or a config. See jaxdecode run --help.")
         given = given | {"prompt": _IMAGE_PROMPT}
-    request = _parse({"chat": "prompt" in given} | given)
+    request = parse_request(Flags.of_file({"chat": "prompt" in given} | given, _WHERE))
     if "prompt" in given:
         given = given | {"prompt": read_prompt(given["prompt"])}
         if not (given["prompt"].strip() or request.images):
@@ -36,25 +38,14 @@ def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple
 
         read_image(path)
 
-    config = Config(
-        model=found,
-        dtype=dtype or "float32",
-        token_budget=TOKEN_BUDGET,
-        max_slots=1,
-        max_draft=0,
-        split_images=None,
-        order={},
-        requests=(),
-        round_shapes=True,
-    )
-    model = Model(config)
-    model.config = dataclasses.replace(
-        config, token_budget=max(TOKEN_BUDGET, model.tokens_per_tile)
-    )
+    config = Config(found, dtype=dtype or "float32", max_slots=1, round_shapes=True)
+    model = Model(config, implementation)
+    budget = max(config.token_budget, model.tokens_per_tile)
+    model.config = dataclasses.replace(config, token_budget=budget)
     assert model.pretrained  # A flag cannot give a table of sizes.
     chats = "prompt" in given and (model.pretrained.has_chat_template or "system" in given)
     given = {"chat": chats} | given
-    prompt = model.encode(_parse({"max_new_tokens": 1} | given))
+    prompt = model.encode(parse_request(Flags({"max_new_tokens": 1} | given, _WHERE)))
     model.check_length(len(prompt.ids), given.get("max_new_tokens", 1))
     generation = model.pretrained.checkpoint.generation
     length = len(prompt.ids)
@@ -66,12 +57,8 @@ def prepare(given: dict[str, Any], name: str | None, dtype: str | None) -> tuple
 
     if (new_tokens := given.get("max_new_tokens")) is None:
         wanted = min(default_length(generation, length), model.context_len - length)
-        new_tokens = model.fitting_length(parse_request(with_defaults(wanted), 0, Path()), length)
+        new_tokens = model.fitting_length(parse_request(with_defaults(wanted)), length)
         if new_tokens < wanted:
             note(f"max_new_tokens is cut from {wanted:,} to {new_tokens:,}, to fit the memory.")
     flags = with_defaults(new_tokens)
-    return model, model.prepare(0, parse_request(flags, 0, Path()), prompt, flags.name)
-
-
-def _parse(entries: dict[str, Any]) -> RequestConfig:
-    return parse_request(Flags.of_file(entries, _WHERE), 0, Path())
+    return model, model.prepare(0, parse_request(flags), prompt, flags.name)

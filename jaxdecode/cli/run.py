@@ -5,32 +5,22 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
 import jax
 
 import jaxdecode
-from jaxdecode.cli import flags, formats, prompt
+from jaxdecode.cli import flags, formats, prompt, runner
 from jaxdecode.cli.cache import keep_compiled_programs
-from jaxdecode.cli.stream import stream
-from jaxdecode.cli.terminal import Stopwatch, note, progress
+from jaxdecode.cli.terminal import Stopwatch, note
 from jaxdecode.cli.trace import draw_trace
-from jaxdecode.core.backend import IMPLEMENTATIONS, Backend, Implementation
+from jaxdecode.core.backend import IMPLEMENTATIONS, Backend
 from jaxdecode.core.checks import Checks
-from jaxdecode.demo import runner
-from jaxdecode.demo.config import (
-    DTYPES,
-    RequestConfig,
-    find_config,
-    parse_config,
-    read_toml,
-    shipped_configs,
-    shipped_folder,
-    summary,
-)
+from jaxdecode.demo import config
 from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.ops import run_ops
+from jaxdecode.demo.request import RequestConfig
 from jaxdecode.demo.result import Result
 
 _EXAMPLES = """\
@@ -46,14 +36,16 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{_shipped_configs()}\n\n{_EXAMPLES}"
     parser.add_argument(
-        "config", nargs="?", metavar="CONFIG", help="a TOML file, or the name of a shipped config"
+        "config", nargs="*", metavar="CONFIG", help="a TOML file, or the name of a shipped config"
     )
     parser.add_argument(
         "--model",
         help=f"for a prompt: a hub name or a folder (default: {prompt.TEXT_MODEL}, or with --image "
         f"{prompt.VISION_MODEL})",
     )
-    parser.add_argument("--dtype", choices=DTYPES, help="for a prompt (default: float32)")
+    parser.add_argument(
+        "--dtype", choices=get_args(config.Dtype), help="for a prompt (default: float32)"
+    )
     parser.add_argument("--list", action="store_true", help="list the shipped configs")
     parser.add_argument("--json", action="store_true", help="print one JSON object per request")
     parser.add_argument(
@@ -72,50 +64,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     given = flags.given_keys(args)
     prompt_flags = [*given, *(key for key in ("model", "dtype") if getattr(args, key) is not None)]
-    if prompt_flags and (args.list or args.config is not None):
-        other = "--list" if args.list else f"the config {args.config!r}"
+    name = " ".join(args.config)  # Several words are a prompt that lacks its flag, or its quotes.
+    if prompt_flags and (args.list or args.config):
+        other = "--list" if args.list else f"the config {name!r}"
         raise InputError(
             f"{flags.flag(prompt_flags[0])} does not go with {other}; give one of them. "
             "A prompt of several words needs quotes."
         )
     if prompt_flags:
-        return _run_prompt(given, args)
-    if args.list or args.config is None:
+        _path_of(args.implementation)
+        model, job = prompt.prepare(given, args.model, args.dtype, args.implementation)
+        streams = not (args.json or job.request.num_beams)
+        return _serve(model, [job.request], [job], {}, args, streams=streams)
+    if args.list or not args.config:
         print(f"{_shipped_configs()}\n\nRun one with: jaxdecode run NAME")
         print('Or give a prompt: jaxdecode run --prompt "Why is the sky blue?"')
         return 0
-    return _run_config(find_config(args.config), args)
+    return _run_config(config.find_config(name), args)
 
 
 def _shipped_configs() -> str:
-    shipped = shipped_configs()
-    lines = [f"  {name:<10} {summary(path)}" for name, path in shipped.items()]
-    return "\n".join([f"shipped configs, in {shipped_folder()}:", *lines])
-
-
-def _run_prompt(given: dict[str, Any], args: argparse.Namespace) -> int:
-    _check_implementation(args.implementation)
-    model, job = prompt.prepare(given, args.model, args.dtype)
-    streams = not (args.json or job.request.beams)
-    return _serve(model, [job.request], [job], {}, args, streams=streams)
+    shipped = config.shipped_configs()
+    lines = [f"  {name:<10} {config.summary(path)}" for name, path in shipped.items()]
+    return "\n".join([f"shipped configs, in {config.shipped_folder()}:", *lines])
 
 
 def _run_config(path: Path, args: argparse.Namespace) -> int:
-    table = read_toml(path)
+    table = config.read_toml(path)
     if "op" in table:
         run_ops(table, as_json=args.json, implementation=args.implementation)
         return 0
-    config = parse_config(table, path.parent)
-    _check_implementation(args.implementation)
-    model = Model(config)
+    _path_of(args.implementation)
+    model = Model(config.parse_config(table, path.parent), args.implementation)
     jobs, refused = [], {}
-    for index, request in enumerate(config.requests):
+    for index, request in enumerate(model.config.requests):
         try:
             jobs.append(model.prepare(index, request))
         except InputError as error:
             refused[index] = Result(finish="refused", error=str(error))
             _note_error(index, refused[index])
-    return _serve(model, config.requests, jobs, refused, args, streams=False)
+    return _serve(model, model.config.requests, jobs, refused, args, streams=False)
 
 
 def _serve(
@@ -137,9 +125,9 @@ def _serve(
         del weights  # Random ones are a second copy of the model.
         with Stopwatch() as watch:
             if streams:
-                served, steps = stream(model, params, jobs[0], args.implementation)
+                served, steps = runner.stream(model, params, jobs[0])
             else:
-                served, steps = runner.serve(model, params, jobs, args.implementation, progress)
+                served, steps = runner.serve(model, params, jobs)
         results = results | served
 
     for index, request in enumerate(requests):
@@ -166,14 +154,12 @@ def _serve(
     return 2 if "refused" in finishes else 1 if "error" in finishes else 0
 
 
-def _check_implementation(implementation: Implementation) -> None:
-    """Fails now, and not after a download, if it cannot run here."""
+def _path_of(implementation: str) -> str:
+    """Which one runs here. Ask before a download, since perhaps none can."""
     try:
-        jax.jit(lambda x: jaxdecode.min_p_filter(x, 0.0, implementation=implementation)).lower(
-            jax.ShapeDtypeStruct((1, 128), "float32")
-        )
+        return Backend.resolve(Checks(f"--implementation {implementation}"), implementation).path
     except (ValueError, RuntimeError) as error:
-        raise InputError(f"--implementation {implementation}: {error}") from None
+        raise InputError(str(error)) from None
 
 
 def _note_error(index: int, result: Result) -> None:
@@ -183,10 +169,9 @@ def _note_error(index: int, result: Result) -> None:
 
 
 def _describe_speed(tokens: int, watch: Stopwatch, implementation: str) -> str:
-    path = Backend.resolve(Checks("run"), implementation).path
     running = max(watch.seconds - watch.compile_seconds, 1e-3)
     return (
         f"{tokens} tokens in {running:.1f} s on {jax.devices()[0].device_kind} "
-        f"({path}): "
+        f"({_path_of(implementation)}): "
         f"{tokens / running:.1f} tokens per second, plus {watch.compile_seconds:.1f} s to compile"
     )

@@ -6,9 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxdecode.bench import serving
 from jaxdecode.cli.terminal import note, printable
-from jaxdecode.demo import config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from jaxdecode.bench import serving  # These need msgspec, which the other benchmarks do not.
+    from jaxdecode.demo import config
+
     path = config.find_config(args.serving)
     workload = config.parse_config(config.read_toml(path), path.parent)
     if args.model is not None:

@@ -26,10 +26,10 @@ def note(message: str) -> None:
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Shows a bar on a terminal, or else one line. Yields a function that sets the amount done."""
+    """Shows a bar on a terminal, or else one line. Yields a function that advances it."""
     if not sys.stderr.isatty() or not importlib.util.find_spec("rich"):
         note(description)
-        yield lambda done: None
+        yield lambda amount: None
         return
 
     import rich.console
@@ -45,7 +45,7 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
         redirect_stdout=False,
     ) as bar:
         task = bar.add_task(printable(description), total=total)
-        yield lambda done: bar.update(task, completed=done)
+        yield lambda amount: bar.advance(task, amount)
 
 
 class Stopwatch:

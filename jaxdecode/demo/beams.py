@@ -9,76 +9,55 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode
-from jaxdecode.core.backend import Implementation
-from jaxdecode.core.settings import PENALTIES
-from jaxdecode.demo.constraints import Constraints
-from jaxdecode.demo.model import Job, Model
+from jaxdecode.demo.model import Implementation, Job, Model
 from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.models.llama import Cache, Llama
+from jaxdecode.demo.request import CONSTRAINTS, PENALTIES
 from jaxdecode.demo.result import Beam, Result
+
+Options = tuple[tuple[str, Any], ...]  # Keywords, in a form that `jit` takes as static.
 
 
 def beam_batches(model: Model, jobs: Sequence[Job]) -> Iterator[list[Job]]:
     """Groups of up to `max_slots` jobs that can share one compiled search, and the memory."""
-    groups: dict[Any, list[Job]] = {}
+    groups: dict[Options, list[Job]] = {}
     for job in jobs:
-        assert job.request.beams
-        beams = job.request.beams
-        static = (
-            beams.num_beams,
-            beams.early_stopping,
-            beams.renormalize,
-            job.request.max_new_tokens,
-        )
-        groups.setdefault((*static, job.request.constraints, job.eos_ids), []).append(job)
+        groups.setdefault(_compiled_in(job), []).append(job)
     for group in groups.values():
         size = min(model.config.max_slots, model.most_at_once(group))
         for start in range(0, len(group), size):
             yield group[start : start + size]
 
 
-def search(
-    model: Model, params: Params, jobs: Sequence[Job], implementation: Implementation
-) -> dict[int, Result]:
+def _compiled_in(job: Job) -> Options:
+    request, bias = job.request, job.request.bias or {}
+    options = request.changed(["num_beams", "early_stopping", "renormalize", *CONSTRAINTS])
+    options |= {"bias_ids": tuple(bias), "bias": tuple(bias.values()), "eos_ids": job.eos_ids}
+    return (*options.items(), ("max_new_tokens", request.max_new_tokens))
+
+
+def search(model: Model, params: Params, jobs: Sequence[Job]) -> dict[int, Result]:
     """The results of one group from `beam_batches`, by position in the config."""
-    hidden, cache = _prefill(model, params, jobs, implementation)
-    requests = [job.request for job in jobs]
-    settings = [request.beams for request in requests if request.beams]
+    hidden, cache = _prefill(model, params, jobs)
     prompts = np.full((len(jobs), model.cache_length(jobs)), -1, np.int32)
     for row, job in zip(prompts, jobs, strict=True):
         row[: len(job.ids)] = job.ids
-    penalties = {
-        name: np.array([r.penalties[name] for r in requests], np.float32)
-        for name, limits in PENALTIES.items()
-        if any(r.penalties[name] != limits.off for r in requests)
+    by_row: dict[str, Any] = {
+        name: np.array([getattr(job.request, key) for job in jobs], np.float32)
+        for name, key in (PENALTIES | {"length_penalty": "length_penalty"}).items()
+        if any(job.request.changed([key]) for job in jobs)
     }
     automaton, indices = model.automaton(jobs)
-    choices = {"automaton": automaton, "automaton_index": np.int32(indices)} if automaton else {}
-    found = _search(
-        model.llama,
-        params,
-        cache,
-        hidden,
-        prompts,
-        requests[0].constraints,
-        **penalties,
-        **choices,
-        eos_ids=np.array(jobs[0].eos_ids, np.int32),
-        length_penalty=np.array([s.length_penalty for s in settings], np.float32),
-        num_beams=settings[0].num_beams,
-        early_stopping=settings[0].early_stopping,
-        renormalize=settings[0].renormalize,
-        max_new_tokens=requests[0].max_new_tokens,
-        implementation=implementation,
-    )
+    if automaton:
+        by_row |= {"automaton": automaton, "automaton_index": np.int32(indices)}
+    options = (*_compiled_in(jobs[0]), ("implementation", model.implementation))
+    found = _search(model.llama, options, params, cache, hidden, prompts, **by_row)
     rows = jax.device_get((found.tokens, found.lengths, found.scores, found.ok))
     return {job.index: _result(model, job, *row) for job, *row in zip(jobs, *rows, strict=True)}
 
 
-def _prefill(
-    model: Model, params: Params, jobs: Sequence[Job], implementation: Implementation
-) -> tuple[jax.Array, Cache]:
+def _prefill(model: Model, params: Params, jobs: Sequence[Job]) -> tuple[jax.Array, Cache]:
     """Each prompt's last hidden row, and a cache with a slot per prompt."""
     llama = model.llama
     tokens = np.concatenate([job.ids for job in jobs]).astype(np.int32)
@@ -112,15 +91,9 @@ def _prefill(
         if num_tiles:
             encoded = [model.encode_tile(t) for t in itertools.islice(waiting_tiles, num_tiles)]
             x = x.at[np.flatnonzero(tokens[rows] == model.placeholder_id)].set(jnp.vstack(encoded))
+        places = np.pad(slots[rows], padding, constant_values=-1), np.pad(positions[rows], padding)
         hidden, cache = _prefill_chunk(
-            llama,
-            params,
-            cache,
-            hidden,
-            x,
-            np.pad(slots[rows], padding, constant_values=-1),
-            np.pad(positions[rows], padding),
-            implementation=implementation,
+            llama, model.implementation, params, cache, hidden, x, *places
         )
         start += length
     return hidden, cache
@@ -129,14 +102,13 @@ def _prefill(
 @jax.jit(static_argnames=("llama", "implementation"), donate_argnames="cache")
 def _prefill_chunk(
     llama: Llama,
+    implementation: Implementation,
     params: Params,
     cache: Cache,
     last_hidden: jax.Array,
     x: jax.Array,
     slots: jax.Array,
     positions: jax.Array,
-    *,
-    implementation: Implementation,
 ) -> tuple[jax.Array, Cache]:
     owns = slots[None] == jnp.arange(len(last_hidden), dtype=jnp.int32)[:, None]
     seq_lens = owns.sum(1, dtype=jnp.int32)
@@ -145,25 +117,15 @@ def _prefill_chunk(
     return jnp.where(seq_lens[:, None] > 0, last_rows, last_hidden), cache
 
 
-@jax.jit(
-    static_argnames=(
-        "llama",
-        "constraints",
-        "num_beams",
-        "early_stopping",
-        "renormalize",
-        "max_new_tokens",
-        "implementation",
-    )
-)
+@jax.jit(static_argnames=("llama", "options"))
 def _search(
     llama: Llama,
+    options: Options,
     params: Params,
     cache: Cache,
     hidden: jax.Array,
     prompts: jax.Array,
-    constraints: Constraints,
-    **options: Any,
+    **by_row: Any,
 ) -> jaxdecode.BeamResult:
     def step_fn(state: tuple[Cache, jax.Array], tokens: jax.Array) -> tuple[jax.Array, Any]:
         cache, positions = state
@@ -173,8 +135,8 @@ def _search(
 
     state = (cache, jnp.sum(prompts >= 0, axis=1, dtype=jnp.int32))
     logits = llama.logits(params, hidden)
-    options |= constraints.for_beam_search()
-    return jaxdecode.beam_search(step_fn, state, logits, prompt_tokens=prompts, **options)
+    keywords = dict(options) | by_row
+    return jaxdecode.beam_search(step_fn, state, logits, prompt_tokens=prompts, **keywords)
 
 
 def _result(

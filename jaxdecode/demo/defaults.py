@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 import jaxdecode
-from jaxdecode.core.settings import SAMPLING
-from jaxdecode.demo.keys import PENALTY_KEYS, REQUEST_KEYS, SAMPLING_KEYS
-from jaxdecode.demo.table import Table
+from jaxdecode.demo.request import FILTERS, KEYS, PENALTIES, SAMPLING_ONLY
+from jaxdecode.demo.table import Flag, Table
 
 NEW_TOKENS = 256
 _LENGTHS = ("max_new_tokens", "max_length")
@@ -34,7 +33,7 @@ def source(generation: Table, key: str) -> str:
 
 def default_length(generation: Table, prompt_len: int) -> int:
     """The checkpoint's `max_new_tokens`, however much memory or context that would take."""
-    lengths = {name: generation.get(name) for name in _LENGTHS if name in generation}
+    lengths = {name: generation.entries[name] for name in _LENGTHS if name in generation}
     return _keywords(generation, lengths, prompt_len)["max_new_tokens"] if lengths else NEW_TOKENS
 
 
@@ -46,12 +45,12 @@ def checkpoint_defaults(
     settings |= {"max_new_tokens": new_tokens, "max_length": None, "num_return_sequences": 1}
     stops = settings.pop("stop_strings", []) if settings.get("num_beams", 1) == 1 else []
     keywords = _keywords(generation, settings, prompt_len)
-    keys = {PENALTY_KEYS.get(name, name): value for name, value in keywords.items()}
+    keys = {PENALTIES.get(name, name): value for name, value in keywords.items()}
     if stops and "choices" not in given:
         keys["stop"] = [stops] if isinstance(stops, str) else stops
     if "bias" in keys:
         keys["bias"] = dict(zip(map(str, keys["bias_ids"]), keys["bias"], strict=True))
-    return {key: value for key, value in keys.items() if key in REQUEST_KEYS}
+    return {key: value for key, value in keys.items() if key in KEYS}
 
 
 def _keywords(generation: Table, settings: Mapping[str, Any], prompt_len: int) -> dict[str, Any]:
@@ -67,7 +66,7 @@ def _mode(generation: Table, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"do_sample": False, "num_beams": 2}
     if given.get("temperature") == 0:
         return {"do_sample": False, "num_beams": 1}
-    if given.keys() & SAMPLING and not generation.flag("do_sample", False):
+    if given.keys() & {"temperature", *FILTERS} and not generation.get("do_sample", Flag, False):
         # No author has tuned this checkpoint under transformers' hidden top-k of 50.
-        return {"do_sample": True, "num_beams": 1, "top_k": generation.get("top_k", 0)}
-    return {"num_beams": 1} if given.keys() & {*SAMPLING, *SAMPLING_KEYS} else {}
+        return {"do_sample": True, "num_beams": 1, "top_k": generation.entries.get("top_k", 0)}
+    return {"num_beams": 1} if given.keys() & {"temperature", *SAMPLING_ONLY} else {}

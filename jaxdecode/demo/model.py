@@ -3,23 +3,25 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 import jaxdecode
 from jaxdecode.demo import memory
-from jaxdecode.demo.config import Config, RequestConfig
+from jaxdecode.demo.config import Config
 from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.models.layers import Weights
 from jaxdecode.demo.models.llama import Llama
+from jaxdecode.demo.request import ID_LISTS, THINKING, RequestConfig
 from jaxdecode.demo.table import SHOWN_CHARS
 from jaxdecode.demo.text import Text, Thinking
 
 if TYPE_CHECKING:
     from jaxdecode.demo.models.pretrained import Pretrained
 
+Implementation = Literal["auto", "xla", "native", "pallas", "interpret"]
 _CACHE_STEP = 16  # Cache lengths are rounded up to this, which keeps rows aligned for vector loads.
 _PROMPT_END = 1024  # Enough of a prompt to hold text, after an image's placeholders.
 _MAX_TOKENS = 1 << 24  # In a request, whatever its model allows.
@@ -50,8 +52,8 @@ class Job:
 class Model:
     """Knows its sizes and tokenizer from the start, so bad requests need not wait for weights."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, implementation: Implementation = "auto") -> None:
+        self.config, self.implementation = config, implementation
         self.name = "random weights" if isinstance(config.model, Llama) else str(config.model)
         self.pretrained: Pretrained | None = None
         self.placeholder_id = -1
@@ -71,18 +73,18 @@ class Model:
         self._check_memory("the model", 0)
 
     def encode(self, request: RequestConfig) -> Prompt:
-        if isinstance(request.prompt, str):
+        if request.prompt is not None:
             assert self.pretrained  # The config reader refuses text for random weights.
             chat, system = request.chat, request.system
             return Prompt(
                 *self.pretrained.encode(request.prompt, request.images, chat=chat, system=system)
             )
         tiles = self.pretrained.cut_images(request.images) if self.pretrained else []
-        if not isinstance(request.prompt, int):
-            return Prompt(list(request.prompt), tiles)
-        self.check_length(request.prompt, request.max_new_tokens)
+        if not request.prompt_length:
+            return Prompt(list(request.prompt_ids), tiles)
+        self.check_length(request.prompt_length, request.max_new_tokens)
         rng = np.random.default_rng(request.position)
-        drawn = rng.integers(self.llama.vocab_size, size=request.prompt)
+        drawn = rng.integers(self.llama.vocab_size, size=request.prompt_length)
         return Prompt(np.where(drawn == self.placeholder_id, 0, drawn).tolist(), tiles)
 
     def prepare(
@@ -96,11 +98,10 @@ class Model:
         ids, tiles = prompt or self.encode(request)
         self.check_length(len(ids), request.max_new_tokens)
         self._check_memory("the model with its cache", self._request_bytes(request, len(ids)))
-        request = self._with_thinking(request)
-        for key, other in request.constraints.missing():
-            raise InputError(f"{name(key)} needs {name(other)}.")
-        for key, largest in ({"": max(ids)} | request.constraints.largest_ids()).items():
-            if largest >= self.llama.vocab_size:
+        request = self._with_thinking(request, name)
+        named = request.changed([*ID_LISTS, "thinking_start", "thinking_end"])
+        for key, value in ({"": ids, "bias": list(request.bias or ())} | named).items():
+            if (largest := max(jax.tree.leaves(value), default=0)) >= self.llama.vocab_size:
                 raise InputError(
                     f"the token id {largest}{key and f' in {name(key)}'} is outside the "
                     f"vocabulary of {self.llama.vocab_size}."
@@ -180,9 +181,9 @@ class Model:
             )
 
         special_tokens = self.pretrained.special_tokens.values() if self.pretrained else ()
-        rules = job.request.constraints
-        thinking = Thinking.of(job.ids, rules["thinking_start"], rules["thinking_end"])
-        return Text(decode, special_tokens, job.request.stop, rules["min_new_tokens"], thinking)
+        request = job.request
+        thinking = Thinking.of(job.ids, request.thinking_start, request.thinking_end)
+        return Text(decode, special_tokens, request.stop, request.min_new_tokens, thinking)
 
     def check_length(self, prompt_len: int, max_new_tokens: int) -> None:
         if prompt_len == 0:
@@ -203,17 +204,15 @@ class Model:
             raise InputError(f"{shown} needs {name('max_new_tokens')} to be at least {needed}.")
         return ids
 
-    def _with_thinking(self, request: RequestConfig) -> RequestConfig:
+    def _with_thinking(self, request: RequestConfig, name: Callable[[str], str]) -> RequestConfig:
         """Gives the request the model's own marks of thinking, if it has any use for them."""
-        rules = request.constraints
-        has_use = (
-            request.stop or rules["thinking_limit"] >= 0 or rules["thinking_start"] is not None
-        )
-        if not (has_use and self.pretrained and self.pretrained.thinking_ids):
-            return request
-        start, end = self.pretrained.thinking_ids
-        rules = rules.with_defaults(thinking_start=start, thinking_end=end)
-        return dataclasses.replace(request, constraints=rules)
+        given = request.changed(THINKING)
+        uses = [key for key in given if key != "thinking_end"]
+        if (uses or request.stop) and self.pretrained:
+            request = dataclasses.replace(request, **self.pretrained.thinking_marks | given)
+        if uses and request.thinking_end < 0:
+            raise InputError(f"{name(uses[0])} needs {name('thinking_end')}.")
+        return request
 
     def _eos_ids(self, request: RequestConfig) -> tuple[int, ...]:
         if not self.pretrained:
@@ -225,14 +224,13 @@ class Model:
 
     def _cache_length(self, request: RequestConfig, prompt_len: int) -> int:
         # A search is compiled for its own length, so rounding that would gain nothing.
-        new = request.max_new_tokens if request.beams else self.room(request.max_new_tokens)
+        new = request.max_new_tokens if request.num_beams else self.room(request.max_new_tokens)
         length = self.room(prompt_len) + new
         return length + -length % _CACHE_STEP
 
     def _request_bytes(self, request: RequestConfig, prompt_len: int) -> int:
-        beams = request.beams.num_beams if request.beams else 0
         length = self._cache_length(request, prompt_len)
-        return memory.of_request(self.llama, self.config.dtype, length, beams)
+        return memory.of_request(self.llama, self.config.dtype, length, request.num_beams)
 
     def _spare_bytes(self) -> int:
         return memory.of_device() - memory.of_weights(self.llama, self.config.dtype)

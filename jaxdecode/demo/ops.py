@@ -9,37 +9,21 @@ import jax
 import numpy as np
 
 import jaxdecode
-from jaxdecode.core.backend import Implementation
-from jaxdecode.core.settings import ORDER_FLAGS, SAMPLING
+from jaxdecode.demo.config import read_toml, shipped_configs
 from jaxdecode.demo.errors import first_line, suggest
-from jaxdecode.demo.table import Table
+from jaxdecode.demo.request import FILTERS
+from jaxdecode.demo.table import Natural, String, Table
 
-OPS = (
-    "apply_bad_words",
-    "apply_logit_bias",
-    "apply_no_repeat_ngram",
-    "apply_penalties",
-    "apply_token_mask",
-    "beam_top_k",
-    "filter_logits",
-    "locate_items",
-    "logprobs",
-    "min_p_filter",
-    "propose_draft",
-    "rebuild_padding",
-    "remove_padding",
-    "restore_padding",
-    "sample",
-    "split_fuse",
-    "top_k",
-    "top_logprobs",
-    "verify_draft",
-)
 _NOT_FROM_A_FILE = ("key", "implementation", "axis_name")
 _DIGITS = 4
 
 
-def run_ops(config: Table, *, as_json: bool, implementation: Implementation) -> None:
+def names() -> list[str]:
+    """The ops that a config may call are those that the shipped one shows."""
+    return [op.get("name", String) for op in read_toml(shipped_configs()["ops"]).tables("op")]
+
+
+def run_ops(config: Table, *, as_json: bool, implementation: str) -> None:
     config.allow_only(["op"])
     calls = [(table, *_read_call(table, implementation)) for table in config.tables("op")]
     for table, name, arguments in calls:
@@ -57,22 +41,22 @@ def run_ops(config: Table, *, as_json: bool, implementation: Implementation) -> 
         print(*(f" -> {part} = {_rounded(value)}" for part, value in values.items()), "", sep="\n")
 
 
-def _read_call(table: Table, implementation: Implementation) -> tuple[str, dict[str, Any]]:
-    name = table.string("name")
-    if name not in OPS:
-        raise table.error(f"unknown op {name!r}. {suggest(name, OPS, 'ops')}")
+def _read_call(table: Table, implementation: str) -> tuple[str, dict[str, Any]]:
+    name = table.get("name", String)
+    if name not in (known := names()):
+        raise table.error(f"unknown op {name!r}. {suggest(name, known, 'ops')}")
     parameters = inspect.signature(getattr(jaxdecode, name)).parameters
     keys = ["name", "seed"] if "key" in parameters else ["name"]
     for key, parameter in parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
-            keys += [*SAMPLING, *ORDER_FLAGS]
+            keys += ["temperature", *FILTERS, "min_p_first", "top_p_first"]
         elif key not in _NOT_FROM_A_FILE:
             keys.append(key)
     table.allow_only(keys)
 
     arguments = {key: value for key, value in table.entries.items() if key not in ("name", "seed")}
     if "key" in parameters:
-        arguments["key"] = jax.random.key(table.integer("seed", 0, low=0))
+        arguments["key"] = jax.random.key(table.get("seed", Natural, 0))
     if "implementation" in parameters:
         arguments["implementation"] = implementation
     for key, parameter in parameters.items():

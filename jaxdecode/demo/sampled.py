@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 import jaxdecode
-from jaxdecode.core.backend import Implementation
 from jaxdecode.demo.config import Config
 from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.models.llama import Cache, Llama
+from jaxdecode.demo.request import CONSTRAINTS, FILTERS, PENALTIES, RequestConfig
 from jaxdecode.demo.result import Result
 
 # Up to about this many rows, a step takes the time to read the weights, so a narrower step for
@@ -45,7 +45,6 @@ def new_batcher(
     params: Params,
     jobs: Sequence[Job],
     config: Config,
-    implementation: Implementation = "auto",
     *,
     shares_prefixes: bool = True,
 ) -> jaxdecode.Batcher:
@@ -62,8 +61,6 @@ def new_batcher(
             width=llama.hidden_size,
             max_items=model.room(max_tiles),
         )
-    rooms = [job.request.constraints.room() for job in jobs]
-    room: dict[str, Any] = {name: max(needed[name] for needed in rooms) for name in rooms[0]}
     model_fn, head_fn = _model_functions(llama, budget)
     return jaxdecode.Batcher(
         model_fn,
@@ -78,11 +75,23 @@ def new_batcher(
         copy_fn=attention.copy_slot if shares_prefixes and len(jobs) > 1 else None,
         max_draft=max_draft,
         max_stops=max(1, *(len(job.eos_ids) for job in jobs)),
-        **room,
-        **config.order,
+        **_room_for([job.request for job in jobs]),
+        min_p_first=config.min_p_first,
+        top_p_first=config.top_p_first,
         decode_shape=budget > max(slots, _FREE_ROWS),
-        implementation=implementation,
+        implementation=model.implementation,
     )
+
+
+def _room_for(requests: Sequence[RequestConfig]) -> dict[str, Any]:
+    """The least room in a slot that holds each request's lists."""
+    return {
+        "max_biases": max(len(r.bias or ()) for r in requests),
+        "max_bad_words": max(len(r.bad_words) for r in requests),
+        "max_bad_word_len": max((len(word) for r in requests for word in r.bad_words), default=0),
+        "max_banned_tokens": max(sum(map(len, r.banned_tokens)) for r in requests),
+        "max_dry_breakers": max(len(r.dry_breakers) for r in requests),
+    }
 
 
 def step(batcher: jaxdecode.Batcher) -> jaxdecode.StepReport:
@@ -100,18 +109,12 @@ class SampledRequests:
     """
 
     def __init__(
-        self,
-        model: Model,
-        params: Params,
-        jobs: Sequence[Job],
-        implementation: Implementation,
-        *,
-        streams: bool = False,
+        self, model: Model, params: Params, jobs: Sequence[Job], *, streams: bool = False
     ) -> None:
         self.results = {job.index: Result() for job in jobs}
         self._model, self._streams = model, streams
         self._texts = {job.index: model.text(job) for job in jobs}
-        self._batcher = new_batcher(model, params, jobs, model.config, implementation)
+        self._batcher = new_batcher(model, params, jobs, model.config)
         self._batcher.automaton, indices = model.automaton(jobs)
         self._jobs: dict[int, Job] = {}
         for job, index in zip(jobs, indices, strict=True):
@@ -133,9 +136,8 @@ class SampledRequests:
             job.ids,
             max_new_tokens=request.max_new_tokens,
             items=[(self._model.tokens_per_tile, tile) for tile in job.tiles],
-            **request.sampling,
-            **request.penalties,
-            **request.constraints.for_request(),
+            **request.changed(["temperature", *FILTERS, "bias", *CONSTRAINTS]),
+            **{name: getattr(request, key) for name, key in PENALTIES.items()},
             seed=request.seed,
             eos_ids=job.eos_ids,
             automaton_index=automaton_index,

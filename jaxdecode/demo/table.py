@@ -1,9 +1,15 @@
-"""Typed reading of a TOML table or a JSON object, with errors that name the key."""
+"""Reads a TOML table or a JSON object into types, with errors that name the key and the fix.
+
+A key's type is `Annotated` with a `msgspec.Meta`, which holds its limits and says them in words.
+"""
 
 import json
-import math
+import typing
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
+
+import msgspec
+from msgspec import Meta
 
 from jaxdecode.demo.errors import InputError, suggest
 
@@ -13,11 +19,36 @@ SHOWN_CHARS = 60  # Of a wrong value, so that its error stays on one line.
 MAX_DEPTH = 64
 MAX_DIGITS = 100
 PAST_LIMITS = f"values may nest {MAX_DEPTH} deep, and integers may have {MAX_DIGITS} digits."
+Record = TypeVar("Record")
+
+
+def integers(low: int, high: int = INT32_MAX) -> Meta:
+    return Meta(ge=low, le=high, description=f"an integer from {low} to {high}")
+
+
+def numbers(low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> Meta:
+    limits = f" from {low:g} to {high:g}" if high < FLOAT32_MAX else f", at least {low:g}"
+    return Meta(ge=low, le=high, description="a finite number" + limits * (low > -FLOAT32_MAX))
+
+
+Flag = Annotated[bool, Meta(description="true or false")]
+Count = Annotated[int, integers(1)]
+Natural = Annotated[int, integers(0)]
+TokenIds = Annotated[tuple[Natural, ...], Meta(description="a list of token ids, like [1, 2]")]
+String = Annotated[str | None, Meta(description="a string")]
+Strings = Annotated[
+    tuple[Annotated[str, Meta(min_length=1)], ...],
+    Meta(description='a list of non-empty strings, like ["a", "b"]'),
+]
+
+
+def keys_of(record: type) -> dict[str, Any]:
+    """The fields of a dataclass that a table may set, which are those that are `Annotated`."""
+    hints = typing.get_type_hints(record, include_extras=True)
+    return {name: hint for name, hint in hints.items() if typing.get_origin(hint) is Annotated}
 
 
 class Table:
-    """The entries of one table. A getter without a default requires its key."""
-
     def __init__(self, entries: Mapping[str, Any], where: str) -> None:
         self.entries = {key: value for key, value in entries.items() if value is not None}
         self.where = where
@@ -61,87 +92,30 @@ class Table:
             if key in self:
                 raise self.error(f"{self.name(key)} {reason}.")
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        """The key's value, as a `kind`. With no default, the key is required."""
         if key not in self and default is None:
             raise self.error(f"{self.name(key)} is missing.")
-        return self.entries.get(key, default)
+        try:
+            return msgspec.convert(self.entries.get(key, default), kind, str_keys=True)
+        except msgspec.ValidationError:
+            raise self.wrong(key, typing.get_args(kind)[1].description) from None
 
-    def integer(
-        self, key: str, default: int | None = None, *, low: int = 1, high: int = INT32_MAX
-    ) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not low <= value <= high:
-            raise self.wrong(key, f"an integer from {low} to {high}")
-        return value
-
-    def number(
-        self,
-        key: str,
-        default: float | None = None,
-        *,
-        low: float = -math.inf,
-        high: float = math.inf,
-    ) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not abs(value) <= FLOAT32_MAX:
-            raise self.wrong(key, "a finite number")
-        if not low <= value <= high:
-            raise self.wrong(
-                key, f"from {low} to {high}" if high < math.inf else f"at least {low:g}"
-            )
-        return float(value)
-
-    def flag(self, key: str, default: bool | None = None) -> bool:
-        value = self.get(key, default)
-        if not isinstance(value, bool):
-            raise self.wrong(key, "true or false")
-        return value
-
-    def string(self, key: str, default: str | None = None) -> str:
-        value = self.get(key, default)
-        if not isinstance(value, str):
-            raise self.wrong(key, "a string")
-        return value
-
-    def choice(self, key: str, options: Collection[str], default: str | None = None) -> str:
-        value = self.get(key, default)
-        if not isinstance(value, str) or value not in options:
-            raise self.wrong(key, "one of " + ", ".join(map(json.dumps, options)))
-        return value
-
-    def strings(self, key: str) -> tuple[str, ...]:
-        values = self.get(key, [])
-        if not isinstance(values, list) or not all(isinstance(v, str) and v for v in values):
-            raise self.wrong(key, 'a list of non-empty strings, like ["a", "b"]')
-        return tuple(values)
-
-    def token_ids(self, key: str, *, low: int = 0) -> tuple[int, ...]:
-        if not _are_ids(values := self.get(key, []), low):
-            raise self.wrong(key, "a list of token ids, like [1, 2]")
-        return tuple(values)
-
-    def token_lists(self, key: str) -> tuple[tuple[int, ...], ...]:
-        values = self.get(key, [])
-        if not isinstance(values, list) or not all(_are_ids(ids, low=-1) for ids in values):
-            raise self.wrong(key, "a list of lists of token ids, like [[1], [2, 3]]")
-        return tuple(map(tuple, values))
+    def read(self, record: type[Record], **defaults: Any) -> Record:
+        """A dataclass of the table's keys. One with no default, here or there, is required."""
+        values = {
+            key: self.get(key, kind)
+            for key, kind in keys_of(record).items()
+            if key in self or not (key in defaults or hasattr(record, key))
+        }
+        return record(**defaults | values)
 
     def table(self, key: str, default: Mapping[str, Any] | None = None) -> "Table":
-        value = self.get(key, default)
-        if not isinstance(value, dict):
-            raise self.wrong(key, "a table")
-        return Table(value, f"{self.where}: {self.name(key)}")
+        entries = self.get(key, Annotated[dict, Meta(description="a table")], default)
+        return Table(entries, f"{self.where}: {self.name(key)}")
 
     def tables(self, key: str) -> list["Table"]:
-        values = self.get(key, [])
-        if not isinstance(values, list) or not all(isinstance(v, dict) for v in values):
-            raise self.error(f"write each {key} as a table headed [[{key}]], in double brackets.")
-        if not values:
+        need = Meta(description=f"tables that are headed [[{key}]], in double brackets")
+        if not (values := self.get(key, Annotated[list[dict], need], [])):
             raise self.error(f"there is no [[{key}]] table; add at least one.")
         return [Table(v, f"{self.where}: {key} {i}") for i, v in enumerate(values, 1)]
-
-
-def _are_ids(values: Any, low: int) -> bool:
-    return isinstance(values, list) and all(
-        type(v) is int and low <= v <= INT32_MAX for v in values
-    )

@@ -14,8 +14,8 @@ class Thinking(NamedTuple):
     at_first: bool
 
     @classmethod
-    def of(cls, prompt: Sequence[int], start: int | None, end: int | None) -> "Thinking | None":
-        if start is None or end is None:
+    def of(cls, prompt: Sequence[int], start: int, end: int) -> "Thinking | None":
+        if start < 0 or end < 0:
             return None
         return cls(start, end, [token for token in prompt if token in (start, end)][-1:] == [start])
 

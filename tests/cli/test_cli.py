@@ -16,7 +16,7 @@ import pytest
 from absl.testing import parameterized
 
 import jaxdecode
-from jaxdecode.demo import config, ops
+from jaxdecode.demo import config
 from tests.demo.util import EOS, SIZES, DemoTestCase, main, weights_that_say
 
 WITHOUT_DEMO_EXTRA = """
@@ -111,6 +111,13 @@ class CommandLineTest(DemoTestCase):
         with mock.patch("jaxdecode.cli.run.run", side_effect=KeyboardInterrupt):
             outcome = main("run", "demo")
         self.assertEqual((outcome.status, outcome.stderr), (130, "jaxdecode: interrupted.\n"))
+
+    @pytest.mark.ci
+    def test_check_and_bench_need_no_msgspec(self):
+        """They must run from a checkout, on a machine that has only JAX."""
+        for command in ("check", "bench"):
+            script = "import sys; sys.modules['msgspec'] = None" + LAUNCH
+            self.assertEqual(self.start("-c", script, command, "--help").wait(), 0)
 
     def test_missing_demo_extra(self):
         process = self.start("-c", WITHOUT_DEMO_EXTRA + LAUNCH, "run", "demo")
@@ -220,7 +227,6 @@ class OpsConfigTest(DemoTestCase):
 
     def test_shipped(self):
         results = {result.pop("op"): result for result in main("run", "ops", "--json").results}
-        self.assertCountEqual(results, ops.OPS)
         self.assertEqual(results["top_k"], {"values": [7, 7, 3], "indices": [1, 3, 2]})
         self.assertEqual(results["split_fuse"]["lens"], [3, 4, 2, 0])
         self.assertEqual(results["filter_logits"]["result"], [0, -0.5, "-inf", "-inf"])

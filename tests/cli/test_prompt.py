@@ -89,10 +89,8 @@ class JobTest(DemoTestCase):
     )
     def test_sampling(self, generation, argv, wanted):
         request = self.job("--prompt", "x", *argv.split(), generation=generation).request
-        self.assertEqual(
-            tuple(map(request.sampling.get, ("temperature", "top_k", "top_p"))), wanted
-        )
-        self.assertIsNone(request.beams)
+        self.assertEqual((request.temperature, request.top_k, request.top_p), wanted)
+        self.assertEqual(request.num_beams, 0)
 
     @parameterized.parameters(
         ({"num_beams": 4, "length_penalty": 2.0}, "", (4, 2.0, False)),
@@ -103,7 +101,10 @@ class JobTest(DemoTestCase):
     )
     def test_beams(self, generation, argv, wanted):
         request = self.job("--prompt", "x", *argv.split(), generation=generation).request
-        self.assertEqual(dataclasses.astuple(request.beams), (*wanted, False))
+        self.assertEqual(
+            (request.num_beams, request.length_penalty, request.early_stopping), wanted
+        )
+        self.assertFalse(request.renormalize)
 
     @parameterized.parameters(
         (None, "--prompt-length 3", 256),
@@ -121,7 +122,7 @@ class JobTest(DemoTestCase):
     def test_a_forced_eos_comes_last(self, argv, length):
         generation = {"forced_eos_token_id": EOS, "max_new_tokens": 2 * 10**9}
         request = self.job("--prompt-length", "3", *argv.split(), generation=generation).request
-        self.assertEqual(request.constraints["forced_tokens"], (-1,) * (length - 1) + (EOS,))
+        self.assertEqual(request.forced_tokens, (-1,) * (length - 1) + (EOS,))
 
     def test_a_huge_length_is_cut_to_the_memory(self):
         folder = self.checkpoint(max_position_embeddings=2**17, max_length=2**17)
@@ -137,24 +138,23 @@ class JobTest(DemoTestCase):
 
     def test_with_no_generation_config_the_settings_are_in_config_json(self):
         request = self.job("--prompt", "x", repetition_penalty=1.3, max_length=12.0).request
-        self.assertEqual((request.penalties["repetition"], request.max_new_tokens), (1.3, 9))
+        self.assertEqual((request.repetition_penalty, request.max_new_tokens), (1.3, 9))
         request = self.job("--prompt", "x", repetition_penalty=1.3, generation={}).request
-        self.assertEqual(request.penalties["repetition"], 1)
+        self.assertEqual(request.repetition_penalty, 1)
 
     def test_marians_settings(self):
         request = self.job(
             "--prompt", "x", generation={"num_beams": 4, "renormalize_logits": True}
         ).request
-        self.assertTrue(request.beams.renormalize)
+        self.assertTrue(request.renormalize)
 
     def test_penalties_and_constraints_of_the_checkpoint(self):
         generation = {"repetition_penalty": 1.1, "suppress_tokens": [3], "no_repeat_ngram_size": 2}
         generation |= {"sequence_bias": [[[4], 1.5]], "stop_strings": ["a"]}
         request = self.job("--prompt", "x", generation=generation).request
-        self.assertEqual((request.penalties["repetition"], request.stop), (1.1, ("a",)))
-        found = request.constraints
-        self.assertEqual((found["bad_words"], found["no_repeat_ngram"]), (((3,),), 2))
-        self.assertEqual(found["bias"], ((4, 1.5),))
+        self.assertEqual((request.repetition_penalty, request.stop), (1.1, ("a",)))
+        self.assertEqual((request.bad_words, request.no_repeat_ngram), (((3,),), 2))
+        self.assertEqual(request.bias, {4: 1.5})
 
     @parameterized.parameters(
         (["--prompt", "x"], prompt.TEXT_MODEL), (["--image", RED], prompt.VISION_MODEL)
@@ -178,7 +178,7 @@ class BadInputTest(DemoTestCase):
         ("--prompt x --system y --no-chat", "--system applies only to a --prompt with --chat"),
         ("--prompt x --num-beams 2 --top-k 3", "--top-k does not apply to a beam search"),
         ("--prompt x --length-penalty 2", "--length-penalty applies only with --num-beams"),
-        ("--prompt x --top-p 90", "--top-p must be from 0 to 1"),
+        ("--prompt x --top-p 90", "--top-p must be a finite number from 0 to 1"),
         ("--prompt x --temperature nan", "--temperature must be a finite number"),
         ("--prompt x --top-k many", "invalid int value"),
         ("--prompt x --bad-words 1,2", "--bad-words must be a list of lists"),

@@ -1,8 +1,11 @@
 """Checkpoints, chat templates and images, good and bad."""
 
 import contextlib
+import functools
+import http.server
 import json
 import struct
+import threading
 import weakref
 from unittest import mock
 
@@ -31,7 +34,7 @@ class CheckpointTest(DemoTestCase):
     @parameterized.parameters(
         ({"model_type": "gpt2"}, "the architecture 'gpt2' is unsupported"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, 'must be one of "default", "llama3"'),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, 'must be "default" or "llama3"'),
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window must be false"),
         ({"sliding_window": 8}, "sliding_window must be null"),
         ({"attention_chunk_size": 8}, "attention_chunk_size must be null"),
@@ -104,15 +107,37 @@ class CheckpointTest(DemoTestCase):
                 self.run_tiny(model="a/b"), "cannot download the model 'a/b'", "down"
             )
 
-    @parameterized.parameters(
-        ("GatedRepoError", "it is gated"), ("RepositoryNotFoundError", "there is no such model")
-    )
-    def test_the_hub_refuses(self, name, message):
-        import huggingface_hub.errors
+    @parameterized.product(status=[401, 403, 404, 500], code=["", "GatedRepo", "RepoNotFound"])
+    def test_the_hub_refuses(self, status, code):
+        """The hub's client has several ways to report it, so the real one reads these replies."""
 
-        error = getattr(huggingface_hub.errors, name)("401", response=mock.MagicMock(headers={}))
-        with mock.patch("huggingface_hub.snapshot_download", side_effect=error):
-            self.assert_one_line(self.run_tiny(model="a/b"), message, "HF_TOKEN")
+        class Hub(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.send_response(status)
+                self.send_header("X-Error-Code", code)
+                self.end_headers()
+
+            def log_message(self, *args):
+                pass
+
+        import huggingface_hub
+
+        server = self.enterContext(http.server.HTTPServer(("127.0.0.1", 0), Hub))
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        self.addCleanup(server.shutdown)
+        download = functools.partial(
+            huggingface_hub.snapshot_download,
+            endpoint=f"http://127.0.0.1:{server.server_port}",
+            cache_dir=self.folder,
+            token=False,
+        )
+        with (
+            mock.patch("huggingface_hub.snapshot_download", download),
+            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", False),
+        ):
+            outcome = self.run_tiny(model="a/b")
+        advice = ["and the network"] if status == 500 else ["gated", "hf auth login", "HF_TOKEN"]
+        self.assert_one_line(outcome, "'a/b'", *advice)
 
     @parameterized.parameters(
         ("config.json", '"image_size": 16', "image_size must be an integer from 1 to 4096"),

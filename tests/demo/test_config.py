@@ -6,7 +6,8 @@ from unittest import mock
 
 from absl.testing import parameterized
 
-from jaxdecode.demo import config
+import jaxdecode
+from jaxdecode.demo import config, request
 from tests.demo.util import SIZES, DemoTestCase, main
 
 CLEAN = 'model = "a/b"\n\n[[request]]\nprompt = """two\nlines é"""\nstop = ["\\n"]\n'
@@ -29,8 +30,15 @@ class ConfigTest(DemoTestCase):
             ("a/b", "float32", 64, 4),
         )
         first, second = parsed.requests
-        self.assertEqual((first.sampling["temperature"], first.chat, first.seed), (1, False, 0))
+        self.assertEqual((first.temperature, first.chat, first.seed), (1, False, 0))
         self.assertEqual(second, dataclasses.replace(first, position=1, seed=1))
+
+    def test_a_default_is_the_librarys(self):
+        """Only keys that differ from their defaults are passed on."""
+        ours, theirs = request.RequestConfig(0), jaxdecode.Request([1], max_new_tokens=1)
+        for key in ("temperature", *request.FILTERS, "bias", *request.CONSTRAINTS):
+            is_id = key in ("thinking_start", "thinking_end")
+            self.assertEqual(getattr(ours, key), -1 if is_id else getattr(theirs, key), key)
 
     def test_byte_order_mark_and_crlf(self):
         parsed = self.parse(CLEAN.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -39,29 +47,31 @@ class ConfigTest(DemoTestCase):
 
     def test_a_bias_may_ban(self):
         parsed = self.parse(CLEAN.encode() + b'bias = { 5 = 2, "7" = -inf }')
-        self.assertEqual(parsed.requests[0].constraints["bias"], ((5, 2), (7, float("-inf"))))
+        self.assertEqual(parsed.requests[0].bias, {5: 2, 7: float("-inf")})
 
     def test_paths_are_relative_to_the_config(self):
         (self.folder / "local").mkdir()
         (self.folder / "a.png").touch()
         parsed = self.parse(b'model = "local"\n[[request]]\nprompt = "x"\nimages = ["a.png"]')
         self.assertEqual(parsed.model, self.folder / "local")
-        self.assertEqual(parsed.requests[0].images, (self.folder / "a.png",))
+        self.assertEqual(parsed.requests[0].images, (str(self.folder / "a.png"),))
 
     @parameterized.parameters(
         ({"temprature": 1}, "unknown key 'temprature'. Did you mean 'temperature'?"),
         ({"zzz": 1}, "The keys are bad_words, "),
         ({"bias": [1]}, "bias must be a table"),
-        ({"bias": {"cat": 1}}, "'cat' is no token id"),
-        ({"bias": {5: "a"}}, "5 must be a finite number"),
+        ({"bias": {"cat": 1}}, 'by token id, like { 5 = 2.0, 7 = -inf }; got {"cat": 1}'),
+        ({"bias": {5: "a"}}, "bias must be a table of numbers"),
+        ({"bias": {-1: 1}}, "bias must be a table of numbers"),
+        ({"bias": {5: True}}, "bias must be a table of numbers"),
         ({"bad_words": [1, 2]}, "bad_words must be a list of lists of token ids"),
         ({"forced_tokens": [-2]}, "forced_tokens must be a list of token ids"),
         ({"dry_base": 0.5}, "dry_base must be"),
-        ({"temperature": "hot"}, 'temperature must be a finite number; got "hot"'),
-        ({"temperature": -1}, "temperature must be at least 0"),
-        ({"temperature": True}, "temperature must be a finite number; got true"),
+        ({"temperature": "hot"}, 'temperature must be a finite number, at least 0; got "hot"'),
+        ({"temperature": -1}, "temperature must be a finite number, at least 0"),
+        ({"temperature": True}, "temperature must be a finite number, at least 0; got true"),
         ({"temperature": 1e39}, "temperature must be a finite number"),
-        ({"top_p": 90}, "top_p must be from 0 to 1"),
+        ({"top_p": 90}, "top_p must be a finite number from 0 to 1"),
         ({"top_k": 1.5}, "top_k must be an integer"),
         ({"max_new_tokens": 0}, "max_new_tokens must be an integer from 1"),
         ({"seed": 2**32}, "seed must be an integer"),
@@ -69,7 +79,7 @@ class ConfigTest(DemoTestCase):
         ({"stop": "."}, "stop must be a list"),
         ({"stop": [""]}, "non-empty"),
         ({"images": ["absent.png"]}, "absent.png"),
-        ({"repetition_penalty": 0}, "repetition_penalty must be at least 1e-06"),
+        ({"repetition_penalty": 0}, "repetition_penalty must be a finite number, at least 1e-06"),
         ({"system": "x"}, "system applies only to a prompt with chat"),
         ({"images": ["~\0"]}, "there is no image file"),
         ({"prompt_ids": [1]}, "prompt or prompt_ids, not both"),
@@ -85,7 +95,7 @@ class ConfigTest(DemoTestCase):
 
     @parameterized.parameters(
         ({"max_slot": 2}, "Did you mean 'max_slots'?"),
-        ({"dtype": "fp32"}, 'dtype must be one of "float32"'),
+        ({"dtype": "fp32"}, 'dtype must be "float32"'),
         ({"token_budget": 0}, "token_budget must be an integer from 1"),
         ({"max_draft": -1}, "max_draft must be an integer from 0"),
         ({"max_draft": True}, "max_draft must be an integer from 0"),
@@ -112,6 +122,8 @@ class ConfigTest(DemoTestCase):
         (b'model = "a/b"\n[request]\nprompt = "x"', "double brackets"),
         (b'model = "a/b"\n[[request]]', "prompt is missing"),
         (b'model = "a/b"\n[[request]]\nprompt = "x"\nmin_p = nan', "a finite number"),
+        (b'model = "a/b"\n[[request]]\nprompt = "x"\nbias = { 1 = nan }', "a table of numbers"),
+        (b'model = "a/b"\n[[request]]\nprompt = 2027-01-01', "prompt must be a string"),
         (b"model = a/b", "line 1"),
         ('\nmodel =\xa0"a/b"'.encode(), r"model =\xa0"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
@@ -139,6 +151,12 @@ class ConfigTest(DemoTestCase):
         self.assert_one_line(main("run", self.folder / "zzz.toml"), "zzz.toml", "beams, demo")
         self.assert_one_line(main("run", self.folder), "is a folder")
 
+    @parameterized.parameters(
+        ("run", "Why is the sky blue?"), ("run", "Why", "not?"), ("Why?",), ("run", "Why? " * 999)
+    )
+    def test_a_prompt_without_its_flag(self, *argv):
+        self.assert_one_line(main(*argv), "To give a prompt", "--prompt")
+
     def test_shipped_configs_are_valid(self):
         shipped = config.shipped_configs()
         self.assertContainsSubset(["demo", "greedy", "min_p", "beams", "image", "ops"], shipped)
@@ -151,5 +169,5 @@ class ConfigTest(DemoTestCase):
 
     def test_every_key_and_config_is_documented(self):
         manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text("utf-8")
-        names = (*config.TOP_KEYS, *config.REQUEST_KEYS, *config.MODEL_KEYS)
+        names = (*config.TOP_KEYS, *request.KEYS, *config.MODEL_KEYS)
         self.assertEmpty([n for n in (*names, *config.shipped_configs()) if f"`{n}`" not in manual])

@@ -233,8 +233,8 @@ def serve(step_fn):
 
 
 class MemoryTest(parameterized.TestCase):
-    @pytest.mark.quick
     @parameterized.parameters(generate, beam_search, stream, serve)
+    @pytest.mark.quick
     def test_nothing_of_the_callers_stays_alive(self, loop):
         more = (calls_a_jitted_closure, with_a_rule_and_a_callback) * (loop is generate)
         for index, wrap in enumerate((*WRAPPERS, *more)):

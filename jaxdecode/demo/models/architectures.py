@@ -3,13 +3,15 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from jaxdecode.demo.models.layers import MAX_LAYERS, MAX_SIZE
+from msgspec import Meta
+
+from jaxdecode.demo.models.layers import Layers
 from jaxdecode.demo.models.llama import Llama
 from jaxdecode.demo.models.rope import Llama3Scaling
 from jaxdecode.demo.models.vision import VisionTower
-from jaxdecode.demo.table import Table
+from jaxdecode.demo.table import Count, String, Strings, Table, integers, keys_of
 
 # By `model_type`, what each language model adds to a Llama.
 _ADDITIONS: dict[str, dict[str, Any]] = {
@@ -17,6 +19,7 @@ _ADDITIONS: dict[str, dict[str, Any]] = {
     "qwen2": {"qkv_bias": True},
     "qwen3": {"qk_norm": True},
 }
+_RopeType = Annotated[Literal["default", "llama3"], Meta(description='"default" or "llama3"')]
 _VISION_TYPE = "idefics3"
 # Settings that change what a model computes, each with the only value that is implemented.
 _TEXT_SETTINGS = {
@@ -35,20 +38,23 @@ _VISION_SETTINGS = {"hidden_act": "gelu_pytorch_tanh", "num_channels": 3}
 
 def check_before_parsing(config: Table) -> None:
     """Refuses what transformers should not even try. It makes a list entry per layer and label."""
-    if (kind := config.string("model_type")) not in (*_ADDITIONS, _VISION_TYPE):
-        raise config.error(
-            f"the architecture {kind!r} is unsupported; the demo runs 'llama' (such as SmolLM2 and "
-            "Llama 3), 'qwen2', 'qwen3' and 'idefics3' (such as SmolVLM)."
-        )
-    config.table("text_config", {}).choice("model_type", _ADDITIONS, "llama")
-    for table in (config, config.table("text_config", {}), config.table("vision_config", {})):
-        table.integer("num_hidden_layers", 1, high=MAX_LAYERS)
-        table.integer("num_labels", 0, low=0, high=MAX_SIZE)
+    text = config.table("text_config", {})
+    for table, kinds in ((config, (*_ADDITIONS, _VISION_TYPE)), (text, _ADDITIONS)):
+        if (
+            kind := table.get("model_type", String, "llama" if table is text else None)
+        ) not in kinds:
+            raise table.error(
+                f"the architecture {kind!r} is unsupported; the demo runs 'llama' (such as SmolLM2 "
+                "and Llama 3), 'qwen2', 'qwen3' and 'idefics3' (such as SmolVLM)."
+            )
+    for table in (config, text, config.table("vision_config", {})):
+        table.get("num_hidden_layers", Layers, 1)
+        table.get("num_labels", Annotated[int, integers(0, 1 << 22)], 0)
 
 
 def networks(config: Table) -> tuple[Llama, VisionTower | None]:
     _require(config, {"quantization_config": None})
-    if config.string("model_type") != _VISION_TYPE:
+    if config.entries["model_type"] != _VISION_TYPE:
         return _language_model(config), None
     llama = _language_model(config.table("text_config"))
     _require(config.table("vision_config"), _VISION_SETTINGS)
@@ -59,22 +65,24 @@ def _language_model(config: Table) -> Llama:
     _require(config, _TEXT_SETTINGS)
     rope = config.table("rope_parameters")
     _require(rope, {"partial_rotary_factor": 1.0})
-    if set(config.strings("layer_types")) - {"full_attention"}:
+    if set(config.get("layer_types", Strings, ())) - {"full_attention"}:
         raise config.wrong(
             "layer_types", 'all "full_attention", the only kind that the demo supports'
         )
     if (length := "original_max_position_embeddings") in config:  # It overrides the inner one.
-        rope = Table(rope.entries | {length: config.integer(length)}, rope.where)
-    is_scaled = rope.choice("rope_type", ("default", "llama3")) == "llama3"
+        rope = Table(rope.entries | {length: config.get(length, Count)}, rope.where)
+    scaling = rope.read(Llama3Scaling) if rope.get("rope_type", _RopeType) == "llama3" else None
+    if scaling and scaling.high_freq_factor < scaling.low_freq_factor:
+        raise rope.wrong("high_freq_factor", "at least low_freq_factor")
     return dataclasses.replace(
         Llama.from_table(config),
-        rope_theta=rope.number("rope_theta", low=1),
-        rope_scaling=Llama3Scaling.from_table(rope) if is_scaled else None,
-        **_ADDITIONS[config.string("model_type")],
+        rope_theta=rope.get("rope_theta", keys_of(Llama)["rope_theta"]),
+        rope_scaling=scaling,
+        **_ADDITIONS[config.entries["model_type"]],
     )
 
 
 def _require(table: Table, settings: Mapping[str, Any]) -> None:
     for key, value in settings.items():
-        if key in table and table.get(key) != value:
+        if key in table and table.entries[key] != value:
             raise table.wrong(key, f"{json.dumps(value)}, the only value that the demo supports")

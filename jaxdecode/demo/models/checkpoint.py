@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub.errors
 import huggingface_hub.utils
 import numpy as np
 import transformers
@@ -17,7 +16,7 @@ from jaxdecode.demo.models import architectures
 from jaxdecode.demo.models.layers import Shapes, Weights
 from jaxdecode.demo.models.llama import EMBEDDING, HEAD
 from jaxdecode.demo.models.weights import WeightFiles
-from jaxdecode.demo.table import Table
+from jaxdecode.demo.table import Natural, Table, TokenIds
 
 # Repositories also hold gigabytes of ONNX exports, so files are fetched by name.
 _SETTINGS_FILES = [
@@ -56,10 +55,9 @@ class Checkpoint:
         # Not the parsed config, which would make an EOS of its default id.
         text = written.table("text_config") if self.tower else written
         owner = self.generation if "eos_token_id" in self.generation else text
-        if isinstance(owner.get("eos_token_id", []), list):
-            self.eos_ids = owner.token_ids("eos_token_id")
-        else:
-            self.eos_ids = (owner.integer("eos_token_id", low=0),)
+        several = isinstance(owner.entries.get("eos_token_id", []), list)
+        found = owner.get("eos_token_id", TokenIds if several else Natural, ())
+        self.eos_ids: tuple[int, ...] = found if several else (found,)
         self._weight_files: WeightFiles | None = None
 
     def require(self, name: str) -> None:
@@ -116,14 +114,15 @@ class Checkpoint:
                 found = huggingface_hub.snapshot_download(
                     self.source, allow_patterns=[*patterns], tqdm_class=bar
                 )
-            except huggingface_hub.errors.GatedRepoError:
+            except OSError as error:
+                # The hub hides a private or gated model as well as a missing one, and reports some
+                # refusals as the cause of a cache miss.
+                response = getattr(error, "response", getattr(error.__cause__, "response", None))
+                if getattr(response, "status_code", None) not in (401, 403, 404):
+                    raise
                 raise InputError(
-                    f"{problem}: it is gated. Accept its terms on the Hub, and set HF_TOKEN."
-                ) from None
-            except huggingface_hub.errors.RepositoryNotFoundError:
-                raise InputError(
-                    f"{problem}: there is no such model. Check the name, or set HF_TOKEN if it is "
-                    "private."
+                    f"{problem}: it does not exist, or is gated or private. Check the name, accept "
+                    "its terms on the Hub, and log in with `hf auth login` or by setting HF_TOKEN."
                 ) from None
         return Path(found)
 

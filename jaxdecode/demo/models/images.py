@@ -1,7 +1,5 @@
 """Reads pictures."""
 
-from pathlib import Path
-
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -19,7 +17,7 @@ _UPRIGHT = {
 }
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: str) -> Image.Image:
     """The picture as a viewer shows it: upright, in RGB, and with white behind any transparency."""
     try:
         with Image.open(path) as file:

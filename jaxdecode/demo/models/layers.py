@@ -1,19 +1,21 @@
 """What the language model and the vision tower share."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxdecode.demo.table import integers
 
 Params: TypeAlias = dict[str, Any]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Weights: TypeAlias = Mapping[str, np.ndarray]  # Named and laid out as in a checkpoint.
 
 # Far above those of any real model, so that a slip of the keyboard is refused at once.
-MAX_LAYERS = 1 << 10
-MAX_SIZE = 1 << 22
+Layers = Annotated[int, integers(1, 1 << 10)]
+Size = Annotated[int, integers(1, 1 << 22)]
 # A GPU's default precision rounds float32 operands to 10 bits, which changes greedy tokens.
 _EXACT = jax.lax.Precision.HIGHEST
 

@@ -1,8 +1,7 @@
 """A Llama, with Qwen's additions, that runs the packed tokens of many requests in one step."""
 
 import dataclasses
-import functools
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,16 @@ import numpy as np
 
 from jaxdecode.demo.models import attention, rope
 from jaxdecode.demo.models.layers import (
-    MAX_LAYERS,
-    MAX_SIZE,
+    Layers,
     Params,
     Shapes,
+    Size,
     Weights,
     as_matrix,
     as_vector,
     linear,
 )
-from jaxdecode.demo.table import Table
+from jaxdecode.demo.table import Count, Flag, Table, numbers
 
 Cache: TypeAlias = list[attention.LayerCache]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -29,17 +28,17 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class Llama:
     """A Llama's sizes, under their names in `config.json`. The weights are passed in."""
 
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    max_position_embeddings: int
-    rms_norm_eps: float
-    rope_theta: float
-    tie_word_embeddings: bool
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Layers
+    num_attention_heads: Size
+    num_key_value_heads: Size
+    head_dim: Size
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: Annotated[float, numbers(0)] = 1e-6
+    rope_theta: Annotated[float, numbers(1)] = 1e4
+    tie_word_embeddings: Flag = False
     rope_scaling: rope.Llama3Scaling | None = None
     qkv_bias: bool = False  # Qwen2
     qk_norm: bool = False  # Qwen3: an RMS norm on each head of the queries and keys.
@@ -47,21 +46,8 @@ class Llama:
     @classmethod
     def from_table(cls, table: Table) -> "Llama":
         """Reads the sizes, with transformers' defaults for those that are left out."""
-        size = functools.partial(table.integer, high=MAX_SIZE)
-        width, heads = size("hidden_size"), size("num_attention_heads")
-        llama = cls(
-            vocab_size=size("vocab_size"),
-            hidden_size=width,
-            intermediate_size=size("intermediate_size"),
-            num_hidden_layers=table.integer("num_hidden_layers", high=MAX_LAYERS),
-            num_attention_heads=heads,
-            num_key_value_heads=size("num_key_value_heads", heads),
-            head_dim=size("head_dim", max(width // heads, 1)),
-            max_position_embeddings=table.integer("max_position_embeddings", 2048),
-            rms_norm_eps=table.number("rms_norm_eps", 1e-6, low=0),
-            rope_theta=table.number("rope_theta", 1e4, low=1),
-            tie_word_embeddings=table.flag("tie_word_embeddings", False),
-        )
+        width, heads = table.get("hidden_size", Size), table.get("num_attention_heads", Size)
+        llama = table.read(cls, num_key_value_heads=heads, head_dim=max(width // heads, 1))
         if heads % llama.num_key_value_heads:
             raise table.wrong("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
         if llama.head_dim % 2:

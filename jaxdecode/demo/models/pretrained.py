@@ -54,8 +54,11 @@ class Pretrained:
         has_bytes = len(set(self._byte_ids)) == len(self._byte_ids)
         self._bytes = {token: byte for byte, token in enumerate(self._byte_ids) if has_bytes}
         vocabulary = self._tokenizer.get_vocab()
-        marks = [vocabulary[mark] for mark in ("<think>", "</think>") if mark in vocabulary]
-        self.thinking_ids: list[int] = marks if len(marks) == 2 else []
+        marks = {
+            "thinking_start": vocabulary.get("<think>"),
+            "thinking_end": vocabulary.get("</think>"),
+        }
+        self.thinking_marks: dict[str, Any] = {} if None in marks.values() else marks
         # A processor's own template comes first, but older ones leave it to their tokenizer.
         self._templated = self._processor if self._processor.chat_template else self._tokenizer
 
@@ -64,7 +67,7 @@ class Pretrained:
         return bool(self._templated.chat_template)
 
     def encode(
-        self, prompt: str, images: Sequence[Path] = (), *, chat: bool, system: str | None = None
+        self, prompt: str, images: Sequence[str] = (), *, chat: bool, system: str | None = None
     ) -> tuple[list[int], list[np.ndarray]]:
         """The token ids of a prompt that follows some images, and the tiles of those."""
         pictures = self._read_images(images)
@@ -92,7 +95,7 @@ class Pretrained:
         spellings = encode(text), encode("\n" + text)[len(encode("\n")) :]
         return next((ids for ids in spellings if self.decode(ids, after=after) == text), None)
 
-    def cut_images(self, images: Sequence[Path]) -> list[np.ndarray]:
+    def cut_images(self, images: Sequence[str]) -> list[np.ndarray]:
         """The tiles of images whose placeholders are already in a prompt."""
         if not (pictures := self._read_images(images)):
             return []
@@ -148,7 +151,7 @@ class Pretrained:
                 tokenize=False,
             )
 
-    def _read_images(self, paths: Sequence[Path]) -> list[Image.Image]:
+    def _read_images(self, paths: Sequence[str]) -> list[Image.Image]:
         if paths and not self.checkpoint.tower:
             raise InputError(f"{self._source} reads only text; remove the images.")
         return [read_image(path) for path in paths]

@@ -1,13 +1,13 @@
 """Rotary position embeddings."""
 
 import dataclasses
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.demo.table import Table
+from jaxdecode.demo.table import Count, numbers
 
 Rotation: TypeAlias = tuple[jax.Array, jax.Array]  # Cosines and sines, each [T, 1, head_dim / 2].
 
@@ -16,20 +16,11 @@ Rotation: TypeAlias = tuple[jax.Array, jax.Array]  # Cosines and sines, each [T,
 class Llama3Scaling:
     """Stretches the context by slowing the rotations that made few turns in the original one."""
 
-    factor: float
-    low_freq_factor: float  # With fewer turns than this, a rotation is slowed by all of `factor`.
-    high_freq_factor: float  # With more, it is left alone.
-    original_max_position_embeddings: int
-
-    @classmethod
-    def from_table(cls, table: Table) -> "Llama3Scaling":
-        low = table.number("low_freq_factor", low=0)
-        return cls(
-            factor=table.number("factor", low=1),
-            low_freq_factor=low,
-            high_freq_factor=table.number("high_freq_factor", low=low),
-            original_max_position_embeddings=table.integer("original_max_position_embeddings"),
-        )
+    factor: Annotated[float, numbers(1)]
+    # A rotation with fewer turns than the low is slowed by `factor`, and over the high not at all.
+    low_freq_factor: Annotated[float, numbers(0)]
+    high_freq_factor: Annotated[float, numbers(0)]
+    original_max_position_embeddings: Count
 
     def apply(self, rates: np.ndarray) -> np.ndarray:
         turns = rates * self.original_max_position_embeddings / (2 * np.pi)

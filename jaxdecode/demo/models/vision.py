@@ -1,25 +1,24 @@
 """The SigLIP vision tower and the connector of an Idefics3 checkpoint such as SmolVLM."""
 
 import dataclasses
-import functools
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
 from jaxdecode.demo.models.layers import (
-    MAX_LAYERS,
-    MAX_SIZE,
+    Layers,
     Params,
     Shapes,
+    Size,
     Weights,
     as_matrix,
     as_vector,
     contract,
     linear,
 )
-from jaxdecode.demo.table import Table
+from jaxdecode.demo.table import Table, integers, numbers
 
-_MAX_TILE_EDGE = 4096  # Pixels. The processor makes no picture larger.
 _TOWER = "model.vision_model"
 _CONNECTOR = "model.connector.modality_projection.proj.weight"
 
@@ -28,31 +27,20 @@ _CONNECTOR = "model.connector.modality_projection.proj.weight"
 class VisionTower:
     """Turns one square tile into rows of the language model's width."""
 
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    image_size: int
-    patch_size: int
-    layer_norm_eps: float
-    scale_factor: int  # The side of the square of patches that becomes one token.
     output_size: int
+    scale_factor: int  # The side of the square of patches that becomes one token.
+    hidden_size: Size = 1152
+    intermediate_size: Size = 3072
+    num_hidden_layers: Layers = 12
+    num_attention_heads: Size = 16
+    image_size: Annotated[int, integers(1, 4096)] = 224  # The processor makes no picture larger.
+    patch_size: Size = 32
+    layer_norm_eps: Annotated[float, numbers(0)] = 1e-6
 
     @classmethod
     def from_table(cls, config: Table, output_size: int) -> "VisionTower":
-        table = config.table("vision_config")
-        size = functools.partial(table.integer, high=MAX_SIZE)
-        tower = cls(
-            hidden_size=size("hidden_size", 1152),
-            intermediate_size=size("intermediate_size", 3072),
-            num_hidden_layers=table.integer("num_hidden_layers", 12, high=MAX_LAYERS),
-            num_attention_heads=size("num_attention_heads", 16),
-            image_size=table.integer("image_size", 224, high=_MAX_TILE_EDGE),
-            patch_size=size("patch_size", 32),
-            layer_norm_eps=table.number("layer_norm_eps", 1e-6, low=0),
-            scale_factor=config.integer("scale_factor", 2, high=MAX_SIZE),
-            output_size=output_size,
-        )
+        table, scale = config.table("vision_config"), config.get("scale_factor", Size, 2)
+        tower = table.read(cls, output_size=output_size, scale_factor=scale)
         if tower.image_size % (tower.patch_size * tower.scale_factor):
             raise table.error("image_size must be a multiple of patch_size times scale_factor.")
         if tower.hidden_size % tower.num_attention_heads:

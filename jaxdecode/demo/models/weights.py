@@ -1,8 +1,9 @@
 """Reads a checkpoint's tensors one at a time, so that loading holds no second copy of the model."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -67,21 +68,11 @@ class WeightFiles:
         return _LazyWeights(chosen)
 
 
-class _LazyWeights(Mapping[str, np.ndarray]):
-    def __init__(self, tensors: Mapping[str, _Tensor]) -> None:
-        self._tensors = tensors
+class _LazyWeights(UserDict[str, Any]):
+    """Holds a `_Tensor` for each name, and reads it when asked."""
 
     def __getitem__(self, name: str) -> np.ndarray:
-        tensor = self._tensors[name]
+        tensor = self.data[name]
         # An open file would keep every page that has been read in memory.
         with safetensors.safe_open(tensor.path, "numpy") as file:
             return file.get_tensor(tensor.name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
