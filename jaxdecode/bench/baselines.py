@@ -59,9 +59,14 @@ def sample_min_p(key: jax.Array, logits: jax.Array, params: Params) -> jax.Array
     return jax.random.categorical(key, jnp.where(scaled >= threshold, scaled, -jnp.inf))
 
 
-def logprobs_by_sorting(logits: jax.Array, tokens: jax.Array, params: Params) -> jax.Array:
-    logprobs = jax.nn.log_softmax(filter_by_sorting(logits, params))
-    return jnp.take_along_axis(logprobs, tokens[:, None], -1)[:, 0]
+def logprob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    logprobs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    return jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0]
+
+
+def entropy(logits: jax.Array) -> jax.Array:
+    logprobs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    return -(jnp.exp(logprobs) * logprobs).sum(-1)
 
 
 def logprob_plus_entropy(logits: jax.Array, tokens: jax.Array, *_: Any) -> jax.Array:
@@ -72,6 +77,22 @@ def logprob_plus_entropy(logits: jax.Array, tokens: jax.Array, *_: Any) -> jax.A
 
 def top_logprobs(logits: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
     return top_k(jax.nn.log_softmax(logits.astype(jnp.float32)), n, stable=False)
+
+
+def add_at(x: jax.Array, ids: jax.Array) -> jax.Array:
+    return x.at[jnp.arange(len(x))[:, None], ids].add(1)
+
+
+def penalize(logits: jax.Array, prompt: jax.Array, output: jax.Array) -> jax.Array:
+    x = logits.astype(jnp.float32)
+    counts = add_at(jnp.zeros_like(x), output)
+    x = jnp.where(add_at(counts, prompt) > 0, jnp.where(x > 0, x / 1.2, x * 1.2), x)
+    return x - 0.1 * counts - jnp.where(counts > 0, 0.1, 0)
+
+
+def token_mask(logits: jax.Array, bitmask: jax.Array) -> jax.Array:
+    bits = bitmask[..., None] >> jnp.arange(32)[None, None] & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
 
 
 def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:

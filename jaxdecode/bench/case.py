@@ -72,6 +72,7 @@ class Case:
         bytes_moved: The least that the op must read and write, if memory bounds it.
         memory: Whether to compare its memory with that of its first rival.
         warm: Whether its time is the fastest of many single calls on the same inputs.
+        eager: Whether `fn` is called as it is, and not under `jit`. Its rivals are jitted.
         first_call: Whether to time a call that must trace and compile too.
         keys: For a call whose time depends on its first argument, a random key: how many keys to
             time, one by one. Such a case has one kind of input, and no rivals.
@@ -87,6 +88,7 @@ class Case:
     bytes_moved: int | None = None
     memory: bool = False
     warm: bool = False
+    eager: bool = False
     first_call: bool = False
     keys: int = 0
 

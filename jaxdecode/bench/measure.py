@@ -72,7 +72,8 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
             else:
                 own = itertools.cycle(timing.copies_of(rival.inputs(), effort))
                 calls[rival.name] = timing.jax_call(rival.fn, own)
-        timings = timing.interleaved([timing.jax_call(case.fn, rotation), *calls.values()], effort)
+        own_call = timing.jax_call(case.fn, rotation, eager=case.eager)
+        timings = timing.interleaved([own_call, *calls.values()], effort)
         clocks.add(timings.clock)
         ours[kind] = timings.seconds[0]
         if jax.default_backend() != "cpu":

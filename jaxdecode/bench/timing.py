@@ -65,10 +65,12 @@ def copies_of(args: tuple[Any, ...], effort: Effort) -> list[tuple[Any, ...]]:
     return [args, *jax.block_until_ready([_copy(args, index) for index in range(1, count)])]
 
 
-def jax_call(fn: Callable[..., Any], rotation: Iterator[tuple[Any, ...]]) -> Callable[[], Any]:
-    """A function that runs `fn`, compiled, on the next inputs and waits for it."""
-    jitted = jax.jit(fn)
-    return lambda: jax.block_until_ready(jitted(*next(rotation)))
+def jax_call(
+    fn: Callable[..., Any], rotation: Iterator[tuple[Any, ...]], *, eager: bool = False
+) -> Callable[[], Any]:
+    """A function that runs `fn` on the next inputs and waits for it."""
+    run = fn if eager else jax.jit(fn)
+    return lambda: jax.block_until_ready(run(*next(rotation)))
 
 
 def first_call_seconds(fn: Callable[..., Any], args: tuple[Any, ...]) -> float:

@@ -14,16 +14,16 @@ from jaxdecode.bench.suites import (
     sampling,
     score,
     selection,
+    sweep,
 )
 
 SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "sample": sample.sample,
     "reads": reads.reads,
+    "sweep": sweep.sweep,
     "next_token": next_token.next_token,
-    "logprobs": sampling.logprobs,
     "replay": next_token.replay,
     "score": score.score,
-    "penalties": sampling.penalties,
     "generate": sampling.generate,
     "verify_draft": sampling.draft,
     "top_k": selection.top_k,
