@@ -73,6 +73,7 @@ class Automaton:
 
         Args:
             transitions: `{state: {token: state}}`. States that `start` cannot reach are dropped.
+                Every other state must accept, or have a path to one that does.
             start: The first state.
             accepting: The states in which the output may end.
             vocab_size: V, as in the logits.

@@ -1,8 +1,9 @@
 """Makes an automaton's tables in NumPy, from sequences, from transitions, or from other tables."""
 
+import collections
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -66,14 +67,13 @@ def reachable(
         raise check.error("start", repr(start), "a state that has edges in transitions")
 
     states, numbers, tokens, targets = [start], {start: 0}, [], []
+    sources = collections.defaultdict(list)
     for state in states:  # It grows as they are found.
         name, edges = f"transitions[{state!r}]", transitions.get(state, {})
         if not isinstance(edges, Mapping):
             raise check.type_error(name, type(edges).__name__, "a mapping like {token: state}")
-        if not edges and state not in accepting:
-            need = "free of edges to a state that has no edges and does not accept"
-            raise check.error("transitions", f"an edge to state {state!r}", need)
         for target in _states(check, name, edges.values()):
+            sources[target].append(state)
             if numbers.setdefault(target, len(states)) == len(states):
                 states.append(target)
         ids = _as_ids(check, f"the tokens of {name}", edges, len(edges))
@@ -84,7 +84,21 @@ def reachable(
     accepts = np.array([state in accepting for state in states])
     if not accepts.any():
         raise check.error("accepting", "none", "a collection with a state that start leads to")
+    can_end = _leading_to(accepting, sources)
+    if traps := [state for state in states if state not in can_end]:
+        need = "free of edges to a state from which no accepting state can be reached"
+        raise check.error("transitions", f"an edge to state {traps[0]!r}", need)
     return Graph(np.array(list(map(len, tokens))), accepts, *map(np.concatenate, (tokens, targets)))
+
+
+def _leading_to(ends: Collection[Hashable], sources: Mapping[Any, list[Hashable]]) -> set[Hashable]:
+    """Those states, and all that have a path to one of them."""
+    found, waiting = set(ends), list(ends)
+    while waiting:
+        new = set(sources.get(waiting.pop(), ())) - found
+        found |= new
+        waiting += new
+    return found
 
 
 def as_tables(check: Checks, graph: Graph, vocab_size: int, capacity: int | None) -> Tables:

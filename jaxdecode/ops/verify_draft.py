@@ -51,7 +51,8 @@ def verify_draft(
 
     Returns:
       int32 `tokens[..., n + 1]` and `count[...]`, which is from 1 to `n + 1`. A row whose chain
-      reaches bad logits or probabilities has no tokens, and a count of 0.
+      reaches bad logits or probabilities has no tokens, and a count of 0. So has one that reaches a
+      token to which `draft_probs` gives 0, since that cannot have been drawn from them.
 
     Example:
       >>> import jax, jax.numpy as jnp, jaxdecode
@@ -106,10 +107,11 @@ def _drawn_rows(
     tokens = jnp.pad(draft, ((0, 0), (0, 1)), constant_values=-1)
     q = jnp.pad(draft_probs.astype(jnp.float32), ((0, 0), (0, 1), (0, 0)))
     drafted = (tokens >= 0) & (tokens < size)
-    spoilt = drafted & ~((q >= 0) & (q < jnp.inf)).all(-1)
+    p_token, q_token = (WHOLE.take(x, tokens[..., None])[..., 0] for x in (p, q))
+    # A token that q could not have drawn would always be accepted, however unlikely it is.
+    spoilt = drafted & ~(((q >= 0) & (q < jnp.inf)).all(-1) & (q_token > 0))
 
     # An Exp(1) variate is under -log(1 - r) with probability r, however small r is.
-    p_token, q_token = (WHOLE.take(x, tokens[..., None])[..., 0] for x in (p, q))
     coins = noise.exponential(*_derive(keys, positions, _COIN_STREAM))
     lucky = (p_token >= q_token) | (coins < -jnp.log1p(-p_token / q_token))
     accepted = _prefix_length(drafted & ~spoilt & (p_token > 0) & lucky)

@@ -27,7 +27,11 @@ def random_machine(rng):
         for state in names[:-1]
     }
     transitions["a"][int(rng.integers(EOS))] = "end"
-    return Machine(transitions, "a", {"end", names[rng.integers(len(names))]})
+    accepting = {"end", names[rng.integers(len(names))]}
+    for edges in transitions.values():
+        if accepting.isdisjoint(edges.values()):  # Or it might be a trap.
+            edges[next(iter(edges))] = "a"
+    return Machine(transitions, "a", accepting)
 
 
 def random_stack(rng, count):

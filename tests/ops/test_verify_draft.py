@@ -90,6 +90,17 @@ class VerifyDraftTest(parameterized.TestCase):
         got = jaxdecode.verify_draft(KEY, np.stack([certain(1, 2)] * 2), [[1], [1]], probs)
         self.assertEqual(got.tokens.tolist(), [[-1, -1], [1, 2]])
 
+    def test_a_draft_that_could_not_have_been_drawn_spoils_its_row(self):
+        logits = np.tile(certain(1, 2, 3), (5, 1, 1))
+        logits[0, 0, 0] = np.log(1e-23)
+        drafts = [[0, 2], [1, 2], [1, 2], [0, 2], [1, 2]]
+        probs = np.full((5, 2, WIDTH), 1 / WIDTH)
+        probs[0, 0, 0] = probs[1, 0, 1] = probs[2, 1, 2] = 0
+        probs[3, 1, 2] = probs[4, :, 4] = 0  # After a rejection, and at a token that was not drawn.
+        got = jaxdecode.verify_draft(KEY, logits, drafts, probs)
+        self.assertEqual(got.count.tolist(), [0, 0, 0, 1, 3])
+        self.assertEqual(got.tokens.tolist(), [[-1] * 3] * 3 + [[1, -1, -1], [1, 2, 3]])
+
     @parameterized.parameters("one key", "a key per row", "split by the caller")
     def test_the_draft_may_use_the_same_key(self, how):
         p, q = np.array([0.1, 0.2, 0.3, 0.4]), np.array([0.6, 0.1, 0.25, 0.05])
