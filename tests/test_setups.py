@@ -161,6 +161,12 @@ class SavedProgramTest(absltest.TestCase):
         )
         self.assertEqual((step.token.tolist(), generation.tokens.tolist()), ([1], [[1, 2, 3]]))
 
+    def test_a_program_that_scores_does_too(self):
+        score, generation = self.call((DATA / "exported_e88ff13.bin").read_bytes())
+        self.assertEqual((type(score), type(generation)), (jaxdecode.Score, jaxdecode.Generation))
+        self.assertAlmostEqual(score.logprob.item(), -0.44019, places=5)
+        self.assertEqual(generation.tokens.tolist(), [[2, 3, -1]])
+
     def test_it_loads_into_a_type_with_more_fields(self):
         grown = jax.tree_util.register_dataclass(
             dataclasses.make_dataclass(
