@@ -22,7 +22,7 @@ GPU_COMPILER = 'jax[cuda12-local]; $(WHERE_KERNELS_RUN)' 'nvidia-cuda-nvcc-cu12;
 
 CXX_SOURCES = $(wildcard jaxdecode/native/src/*)
 BUILT_FROM = pyproject.toml setup.py $(CXX_SOURCES)
-.PHONY: demo test quick full sanitize lint wheel check bench docs clean
+.PHONY: demo test quick full sanitize compilers lint wheel check bench docs clean
 
 demo: $(DEMO_VENV)/.ready
 	$(DEMO_VENV)/bin/jaxdecode run $(CONFIG) $(ARGS)
@@ -43,6 +43,9 @@ full:
 
 sanitize: $(TEST_VENV)/.ready
 	.ci/sanitize $(TEST_VENV)
+
+compilers: $(TEST_VENV)/.ready
+	.ci/compilers $(TEST_VENV)
 
 # Builds the source archive, and from it the wheel, in dist/.
 wheel: $(TEST_VENV)/.ready

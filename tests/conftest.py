@@ -10,6 +10,7 @@ import pytest
 
 from jaxdecode.native import library
 from tests import KERNELS_SUPPORTED, tiers
+from tests.native import vector_widths
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Code that passes these passes without them. The variables reach subprocesses too.
@@ -106,6 +107,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=library.MISSING))
         if item.get_closest_marker("kernel") and not KERNELS_SUPPORTED:
             item.add_marker(pytest.mark.skip(reason="the kernels need JAX 0.11.2"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A pass on a narrow CPU says nothing about the wider builds."""
+    if any("test_fuzz" in report.nodeid for report in terminalreporter.getreports("passed")):
+        terminalreporter.line(f"The native call was fuzzed with vectors of {vector_widths()} bits.")
 
 
 def refuse_a_skip_in_ci(report):

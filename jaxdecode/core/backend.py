@@ -2,8 +2,10 @@
 
 import dataclasses
 import enum
+import functools
 import os
 import re
+import warnings
 from typing import Literal, TypeAlias, get_args
 
 import jax
@@ -63,6 +65,8 @@ class Backend:
             asked = check.choice(_OVERRIDE, os.getenv(_OVERRIDE) or "auto", IMPLEMENTATIONS)
         kind = target(operand)
         best = Path.NATIVE if kind == "cpu" else Path.PALLAS
+        if asked == "auto" and kind == "cpu" and library.MISSING:
+            _warn_once()
         path = best if asked == "auto" else Path(asked)
         backend = cls(path, asked != "auto", VocabularySplit(axis_name), check.op)
         return backend._unless(_obstacle(path, kind))
@@ -99,6 +103,18 @@ def target(operand: jax.Array | None) -> str:
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return device.device_kind
+
+
+@functools.cache
+def _warn_once() -> None:
+    # A machine with an accelerator uses its CPU only for chores, and Windows cannot build the call.
+    if jax.default_backend() == "cpu" and os.name == "posix":
+        warnings.warn(
+            f"jaxdecode is running without its native call, so sampling is about ten times as "
+            f"slow: {library.MISSING}. To keep to XLA in silence, set {_OVERRIDE}=xla.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _obstacle(path: Path, kind: str) -> str | None:

@@ -1,7 +1,7 @@
 """The sampling settings, and what they mean for one row.
 
-`SamplingSettings` is their one declaration. The checks of every op and loop, a batcher's slots
-and the demo's config keys are all derived from it.
+`SamplingSettings` is their one declaration. The checks of every op and loop, and a batcher's
+slots, are derived from it.
 """
 
 import dataclasses

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import jax
@@ -48,13 +49,33 @@ class ImplementationTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "'native' cannot run.*'TPU v5', not a CPU"):
             self.choose("native", "TPU v5")
 
-    def test_with_no_library_xla_serves(self):
-        with mock.patch.object(library, "MISSING", "it was not built"):
-            self.assertEqual(self.choose("auto", "cpu"), "xla")
-            with self.assertRaisesRegex(
-                ValueError, "'native' cannot run, because it was not built"
-            ):
-                self.choose("native", "cpu")
+    def without_the_library(self, default_backend):
+        """Returns the list that warnings go to."""
+        dispatch._warn_once.cache_clear()
+        self.addCleanup(dispatch._warn_once.cache_clear)
+        self.enterContext(mock.patch.object(library, "MISSING", "it was not built"))
+        self.enterContext(mock.patch.object(jax, "default_backend", return_value=default_backend))
+        return self.enterContext(warnings.catch_warnings(record=True, action="always"))
+
+    def test_with_no_library_xla_serves_and_says_so_once(self):
+        heard = self.without_the_library("cpu")
+        with self.assertRaisesRegex(ValueError, "'native' cannot run, because it was not built"):
+            self.choose("native", "cpu")
+        self.choose("xla", "cpu")
+        with mock.patch.dict(os.environ, JAXDECODE_IMPLEMENTATION="xla"):
+            self.choose("auto", "cpu")
+        self.assertEmpty(heard)
+        self.assertEqual([self.choose("auto", "cpu") for _ in range(2)], ["xla"] * 2)
+        self.assertLen(heard, 1)
+        self.assertRegex(str(heard[0].message), "it was not built.*JAXDECODE_IMPLEMENTATION=xla")
+
+    @parameterized.parameters(
+        ("gpu", "NVIDIA H200"), ("gpu", "cpu"), ("tpu", "TPU v5"), ("tpu", "cpu"), ("cpu", "TPU v5")
+    )
+    def test_an_accelerators_user_is_not_warned(self, default_backend, target):
+        heard = self.without_the_library(default_backend)
+        self.choose("auto", target)
+        self.assertEmpty(heard)
 
     def test_an_old_jax_gets_xla(self):
         with mock.patch.object(jax, "__version_info__", (0, 10, 2)):

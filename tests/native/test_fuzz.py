@@ -1,6 +1,7 @@
 """Seeded random bits in every traced argument. CI runs this under the sanitizers too.
 
-Each result must be possible, and the same bits at every vector width and number of threads.
+Each result must be possible, and the same bits at every vector width and number of threads. The
+Python sampler must draw the same tokens.
 """
 
 import functools
@@ -8,14 +9,17 @@ import hashlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
 from jaxdecode.native import library
+from tests.native import vector_widths
 from tests.oracles import selection
 from tests.util import DTYPES, FULL, wide
 
@@ -107,12 +111,45 @@ class FuzzTest(parameterized.TestCase):
         for seed in range(SEEDS):
             x, call = random_call(index, seed)
             digests = set()
-            for bits in (128, 256, 512):
+            for bits in vector_widths():
                 library.limit_vector_bits(bits)
-                self.assertLessEqual(library.vector_bits(), bits)
+                self.assertEqual(library.vector_bits(), bits)
                 digests.add(digest(got := call()))
             self.assertLen(digests, 1)
             self.assert_possible(wide(x), got)
+
+    @absltest.skipUnless(sys.platform == "linux", "needs /proc")
+    def test_every_width_of_this_cpu_is_built(self):
+        flags = Path("/proc/cpuinfo").read_text().split()
+        wider = [bits for bits, flag in {256: "avx2", 512: "avx512f"}.items() if flag in flags]
+        self.assertEqual(vector_widths(), [128, *wider])
+
+    @parameterized.named_parameters(
+        ("short_rows", 129, np.float32, False, 192),  # Over 9,000 rows.
+        ("reordered", 1000, jnp.bfloat16, True, 48),
+        ("long_rows", 16385, np.float16, False, 8),
+    )
+    @np.errstate(all="ignore")
+    @pytest.mark.ci("reordered", "long_rows")
+    def test_the_python_sampler_draws_the_same_tokens(self, width, dtype, reordered, seeds):
+        order = {"min_p_first": reordered, "top_p_first": reordered}
+        step = jax.jit(
+            functools.partial(jaxdecode.next_token, **order), static_argnames="implementation"
+        )
+        drawn = 0
+        for seed in range(seeds):
+            rng = np.random.default_rng([width, seed])
+            x, (settings, edits) = random_logits(rng, width, dtype), random_options(rng, width)
+            # Half of two tokens that nearly tie is within rounding of a cut, where both are right.
+            settings["top_p"][settings["top_p"] == 0.5] = 0.5371
+            native, xla = (
+                jax.device_get(step(jax.random.key(seed), x, **settings, **edits, implementation=i))
+                for i in ("native", "xla")
+            )
+            np.testing.assert_array_equal(native.token, xla.token, f"seed {seed}")
+            np.testing.assert_allclose(native.logprob, xla.logprob, atol=1e-3)
+            drawn += (native.token >= 0).sum()
+        self.assertGreater(drawn, seeds * ROWS / 3)
 
     def assert_possible(self, x, got):
         width = x.shape[1]
@@ -141,7 +178,7 @@ class FuzzTest(parameterized.TestCase):
         for share in (0, 0.01, 0.3):
             automaton = jax.tree.map(lambda x, s=share: np.int32(spoilt(rng, x, odd, s)), good)
             states = np.int32(spoilt(rng, rng.integers(-2, 40, 500), odd, 0.1))
-            ids = jax.numpy.int32(spoilt(rng, rng.integers(width, size=(500, 2)), odd, 0.2))
+            ids = jnp.int32(spoilt(rng, rng.integers(width, size=(500, 2)), odd, 0.2))
             masks = np.asarray(automaton.bitmask(states, eos_ids=ids))
             bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
             following = automaton.advance(states, ids[:, 0])

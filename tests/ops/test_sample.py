@@ -7,6 +7,7 @@ import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdecode
+from jaxdecode.native import library
 from tests.oracles import sampling as oracle
 from tests.util import FULL, IMPLEMENTATIONS, awkward_logits, each_implementation, grid
 
@@ -134,8 +135,9 @@ class SurvivorsTest(parameterized.TestCase):
             row = row.astype(np.float64)
             expected = (row - row.max()) / (sampling.get("temperature") or 1)
             np.testing.assert_allclose(got[kept], expected[kept], rtol=1e-5)
-        if implementation != "native":  # Which is what "auto" runs on a CPU.
-            np.testing.assert_array_equal(tokens, run(logits, settings, "auto", **static)[1])
+        if implementation != "native" and not library.MISSING:  # It was written apart from them.
+            with jax.default_device(jax.devices("cpu")[0]):
+                np.testing.assert_array_equal(tokens, run(logits, settings, "native", **static)[1])
 
     @parameterized.named_parameters(
         (f"{order}_{name}", *ORDERS[order], name) for order in ORDERS for name in IMPLEMENTATIONS

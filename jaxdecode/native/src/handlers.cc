@@ -176,6 +176,10 @@ auto Binding() {
 }  // namespace
 
 #pragma GCC visibility push(default)
+// The version of XLA's interface in the headers that this was compiled with.
+extern "C" int jaxdecode_ffi_major() { return XLA_FFI_API_MAJOR; }
+extern "C" int jaxdecode_ffi_minor() { return XLA_FFI_API_MINOR; }
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_next_token, Handle<NextToken>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_top_k, Handle<TopK>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_beam_top_k, Handle<BeamTopK>, Binding());
