@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
 import jax
@@ -14,9 +14,11 @@ from jaxdecode.automata.automaton import Automaton, check_automaton, guide_of
 from jaxdecode.batcher.bitmasks import Bitmasks
 from jaxdecode.batcher.device import Device
 from jaxdecode.batcher.drafts import check_draft, next_keys
+from jaxdecode.batcher.from_model import ForwardFn, Sizes, copy_slot, run_packed, stacked
 from jaxdecode.batcher.items import ItemRows
 from jaxdecode.batcher.jobs import Job, Jobs
 from jaxdecode.batcher.limits import Limits
+from jaxdecode.batcher.model_check import check_model
 from jaxdecode.batcher.prefixes import Prefixes
 from jaxdecode.batcher.program import (
     CopyFn,
@@ -32,16 +34,20 @@ from jaxdecode.batcher.request import (
     Request,
     idle_row,
     idle_rules,
+    key_data,
     request_row,
     request_rules,
     shared_prompt,
 )
+from jaxdecode.batcher.results import generation_of
 from jaxdecode.batcher.slots import SlotProgress, Slots
 from jaxdecode.batcher.step_report import StepReport
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.settings import suggests_keywords
+from jaxdecode.loops.callbacks import Callback
 from jaxdecode.loops.eager.program import pinned
+from jaxdecode.loops.loop import Generation
 from jaxdecode.ops.next_token import Reported, check_report
 from jaxdecode.rules.registry import SIZES, BatcherKeywords
 from jaxdecode.rules.signatures import documents_sizes, takes_sizes
@@ -76,6 +82,10 @@ class Batcher:
             of one slot into another. With it, a request starts from the longest prefix of its
             prompt that any slot holds. The cache must keep every position.
         automaton: An `Automaton`, or a stack of them, for requests with an `automaton_index`.
+        data: Any pytree of arrays, which the model gets for each slot as `PackedBatch.data`. It is
+            the default of `Request.data`, and fixes its structure, shapes and dtypes.
+        seed: A PRNG key or an integer. A request with no seed of its own then draws with
+            `fold_in(key, request_id)`.
         report: As for `next_token`, like `top_n` and `max_kept`. They fill `StepReport.logprobs`.
             With either of those two, None stands for `"filtered"`.
         max_draft: The most tokens that a request guesses in a step, with `propose_draft`, and runs
@@ -125,6 +135,8 @@ class Batcher:
         encoder: ItemEncoder | None = None,
         copy_fn: CopyFn | None = None,
         automaton: Automaton | None = None,
+        data: Any = None,
+        seed: int | jax.Array | None = None,
         report: Reported = None,
         top_n: int = 0,
         max_kept: int = 0,
@@ -183,7 +195,11 @@ class Batcher:
         model = Model(
             pinned(check, "model_fn", model_fn), pinned(check, "head_fn", head_fn), params
         )
-        idle = idle_row(limits, order), idle_rules(limits), SlotProgress.idle(limits, max_slots)
+        idle = (
+            idle_row(limits, order, data),
+            idle_rules(limits),
+            SlotProgress.idle(limits, max_slots),
+        )
         copier = None if copy_fn is None else pinned(check, "copy_fn", copy_fn)
         self._device = Device(config, model, cache, copier, *idle)
         for shape in self._shapes:
@@ -194,6 +210,51 @@ class Batcher:
         self._unread: StepOutput | None = None  # Of a step that has run, until it is reported.
         self._failure: BaseException | None = None  # What lost the cache, until one is set.
         self.automaton = automaton
+        own_key = None if seed is None else key_data(Checks("Batcher", batch=()), seed)
+        self._key = None if own_key is None else jax.random.wrap_key_data(own_key)
+
+    @staticmethod
+    def from_model(
+        forward: ForwardFn,
+        head_fn: HeadFn,
+        params: Any,
+        cache: Any,
+        *,
+        check: bool = True,
+        **keywords: Any,
+    ) -> "Batcher":
+        """A batcher for an ordinary model, which runs one sequence with one sequence's cache.
+
+        The model must be causal, and its cache must keep every position. It may get padding after
+        its real tokens, a position that it has run before, and the cache of an earlier request.
+        `start + T` never passes `max_len`. Requests share prefixes, with no `copy_fn` of yours.
+
+        Args:
+            forward: `(params, cache, tokens[T], start) -> (hidden[T, D], cache)`, which runs tokens
+                at the positions from the int32 scalar `start` on. If the batcher has `data`, the
+                request's is a fifth argument.
+            head_fn: As for `Batcher`.
+            params: Likewise.
+            cache: An empty cache for one sequence of `max_len` tokens. Each slot gets a copy.
+            check: Whether to run `check` on the new batcher.
+            **keywords: Those of `Batcher`, but for `encoder`.
+        """
+        checks = Checks("Batcher.from_model")
+        if keywords.get("encoder") is not None:
+            need = "None, since forward takes only ids. Give Batcher itself a packed model"
+            raise checks.error("encoder", "one", need)
+        slots, max_len, budget = (
+            checks.static_int(name, keywords.get(name), low=1)
+            for name in ("max_slots", "max_len", "token_budget")
+        )
+        max_draft = min(checks.static_int("max_draft", keywords.get("max_draft", 0)), budget - 1)
+        run = functools.partial(run_packed, Sizes(max_len, budget, max_draft))
+        model_fn = jax.tree_util.Partial(run, Callback.of(checks, "forward", forward))
+        keywords = {"copy_fn": copy_slot, **keywords}
+        batcher = Batcher(model_fn, head_fn, params, stacked(cache, slots), **keywords)
+        if checks.flag("check", check):
+            batcher.check()
+        return batcher
 
     @property
     def pending(self) -> int:
@@ -250,8 +311,62 @@ class Batcher:
         for seed in seeds:
             request_row(Request([0], 1, seed=seed), 0, self._limits, self._device.idle)
         self._keys_after(self._device.idle, drawn=0)
+        self._seed_of(0)
         with self._noticing_failure():
             self._device.rehearse(self._shapes, self._items.blank(self._device))
+
+    def check(self) -> None:
+        """Tests that the model gives a prompt the same logits however this batcher runs it.
+
+        It runs a few prompts whole and in chunks, beside others, in a slot with stale contents,
+        from a shared prefix, after a rejected draft, and twice up to `max_len`. The batcher must be
+        idle. It is usable afterwards, and has forgotten its prefixes.
+
+        Raises:
+            ValueError: The logits differ by more than rounding. It names the likely cause.
+        """
+        self._require_idle("check")
+        self._notice_edits()
+        self._forget_prefixes()
+        with self._noticing_failure():
+            check_model(self._device, self._limits, self._shapes, self._items.blank(self._device))
+
+    def run(self, requests: Iterable[Request]) -> Generation:
+        """Runs requests to their ends, and returns a row for each, in their order.
+
+        The rows are padded to the longest with -1, and `state` is None. A request that ends in
+        `Finish.ERROR` keeps its row. If `run` raises, none of the requests is left pending.
+
+        Raises:
+            ValueError, TypeError: A request can never run. None has started.
+            RuntimeError: The batcher has other requests pending, or has lost its cache.
+        """
+        self._require_idle("run")
+        if not isinstance(requests, Iterable):
+            got = type(requests).__name__
+            raise Checks("Batcher.run").type_error("requests", got, "a list of jaxdecode.Request")
+        first, jobs = self._jobs.submitted, list[Job]()
+        for index, request in enumerate(requests):
+            try:
+                jobs.append(self._job(request, first + index))
+            except (TypeError, ValueError) as error:
+                why = str(error).removeprefix("Batcher.submit: ")
+                raise type(error)(f"Batcher.run: in requests[{index}], {why}") from None
+
+        def reports() -> Iterator[StepReport]:
+            while self.pending:
+                if (report := self.step()).error:
+                    raise report.error
+                yield report
+
+        ids = range(first, first + len(jobs))
+        try:
+            for job in jobs:
+                self._jobs.add(job)
+            return generation_of(reports(), ids, self._device.config.report)
+        finally:
+            for request_id in ids:
+                self.cancel(request_id)
 
     def submit(self, request: Request) -> int:
         """Queues a request and returns its id. Ids count up from 0.
@@ -261,13 +376,8 @@ class Batcher:
             RuntimeError: The model has failed, and no cache has been set since.
         """
         self._require_cache("submit")
-        idle, request_id = self._device.idle, self._jobs.submitted
-        row = request_row(request, request_id, self._limits, idle, self._starts)
-        payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
-        rules = request_rules(request, self._limits, self._device.idle_rules)
-        shared = shared_prompt(request, row)
-        self._jobs.add(Job(request_id, row, int(row.prompt_len), rules, shared, payloads))
-        return request_id
+        self._jobs.add(job := self._job(request, self._jobs.submitted))
+        return job.request_id
 
     def cancel(self, request_id: int) -> bool:
         """Drops a request, which gets no further events. Returns False if it is not pending."""
@@ -335,6 +445,20 @@ class Batcher:
             logging.exception("The model of a Batcher failed, and its running requests have ended.")
         self._unread = None
         return self._jobs.report(output, self._failure)
+
+    def _job(self, request: Request, request_id: int) -> Job:
+        seed = self._seed_of(request_id)
+        row = request_row(request, seed, self._limits, self._device.idle, self._starts)
+        payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
+        rules = request_rules(request, self._limits, self._device.idle_rules)
+        shared = shared_prompt(request, row)
+        return Job(request_id, row, int(row.prompt_len), rules, shared, payloads)
+
+    def _seed_of(self, request_id: int) -> int | jax.Array:
+        """For a request that has none."""
+        if self._key is None:
+            return request_id
+        return jax.random.fold_in(self._key, jax.device_put(np.uint32(request_id % 2**32)))
 
     def _start_step(self, guesses: list[tuple[Job, np.ndarray]]) -> StepOutput | None:
         self._jobs.admit(self._device)
@@ -420,6 +544,14 @@ class Batcher:
                 self._forget_prefixes()
                 self._device.clear_slots()
             raise
+
+    def _require_idle(self, method: str) -> None:
+        self._require_cache(method)
+        if self.pending:
+            raise RuntimeError(
+                f"Batcher.{method}: the batcher must be idle, and has {self.pending} requests "
+                "pending. Finish them with step, or cancel them."
+            )
 
     def _require_cache(self, method: str) -> None:
         if self._failure is not None:

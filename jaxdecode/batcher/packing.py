@@ -1,6 +1,7 @@
 """What a batcher gives its model: the tokens of one step, packed into rows."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,8 @@ class PackedBatch:
         decode_only: Static. When True, `T` is `S` and row `i` belongs to slot `i` or is unused.
             When False, `T` is the token budget, or `S * (max_draft + 1)` in a step with drafts and
             no prefill, if that is fewer. A model need not tell these apart.
+        data: The `data` of each slot's request, with a leading axis of `S`. A free slot has the
+            batcher's default, or its last request's.
     """
 
     tokens: jax.Array
@@ -42,6 +45,7 @@ class PackedBatch:
     is_item: jax.Array
     item_rows: jax.Array | None
     decode_only: bool = dataclasses.field(metadata={"static": True})
+    data: Any = None
 
 
 def pack(
@@ -75,4 +79,5 @@ def pack(
         is_item=used & (past_prompt < 0) & (tokens == placeholder_id),
         item_rows=item_rows,
         decode_only=rows is None,
+        data=slots.data,
     )

@@ -49,6 +49,10 @@ class StepConfig(NamedTuple):
     report: Report
     backend: Backend
 
+    def rows(self, shape: Shape) -> int | None:
+        """None gives each slot its own row."""
+        return {Shape.BUDGET: self.token_budget, Shape.DRAFTS: self.max_draws}.get(shape)
+
 
 class Model(NamedTuple):
     model_fn: Callback
@@ -113,7 +117,7 @@ def forward(
     plan = plan_step(config, slots, progress)
     if given is not None and progress.draft is not None:
         progress = progress._replace(draft=given.over(progress.draft))
-    rows = {Shape.BUDGET: config.token_budget, Shape.DRAFTS: config.max_draws}.get(shape)
+    rows = config.rows(shape)
     seq_lens, draws = plan.seq_lens, None
     if progress.draft is not None and rows is not None:
         free = plan.samples if limited is None else plan.samples & ~limited.masks.given
@@ -127,9 +131,7 @@ def forward(
     if draws is not None:
         batch = drafts.move_items(batch, drafted)
     picks = seq_lens if draws is None else draws.gaps(seq_lens)
-    logits, cache = _run_model(
-        config, model, cache, batch, picks if shape is Shape.BUDGET else None
-    )
+    logits, cache = run_model(config, model, cache, batch, picks if shape is Shape.BUDGET else None)
     return Forward(logits, cache, plan, seq_lens, progress, draws)
 
 
@@ -184,7 +186,7 @@ def copy_prefix(
     return copied
 
 
-def _run_model(
+def run_model(
     config: StepConfig, model: Model, cache: Any, batch: PackedBatch, picks: jax.Array | None
 ) -> tuple[jax.Array, Any]:
     """The logits of the rows that `rebuild_padding` takes for `picks`, or else of every row."""

@@ -1,6 +1,7 @@
 """A request to the batching loop, and the checks that turn it into a slot's row."""
 
 import dataclasses
+import hashlib
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Unpack
@@ -37,13 +38,15 @@ class Request:
         temperature: As for `sample`, like `top_k`, `top_p` and `min_p`.
         repetition: As for `apply_penalties`, like `frequency` and `presence`.
         seed: A PRNG key, or any 64-bit integer, which stands for `jax.random.key(seed)` as
-            `jax_enable_x64` makes it. The default is the request's id. Token `n` is drawn with
-            `fold_in(key, n)`, as in `generate`.
+            `jax_enable_x64` makes it. Token `n` is drawn with `fold_in(key, n)`, as in `generate`.
+            The default is the request's id, folded into the batcher's `seed` if it has one.
         eos_ids: An id, or several, that end the request. -1 is padding.
         stop: Sequences of ids that end the request, ragged or padded with -1.
         bias: What to add to the logits, by token id. -inf bans a token.
         automaton_index: Its automaton in the batcher's stack, or -1 for none.
         cache_salt: Any hashable value. It shares a prefix only with requests whose salt is equal.
+        data: What the model needs to know about it, such as an adapter's index. It has the
+            structure and shapes of the batcher's `data`, and must be equal to share a prefix.
         **constraints
 
     Example:
@@ -70,6 +73,7 @@ class Request:
     bias: Mapping[int, float] | None = None
     automaton_index: int = -1
     cache_salt: Hashable = None
+    data: Any = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -97,6 +101,7 @@ class Request:
             bias: Mapping[int, float] | None = None,
             automaton_index: int = -1,
             cache_salt: Hashable = None,
+            data: Any = None,
             **constraints: Unpack[RequestKeywords],
         ) -> None: ...
 
@@ -137,10 +142,10 @@ class ItemEncoder:
     item_budget: int | None = None
 
 
-def idle_row(limits: Limits, order: SamplingSettings) -> Slots:
+def idle_row(limits: Limits, order: SamplingSettings, data: Any) -> Slots:
     """The row of a slot with no request, which also gives every field's full shape.
 
-    `order` has the flags that every slot shares.
+    `order` has the flags that every slot shares, and `data` is the batcher's default.
     """
     zero, check = np.zeros((), np.int32), Checks("Batcher", batch=())
     no_tokens = np.full(limits.max_len, -1, np.int32)
@@ -156,15 +161,16 @@ def idle_row(limits: Limits, order: SamplingSettings) -> Slots:
         limit=zero,
         first_state=np.full((), FREE, np.int32),
         arrival=zero,
+        data=_on_host(check, data),
     )
 
 
 def request_row(
-    request: Request, request_id: int, limits: Limits, idle: Slots, starts: Sequence[int] = ()
+    request: Request, seed: Any, limits: Limits, idle: Slots, starts: Sequence[int] = ()
 ) -> Slots:
     """Checks a request and returns its row, unpadded so that a long queue stays small.
 
-    `starts` has the first state of each of the batcher's automata.
+    `seed` serves if it has none. `starts` has the first state of each of the batcher's automata.
     """
     check = Checks("Batcher.submit", batch=())
     if not isinstance(request, Request):
@@ -192,11 +198,12 @@ def request_row(
         prompt_len=np.int32(prompt.size),
         item_starts=item_starts,
         item_lens=item_lens,
-        **_settings(check, request, idle.sampling, default_seed=request_id),
+        **_settings(check, request, idle.sampling, default_seed=seed),
         eos_ids=eos_ids,
         stop=limits.room.table(check, "stop", request.stop, "max_stops", "max_stop_len"),
         limit=np.int32(limit),
         first_state=np.int32(FREE if index < 0 else starts[index]),
+        data=_data(check, request.data, idle.data),
     )
 
 
@@ -208,7 +215,8 @@ def shared_prompt(request: Request, row: Slots) -> Prompt:
         raise Checks("Batcher.submit").type_error("cache_salt", got, need) from None
     has_items = len(request.items) > 0
     tokens = row.prompt[: row.item_starts[0] if has_items else None]
-    return Prompt(tokens, request.cache_salt, has_items)
+    data = (hashlib.blake2b(x.tobytes()).digest() for x in jax.tree.leaves(row.data))
+    return Prompt(tokens, (request.cache_salt, *data), has_items)
 
 
 def idle_rules(limits: Limits) -> SlotRules:
@@ -234,7 +242,7 @@ def pad_like(value: np.ndarray, padding: np.ndarray) -> np.ndarray:
 
 
 def _settings(
-    check: Checks, request: Request, order: SamplingSettings, default_seed: int
+    check: Checks, request: Request, order: SamplingSettings, default_seed: Any
 ) -> dict[str, Any]:
     """The fields of a row that decide its draws."""
 
@@ -245,12 +253,12 @@ def _settings(
     settings = {
         "sampling": dataclasses.replace(order, **traced(SAMPLING)),
         "penalties": Penalties(**traced(PENALTIES)),
-        "key_data": _key_data(check, default_seed if request.seed is None else request.seed),
+        "key_data": key_data(check, default_seed if request.seed is None else request.seed),
     }
     return jax.device_get(settings)
 
 
-def _key_data(check: Checks, seed: Any) -> jax.Array:
+def key_data(check: Checks, seed: Any) -> jax.Array:
     if isinstance(seed, int | np.integer):
         number = check.static_int("seed", seed, low=-_SEEDS // 2, high=_SEEDS - 1)
         with jax.enable_x64(True):  # Without it, JAX would drop the upper half.
@@ -259,6 +267,22 @@ def _key_data(check: Checks, seed: Any) -> jax.Array:
     if str(jax.random.key_impl(key)) != jax.config.jax_default_prng_impl:
         raise check.type_error("seed", f"a {key.dtype}", "a key of JAX's default kind")
     return jax.random.key_data(key)
+
+
+def _data(check: Checks, data: Any, default: Any) -> Any:
+    if data is None:
+        return default
+    if default is None:
+        need = "None, since the batcher has no default. Build it with data=..."
+        raise check.error("data", f"{data!r:.40}", need)
+    own = _on_host(check, data)
+    check.like("data", own, default, "the batcher's data")
+    return own
+
+
+def _on_host(check: Checks, data: Any) -> Any:
+    """A copy, in the dtypes that JAX would give it."""
+    return jax.tree.map(lambda x: np.array(jax.device_get(check.data("data", x, "*"))), data)
 
 
 def _items(

@@ -33,6 +33,7 @@ class Slots(NamedTuple):
     limit: Array
     first_state: Array  # In the automaton.
     arrival: Array
+    data: Any  # The caller's pytree, for the model.
 
 
 class Draft(NamedTuple):

@@ -1,11 +1,12 @@
 """The serving benchmark: a config's requests through the batching loop, beside transformers.
 
 All requests arrive at once, decode greedily and run to `max_new_tokens`, whatever their settings,
-so that all engines do the same work. It also runs with no shared prefixes, and a config with drafts
-without them. Compilation and loading are not timed.
+so that all engines do the same work. It also runs with no shared prefixes, as an ordinary model,
+and a config with drafts without them. Compilation and loading are not timed.
 """
 
 import dataclasses
+import functools
 import importlib.util
 import statistics
 import time
@@ -13,12 +14,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode
 from jaxdecode.demo.config import Config
 from jaxdecode.demo.errors import InputError, first_line
 from jaxdecode.demo.model import Job, Model
+from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params, Weights
 from jaxdecode.demo.result import Timeline
 from jaxdecode.demo.sampled import new_batcher, step
@@ -38,10 +41,15 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
     weights = model.weights()
     params = model.llama.params(weights, config.dtype)
     note("Compiling")
-    engines = {"jaxdecode": _engine(model, params, jobs, config)}
+    packed = functools.partial(new_batcher, model, params, jobs)
+    batchers: dict[str, Callable[[], jaxdecode.Batcher]] = {
+        "jaxdecode": functools.partial(packed, config)
+    }
     if config.max_draft:
-        engines[NO_DRAFTS] = _engine(model, params, jobs, dataclasses.replace(config, max_draft=0))
-    engines[NO_SHARING] = _engine(model, params, jobs, config, shares_prefixes=False)
+        batchers[NO_DRAFTS] = functools.partial(packed, dataclasses.replace(config, max_draft=0))
+    batchers[NO_SHARING] = functools.partial(packed, config, shares_prefixes=False)
+    batchers["jaxdecode, from_model"] = functools.partial(_ordinary, model, params, jobs)
+    engines = {name: _engine(make, jobs) for name, make in batchers.items()}
     devices = dict.fromkeys(engines, jax.devices()[0].device_kind)
     versions, not_run = {"jaxdecode": jaxdecode.__version__, "jax": jax.__version__}, {}
     try:
@@ -119,14 +127,33 @@ def _greedy(ids: Sequence[int], max_new_tokens: int) -> jaxdecode.Request:
     return jaxdecode.Request(list(ids), max_new_tokens=max_new_tokens, temperature=0.0)
 
 
+def _ordinary(model: Model, params: Params, jobs: Sequence[Job]) -> jaxdecode.Batcher:
+    """The same model, as a function of one sequence."""
+    llama, config, max_len = model.llama, model.config, model.cache_length(jobs)
+
+    def forward(params: Params, cache: Any, tokens: jax.Array, start: jax.Array) -> Any:
+        count, positions = len(tokens), start + jnp.arange(len(tokens))
+        layout = attention.packed_layout(0 * tokens, positions, jnp.array([count]), count)
+        return llama.forward(params, cache, llama.embed(params, tokens), layout)
+
+    return jaxdecode.Batcher.from_model(
+        forward,
+        llama.logits,
+        params,
+        llama.new_cache(1, max_len, config.dtype),
+        check=False,
+        max_slots=min(config.max_slots, len(jobs)),
+        max_len=max_len,
+        token_budget=config.token_budget,
+        vocab_size=llama.vocab_size,
+        max_draft=config.max_draft,
+    )
+
+
 def _engine(
-    model: Model, params: Params, jobs: Sequence[Job], config: Config, shares_prefixes: bool = True
+    batcher: Callable[[], jaxdecode.Batcher], jobs: Sequence[Job]
 ) -> Callable[[], Timeline]:
     """A function that serves `jobs`, with its programs compiled."""
-
-    def batcher() -> jaxdecode.Batcher:
-        return new_batcher(model, params, jobs, config, shares_prefixes=shares_prefixes)
-
     batcher().warmup()
     return lambda: _serve(batcher(), jobs)
 

@@ -22,7 +22,7 @@ _FREE_ROWS = 16
 
 
 @functools.cache  # A batcher reuses the compiled steps of the same functions.
-def _model_functions(llama: Llama, budget: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def model_functions(llama: Llama, budget: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def model_fn(
         params: Params, cache: Cache, batch: jaxdecode.PackedBatch
     ) -> tuple[jax.Array, Cache]:
@@ -61,7 +61,7 @@ def new_batcher(
             width=llama.hidden_size,
             max_items=model.room(max_tiles),
         )
-    model_fn, head_fn = _model_functions(llama, budget)
+    model_fn, head_fn = model_functions(llama, budget)
     return jaxdecode.Batcher(
         model_fn,
         head_fn,

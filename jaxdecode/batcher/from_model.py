@@ -1,0 +1,192 @@
+"""Runs a packed batch through a model that knows only one sequence and its cache.
+
+Such a model takes a fixed number of tokens and writes them all. So a step goes down a list of
+widths. A prefill chunk runs alone, at the narrowest width that holds it, and the slots that have a
+token or a draft left run together under `vmap`. No width is used where it would pass the end of the
+cache: the last is 1, which always fits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdecode.batcher.packing import PackedBatch
+from jaxdecode.core.checks import Checks
+from jaxdecode.loops.callbacks import Callback, checked_pair
+
+# (params, cache, tokens[T], start) -> (hidden[T, D], cache), with `data` last if there is any.
+ForwardFn: TypeAlias = Callable[..., tuple[jax.Array, Any]]
+
+# Each width compiles the model once more. Under this many tokens, a call's time goes to reading the
+# weights, so a narrower one would save nothing.
+_MOST_WIDTHS, _LEAST_WIDTH = 3, 16
+
+
+class Sizes(NamedTuple):
+    max_len: int
+    token_budget: int
+    max_draft: int
+
+    @property
+    def prefill_widths(self) -> list[int]:
+        widest = min(self.token_budget, self.max_len)
+        halves = [widest >> n for n in range(1, _MOST_WIDTHS) if widest >> n >= _LEAST_WIDTH]
+        return [widest, *halves]
+
+
+def stacked(cache: Any, slots: int) -> Any:
+    return jax.tree.map(lambda x: jnp.repeat(jnp.asarray(x)[None], slots, axis=0), cache)
+
+
+def copy_slot(cache: Any, source: jax.Array, target: jax.Array, length: jax.Array) -> Any:
+    return _put(cache, target, _take(cache, source))
+
+
+def run_packed(
+    sizes: Sizes, forward: Callback, params: Any, cache: Any, batch: PackedBatch
+) -> tuple[jax.Array, Any]:
+    """A batcher's `model_fn`, given the first two arguments."""
+    step = _Step(sizes.max_len, forward, params, batch)
+    if batch.decode_only:
+        hidden, cache = step.all_slots(
+            cache, batch.tokens[:, None], batch.past_lens, batch.seq_lens
+        )
+        return hidden[:, 0], cache
+
+    rows, draft_width = len(batch.tokens), min(sizes.max_draft + 1, sizes.max_len)
+    one_slot = _take(cache, 0), batch.tokens[:1], batch.past_lens[0], _take(batch.data, 0)
+    row = jax.eval_shape(step.one_slot, *one_slot)[0]
+    state = _State(cache, jnp.zeros((rows, row.shape[1]), row.dtype), 0 * batch.seq_lens)
+    if rows == sizes.token_budget:  # A narrower step has no prefill.
+        state = state._replace(cache=_without_nans(cache, batch))
+        widths = [width for width in sizes.prefill_widths if width > draft_width]
+        for width, narrower in zip(widths, [*widths[1:], draft_width], strict=False):
+            state = step.alone(state, width, narrower)
+    if draft_width > 1:
+        state = step.together(state, draft_width, narrower=1)
+    state = step.together(state, 1, narrower=0)
+    return state.hidden, state.cache
+
+
+class _State(NamedTuple):
+    cache: Any
+    hidden: jax.Array  # [T, D]
+    done: jax.Array  # [slots], how many of its tokens have run.
+
+
+class _Step(NamedTuple):
+    max_len: int
+    forward: Callback
+    params: Any
+    batch: PackedBatch
+
+    def one_slot(
+        self, cache: Any, tokens: jax.Array, start: jax.Array, data: Any
+    ) -> tuple[jax.Array, Any]:
+        check = Checks("Batcher.from_model")
+        check.sizes["T"] = len(tokens)
+        result = self.forward(self.params, cache, tokens, start, *[] if data is None else [data])
+        hidden, new = checked_pair(check, "forward", result, "T D", "hidden", "cache")
+        check.like("forward's cache", new, cache, "the one that it was given")
+        return hidden, new
+
+    def all_slots(
+        self, cache: Any, tokens: jax.Array, starts: jax.Array, counts: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        """A slot with a count of 0 runs too, and then gets back what it overwrote."""
+        width = tokens.shape[1]
+
+        def run(
+            cache: Any, tokens: jax.Array, start: jax.Array, count: jax.Array, data: Any
+        ) -> Any:
+            start = jnp.minimum(start, self.max_len - width)
+            save = functools.partial(_Saved.of, start=start, width=width, max_len=self.max_len)
+            leaves, tree = jax.tree.flatten(cache)
+            # So that they are read first, and the model can then write in place.
+            saved, leaves = lax.optimization_barrier((list(map(save, leaves)), leaves))
+            hidden, cache = self.one_slot(jax.tree.unflatten(tree, leaves), tokens, start, data)
+            pairs = zip(saved, jax.tree.leaves(cache), strict=True)
+            restored = [old.restore(new, start, count == 0) for old, new in pairs]
+            return hidden, jax.tree.unflatten(tree, restored)
+
+        return jax.vmap(run)(cache, tokens, starts, counts, self.batch.data)
+
+    def alone(self, state: _State, width: int, narrower: int) -> _State:
+        def run(cache: Any, tokens: jax.Array, starts: jax.Array, counts: jax.Array) -> Any:
+            slot = jnp.argmax(counts > 0)
+            own = _take((cache, tokens, starts, self.batch.data), slot)
+            hidden, own_cache = self.one_slot(*own)
+            return slot[None], hidden[None], _put(cache, slot, own_cache)
+
+        return self._until_done(run, state, width, narrower)
+
+    def together(self, state: _State, width: int, narrower: int) -> _State:
+        def run(*arguments: Any) -> Any:
+            return jnp.arange(len(state.done)), *self.all_slots(*arguments)
+
+        return self._until_done(run, state, width, narrower)
+
+    def _until_done(
+        self, run: Callable[..., Any], state: _State, width: int, narrower: int
+    ) -> _State:
+        """Runs the slots that have room for `width` tokens, and more than `narrower` left."""
+        batch, steps = self.batch, jnp.arange(width, dtype=jnp.int32)[None]
+
+        def counts(state: _State) -> jax.Array:
+            left, room = batch.seq_lens - state.done, self.max_len - batch.past_lens - state.done
+            return jnp.where((left > narrower) & (room >= width), jnp.minimum(left, width), 0)
+
+        def advance(state: _State) -> _State:
+            wanted, first = counts(state), batch.offsets + state.done
+            rows = jnp.where(steps < wanted[:, None], first[:, None] + steps, len(batch.tokens))
+            tokens = batch.tokens.at[rows].get(mode="fill", fill_value=0)
+            slots, hidden, cache = run(state.cache, tokens, batch.past_lens + state.done, wanted)
+            hidden = state.hidden.at[rows[slots]].set(hidden, mode="drop")
+            return _State(cache, hidden, state.done.at[slots].add(wanted[slots]))
+
+        return lax.while_loop(lambda state: counts(state).any(), advance, state)
+
+
+class _Saved(NamedTuple):
+    """What a call may overwrite in one array of a cache, by the axis that may hold its positions.
+
+    Any axis of `max_len` entries may. An array with none is saved whole, under the axis -1.
+    """
+
+    parts: dict[int, jax.Array]
+
+    @classmethod
+    def of(cls, x: jax.Array, start: jax.Array, width: int, max_len: int) -> "_Saved":
+        axes = [axis for axis, size in enumerate(x.shape) if size == max_len]
+        return cls({a: lax.dynamic_slice_in_dim(x, start, width, a) for a in axes} or {-1: x})
+
+    def restore(self, x: jax.Array, start: jax.Array, wanted: jax.Array) -> jax.Array:
+        for axis, old in self.parts.items():
+            if axis < 0:
+                return jnp.where(wanted, old, x)
+            places = jnp.where(wanted, start + jnp.arange(old.shape[axis]), x.shape[axis])
+            x = x.at[(*[slice(None)] * axis, places)].set(old, mode="drop")
+        return x
+
+
+def _without_nans(cache: Any, batch: PackedBatch) -> Any:
+    """Mends the slots in which a request starts. A mask hides no NaN that an earlier one left."""
+    starts = (batch.seq_lens > 0) & (batch.past_lens == 0)
+    [slots] = jnp.nonzero(starts, size=len(starts))
+
+    def mend(index: jax.Array, cache: Any) -> Any:
+        return _put(cache, slots[index], jax.tree.map(jnp.nan_to_num, _take(cache, slots[index])))
+
+    return lax.fori_loop(0, starts.sum(), mend, cache)
+
+
+def _take(tree: Any, slot: jax.Array | int) -> Any:
+    return jax.tree.map(lambda x: x[slot], tree)
+
+
+def _put(tree: Any, slot: jax.Array, rows: Any) -> Any:
+    return jax.tree.map(lambda x, row: x.at[slot].set(row), tree, rows)
