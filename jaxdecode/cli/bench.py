@@ -16,7 +16,7 @@ import jaxdecode
 from jaxdecode.bench import compile_only, compiled, output, timing, wording
 from jaxdecode.bench.case import DTYPES, USUAL_VOCAB, Case, Setup, cores
 from jaxdecode.bench.measure import Result, measure
-from jaxdecode.bench.suites import SUITES
+from jaxdecode.bench.suites import DEFAULT, SUITES
 from jaxdecode.cli import serving
 from jaxdecode.core.backend import Backend
 from jaxdecode.core.checks import Checks
@@ -79,7 +79,7 @@ def _run_suites(args: argparse.Namespace) -> int:
         tuple(args.dtype),
         args.implementation,
     )
-    names = list(dict.fromkeys(args.suites or SUITES))
+    names = list(dict.fromkeys(args.suites or DEFAULT))
     if args.compile_only:
         # Growth compares times, and its programs are those of the other suites.
         return _compile([n for n in names if n != "growth" or args.suites], setup, args)

@@ -121,7 +121,7 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual((status, out), (2, ""))
         self.assertIn(message, err)
 
-    @parameterized.parameters(*command.SUITES)
+    @parameterized.parameters(*command.DEFAULT)
     @pytest.mark.ci
     def test_every_case_traces(self, suite):
         for case in command.SUITES[suite](Setup("gpu", 300, (2,), ("bfloat16",), "xla")):

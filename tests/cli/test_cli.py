@@ -258,7 +258,7 @@ class ServingBenchmarkTest(DemoTestCase):
             self.assertBetween(engine["first_token_seconds"]["median"], 0, engine["seconds"])
         self.assertCountEqual(
             [*results["engines"], *results["not_run"]],
-            ["jaxdecode", "jaxdecode, no shared prefixes", "transformers"],
+            ["jaxdecode", "jaxdecode, no shared prefixes", "jaxdecode, from_model", "transformers"],
         )
         if not results["not_run"]:
             self.assertEqual(results["same_tokens"], 3)

@@ -21,6 +21,8 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "sample": sample.sample,
     "reads": reads.reads,
     "sweep": sweep.sweep,
+    "logprobs": sweep.only("logprobs", "entropy", "filter_logits"),
+    "penalties": sweep.only("apply_"),
     "next_token": next_token.next_token,
     "replay": next_token.replay,
     "score": score.score,
@@ -37,3 +39,4 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "schedule_step": packing.schedule_step,
     "growth": growth.growth,
 }
+DEFAULT = [name for name in SUITES if name not in ("logprobs", "penalties")]  # The sweep has those.

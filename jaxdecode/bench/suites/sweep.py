@@ -122,3 +122,8 @@ def sweep(setup: Setup) -> Iterator[Case]:
     for name in ("sample, top-k and top-p", "next_token", "logprobs"):
         ours = ops[name][0]
         yield eager(name, fn=ours, rivals=[Rival("under jit", ours)], warm=True, eager=True)
+
+
+def only(*words: str) -> Callable[[Setup], Iterator[Case]]:
+    """The part of the sweep for the ops whose names have one of `words`."""
+    return lambda setup: (case for case in sweep(setup) if any(w in case.op for w in words))
