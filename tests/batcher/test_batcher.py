@@ -202,7 +202,7 @@ class BatcherTest(parameterized.TestCase):
         self.assertLessEqual(len(traced_shapes), shapes)
 
     @each_implementation
-    @pytest.mark.ci
+    @pytest.mark.ci("interpret")
     @pytest.mark.quick("native")
     def test_one_request(self, implementation):
         index = next(i for i, r in enumerate(self.requests) if r.temperature and r.items)

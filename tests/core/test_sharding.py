@@ -120,6 +120,7 @@ class ShardedVocabularyTest(parameterized.TestCase):
     @pytest.mark.usual("selections")
     @pytest.mark.quick("draws_2")
     @pytest.mark.ci("reordered_draws_2")
+    @pytest.mark.full("draws_4")
     def test_shard_map(self, function, shards):
         assert_same(split(function, shards), on_one_device(function))
 

@@ -86,10 +86,9 @@ def bound(name, implementation):
 
 class TransformsTest(parameterized.TestCase):
     @each_op
-    @pytest.mark.ci("xla", "interpret")
-    @pytest.mark.quick("next_token_native")
-    @pytest.mark.full("verify_draft_xla", "top_logprobs_xla")
-    @pytest.mark.quick("entropy_native", "sample_native")
+    @pytest.mark.full("xla")
+    @pytest.mark.ci("next_token_xla", "beam_top_k_xla", "interpret")
+    @pytest.mark.quick("sample_native", "next_token_native", "entropy_native")
     def test_nested_vmap_and_loops(self, name, implementation):
         op, expected = bound(name, implementation)
 
@@ -104,10 +103,11 @@ class TransformsTest(parameterized.TestCase):
         assert_same(jax.tree.map(lambda y: y[0, N, N], got), expected)
 
     @each_op
-    @pytest.mark.ci("xla")
-    @pytest.mark.quick("interpret", "next_token_native")
-    @pytest.mark.full("verify_draft_xla", "top_logprobs_xla")
-    @pytest.mark.quick("entropy_native", "sample_native")
+    @pytest.mark.full("xla")
+    @pytest.mark.ci("next_token_xla", "beam_top_k_xla")
+    @pytest.mark.usual("entropy_xla")
+    @pytest.mark.quick("sample_native", "next_token_native", "entropy_native")
+    @pytest.mark.quick("interpret")
     def test_rows_on_a_mesh(self, name, implementation):
         op, expected = bound(name, implementation)
         for kind in ("shard_map", "explicit", "auto"):
@@ -133,7 +133,7 @@ class TransformsTest(parameterized.TestCase):
     @each_op
     @pytest.mark.full("xla")
     @pytest.mark.ci("interpret")
-    @pytest.mark.quick("next_token_native", "entropy_native", "sample_native")
+    @pytest.mark.quick("sample_native", "next_token_native", "entropy_native")
     def test_x64(self, name, implementation):
         op, expected = bound(name, implementation)
         with jax.enable_x64(True):

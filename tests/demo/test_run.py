@@ -92,7 +92,7 @@ class SampledTest(DemoTestCase):
         self.assertEqual(outcome.tokens, [expected(prompt) for prompt in prompts])
         self.assertRegex(outcome.stderr, r"30 tokens in .* tokens per second")
 
-    @pytest.mark.ci
+    @pytest.mark.full
     def test_greedy_and_beams_interpret(self):
         self.checkpoint()
         requests = [greedy("abc", 2), beam("d", 1, 2)]

@@ -80,8 +80,7 @@ class TransformersTest(parameterized.TestCase):
             self.check([case], implementation)
 
     @each_implementation
-    @pytest.mark.full("interpret")
-    @pytest.mark.ci("xla")
+    @pytest.mark.full("xla", "interpret")
     def test_batched(self, implementation):
         self.assertLessEqual(max(map(len, self.groups())), ROWS)
         for cases in self.groups():
@@ -280,7 +279,7 @@ class StepTest(parameterized.TestCase):
         return states[1:]
 
     @each_implementation
-    @pytest.mark.ci("interpret", "xla")
+    @pytest.mark.ci("interpret")
     def test_more_beams_than_tokens(self, implementation):
         logprobs = np.log(np.tile([0.75, 0.25], (2, 1, 3, 1)))
         one, two = map(

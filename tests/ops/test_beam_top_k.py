@@ -35,7 +35,8 @@ class BeamTopKTest(parameterized.TestCase):
             np.testing.assert_array_equal((got.parents[i], got.tokens[i]), expected[1:])
 
     @grid(interpreted=(1, 151936))
-    @pytest.mark.ci("interpret")
+    @pytest.mark.ci("interpret", "262144_float32_xla")
+    @pytest.mark.full("1000_float32_xla", "50257_bfloat16_xla")
     def test_any_width(self, implementation, width, dtype):
         logits = awkward_logits(3, 3, width, dtype)[None]
         self.assert_matches(logits, [[-3.5, 0.25, -1.0]], 12, implementation)

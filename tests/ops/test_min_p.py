@@ -11,7 +11,8 @@ from tests.util import awkward_logits, each_implementation, grid, wide
 
 class MinPTest(parameterized.TestCase):
     @grid()
-    @pytest.mark.ci("interpret")
+    @pytest.mark.full("interpret")
+    @pytest.mark.ci("1_bfloat16_interpret", "129_float16_interpret", "262144_float32_interpret")
     def test_any_width(self, implementation, width, dtype):
         logits = awkward_logits(0, 3, width)
         probs = np.exp(logits - logits.max(-1, keepdims=True)).astype(dtype)

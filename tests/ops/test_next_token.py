@@ -81,8 +81,9 @@ class NextTokenTest(parameterized.TestCase):
         for implementation in IMPLEMENTATIONS
         if FULL or implementation != "interpret" or i < 3
     )
-    @pytest.mark.ci("xla", "interpret")
-    @pytest.mark.full("no_edit_interpret")
+    @pytest.mark.full("xla", "interpret")
+    @pytest.mark.ci("every_edit_interpret", "every_edit_raw_interpret", "every_edit_raw_xla")
+    @pytest.mark.ci("no_edit_xla", "bitmask_xla")
     @pytest.mark.usual("every_edit_xla")
     def test_random_mixes(self, names, report, dtype, implementation):
         for seed in range(2 if implementation == "interpret" else 12):
@@ -125,7 +126,8 @@ class NextTokenTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{words}_{name}", words, name) for words in (2, 5) for name in IMPLEMENTATIONS
     )
-    @pytest.mark.ci("interpret", "xla")
+    @pytest.mark.ci("xla", "interpret")
+    @pytest.mark.full("5_interpret")
     def test_a_bitmask_of_any_length(self, words, implementation):
         options = {"report": None, "temperature": 0, "implementation": implementation}
         bitmask = np.full(words, 2**32 - 1, np.uint32)

@@ -15,6 +15,8 @@ def table(tokens, width, dtype=np.float32):
 class RebuildPaddingTest(parameterized.TestCase):
     @grid()
     @pytest.mark.quick("xla")
+    @pytest.mark.full("151936_float16_interpret", "1000_float32_interpret")
+    @pytest.mark.usual("1000_float32_xla", "151936_float16_xla", "262144_float32_xla")
     def test_any_width(self, implementation, width, dtype):
         packed = table(6, width, dtype)
         got = jaxdecode.rebuild_padding(packed, [2, 0, 3], implementation=implementation)

@@ -56,8 +56,9 @@ class PythonTopKTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{case}_{name}", case, name) for case in CASES for name in IMPLEMENTATIONS
     )
-    @pytest.mark.ci("top_p_first", "min_p_first", "interpret")
-    @pytest.mark.full("min_p_first_interpret", "one_interpret")
+    @pytest.mark.ci("top_p_first", "min_p_first")
+    @pytest.mark.full("interpret", "min_p_first_xla")
+    @pytest.mark.ci("usual_interpret")
     def test_it_acts_as_a_traced_one(self, case, implementation):
         self.check(case, implementation)
 

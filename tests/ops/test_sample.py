@@ -142,8 +142,8 @@ class SurvivorsTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{order}_{name}", *ORDERS[order], name) for order in ORDERS for name in IMPLEMENTATIONS
     )
-    @pytest.mark.full("interpret")
     @pytest.mark.ci("xla")
+    @pytest.mark.full("interpret", "both_first_xla")
     @pytest.mark.quick("usual")
     def test_cases(self, order, cases, implementation):
         logits, settings, answers = map(list, zip(*cases, strict=True))
@@ -160,8 +160,8 @@ class SurvivorsTest(parameterized.TestCase):
         self.assert_matches_oracle(awkward_logits(0, len(MIXED), WIDTH), MIXED, implementation)
 
     @grid(interpreted=(50257,))
-    @pytest.mark.ci("xla", "interpret")
-    @pytest.mark.full("1000_float32_xla", "129_float16_xla")
+    @pytest.mark.full("xla")
+    @pytest.mark.ci("interpret", "1_bfloat16_xla", "262144_float32_xla")
     def test_any_width(self, implementation, width, dtype):
         settings = MIXED if implementation != "interpret" else MIXED[1::-1] + MIXED[2:3]
         logits = awkward_logits(1, len(settings), width, dtype)
@@ -173,6 +173,7 @@ class SurvivorsTest(parameterized.TestCase):
         for implementation in ("xla", "native")
     )
     @pytest.mark.ci("xla")
+    @pytest.mark.full("both_first_xla")
     def test_random_parameters(self, order, implementation):
         rng = np.random.default_rng(2)
         settings = [
@@ -202,7 +203,8 @@ class SurvivorsTest(parameterized.TestCase):
         for name in IMPLEMENTATIONS
         if FULL or name != "interpret" or width == 50257
     )
-    @pytest.mark.ci("xla", "interpret")
+    @pytest.mark.full("xla")
+    @pytest.mark.ci("interpret", "8193_xla")
     def test_lanes_past_the_end(self, implementation, width, dtype):
         logits = np.full((ROWS, width), -INF, dtype)
         logits[0::2, 0] = logits[1::2, -1] = -5
@@ -250,8 +252,9 @@ class SurvivorsTest(parameterized.TestCase):
         )
         for name in IMPLEMENTATIONS
     )
-    @pytest.mark.ci("xla", "interpret")
-    @pytest.mark.full("top_p_min_p_min_p_first_interpret", "top_p_interpret", "top_k_interpret")
+    @pytest.mark.full("xla", "interpret")
+    @pytest.mark.ci("none_xla", "none_interpret", "top_p_xla", "min_p_interpret")
+    @pytest.mark.ci("top_k_xla")
     def test_settings_that_compile_to_nothing_act_as_traced_ones(self, sampling, implementation):
         logits = awkward_logits(7, ROWS, WIDTH)
         logits[-1, 5] = NAN
@@ -277,7 +280,7 @@ class LogprobsTest(parameterized.TestCase):
             np.testing.assert_allclose(np.exp(values), probs[best], rtol=1e-4)
 
     @each_implementation
-    @pytest.mark.ci("interpret", "xla")
+    @pytest.mark.ci("interpret")
     def test_gradient(self, implementation):
         settings = [{"top_k": 3, "temperature": 0.5}, {"top_p": 0.8}, {"top_k": 1}, {"top_k": 2}]
         logits = np.tile(padded([1, -INF, 2, 0.5, -3]), (ROWS, 1))

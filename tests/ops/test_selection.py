@@ -121,6 +121,7 @@ class XlaTest(Cases, parameterized.TestCase):
 
     @shapes((50257, F32), (151936, BF16), (128256, F16))
     @pytest.mark.full("128256_float16")
+    @pytest.mark.full("50257_float32")
     def test_survivors(self, width, dtype):
         self.check_survivors(width, dtype)
 
@@ -174,6 +175,7 @@ class EmulatorTest(Cases, parameterized.TestCase):
 
     @shapes((50257, F16), (151936, BF16), (128256, F32))
     @pytest.mark.full("128256_float32")
+    @pytest.mark.full("50257_float16")
     def test_survivors(self, width, dtype):
         self.check_survivors(width, dtype)
 

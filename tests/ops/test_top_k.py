@@ -19,6 +19,7 @@ class TopKTest(parameterized.TestCase):
 
     @grid(interpreted=(1, 129, 50257, 262144))
     @pytest.mark.ci("interpret")
+    @pytest.mark.full("129_float16_interpret")
     def test_any_width(self, implementation, width, dtype):
         self.assert_matches(awkward_logits(0, 3, width, dtype), min(width, 9), implementation)
 

@@ -57,6 +57,7 @@ class VerifyDraftTest(parameterized.TestCase):
         for drawn in (False, True)
     )
     @pytest.mark.ci("interpret")
+    @pytest.mark.full("fixed_interpret")
     def test_cases(self, implementation, drawn):
         cases = [
             ([1, 2], [1, 2, 3]),

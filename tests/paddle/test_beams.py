@@ -46,7 +46,7 @@ def join_cases(cases):
 
 class BeamSearchTest(parameterized.TestCase):
     @each_implementation
-    @pytest.mark.ci("interpret", "xla")
+    @pytest.mark.full("interpret")
     def test_example(self, implementation):
         step = paddle.beam_search(**BEAM_EXAMPLE, implementation=implementation)
         assert_array_equal(step.selected_ids, [[4], [5], [3], [8]])

@@ -10,7 +10,7 @@ from tests.util import each_implementation
 
 class MinPSamplingTest(parameterized.TestCase):
     @each_implementation
-    @pytest.mark.ci("interpret", "xla")
+    @pytest.mark.ci("interpret")
     def test_example(self, implementation):
         weights = np.exp([10, 8, *np.linspace(2, 0, 998)])
         probs = np.tile(weights / weights.sum(), (3, 1)).astype(np.float32)

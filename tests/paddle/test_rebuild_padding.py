@@ -15,7 +15,7 @@ class RebuildPaddingTest(parameterized.TestCase):
     packed = np.random.default_rng(0).normal(size=(13, 129)).astype(np.float16)
 
     @each_implementation
-    @pytest.mark.ci("interpret", "xla")
+    @pytest.mark.full("interpret")
     def test_example_and_every_kind_of_slot(self, implementation):
         rebuild = functools.partial(
             paddle.rebuild_padding_v2, self.packed, implementation=implementation

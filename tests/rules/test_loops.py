@@ -103,7 +103,7 @@ class GenerateTest(parameterized.TestCase):
         self.assertEqual(reasons, {"EOS", "LENGTH", "ERROR"})
 
     @each_implementation
-    @pytest.mark.ci("interpret", "xla")
+    @pytest.mark.ci("interpret")
     def test_each_implementation(self, implementation):
         self.check_greedy(1, rows=2, report=None, implementation=implementation)
 

@@ -59,7 +59,7 @@ class ReplayTest(parameterized.TestCase):
         return slopes
 
     @each_implementation
-    @pytest.mark.ci
+    @pytest.mark.ci("interpret")
     @pytest.mark.quick("native")
     def test_kept_matches_the_oracle(self, implementation):
         for seed in range(1 if implementation == "interpret" else 5):

@@ -115,7 +115,7 @@ class ScoreTest(ScoreTestCase):
             self.assert_matches(compiled(chunk=chunk)(*case), case)
 
     @each_implementation
-    @pytest.mark.ci("interpret", "xla")
+    @pytest.mark.ci("interpret")
     def test_every_cut(self, implementation):
         case = random_case(0, "filters")
         case.tokens[4:] = -1  # The interpreter takes seconds a row.
