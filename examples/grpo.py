@@ -55,6 +55,13 @@ def reward(prompts: jax.Array, tokens: jax.Array) -> jax.Array:
     return (tokens == previous_tokens(prompts, tokens) % (VOCAB - 1) + 1).mean(-1)
 
 
+def clipped_loss(score: jaxdecode.Score, old: jax.Array, advantages: jax.Array) -> jax.Array:
+    """For each token, from its own values."""
+    ratio = jnp.exp(score.logprob - old)
+    gain = jnp.minimum(ratio * advantages, jnp.clip(ratio, 1 - CLIP, 1 + CLIP) * advantages)
+    return -(gain + ENTROPY_BONUS * score.entropy)
+
+
 def loss(
     params: Params, prompts: jax.Array, rollout: jaxdecode.Generation, advantages: jax.Array
 ) -> jax.Array:
@@ -63,11 +70,17 @@ def loss(
     _, hidden = jax.lax.scan(lambda h, tokens: (body(params, h, tokens),) * 2, start, inputs.T)
 
     # With top_p here in place of kept, a sampled token could be cut, and its logprob be -inf.
-    replay = {"kept": rollout.kept, "temperature": TEMPERATURE}
-    scored = jaxdecode.score(hidden.swapaxes(0, 1), params["head"], rollout.tokens, **replay)
-    ratio = jnp.exp(scored.logprob - rollout.logprobs)
-    gain = jnp.minimum(ratio * advantages, jnp.clip(ratio, 1 - CLIP, 1 + CLIP) * advantages)
-    return -(gain + ENTROPY_BONUS * scored.entropy).mean(where=rollout.tokens >= 0)
+    total, _ = jaxdecode.token_loss(
+        clipped_loss,
+        hidden.swapaxes(0, 1),
+        params["head"],
+        rollout.tokens,
+        rollout.logprobs,
+        advantages,
+        kept=rollout.kept,
+        temperature=TEMPERATURE,
+    )
+    return total / (rollout.tokens >= 0).sum()
 
 
 @jax.jit

@@ -31,7 +31,10 @@ from jaxdecode.ops.top_logprobs import TopLogprobs, top_logprobs
 from jaxdecode.ops.verify_draft import VerifiedDraft, verify_draft
 from jaxdecode.scoring.entropy import entropy
 from jaxdecode.scoring.logprobs import logprobs
-from jaxdecode.scoring.score import Score, score
+from jaxdecode.scoring.result import Score
+from jaxdecode.scoring.score import score
+from jaxdecode.scoring.teacher import Teacher
+from jaxdecode.scoring.token_loss import token_loss
 
 __version__ = "0.2.0"
 
@@ -53,6 +56,7 @@ __all__ = [
     "Score",
     "StepPlan",
     "StepReport",
+    "Teacher",
     "TopK",
     "TopLogprobs",
     "VerifiedDraft",
@@ -85,6 +89,7 @@ __all__ = [
     "score",
     "split_fuse",
     "stream",
+    "token_loss",
     "top_k",
     "top_logprobs",
     "verify_draft",

@@ -72,6 +72,18 @@ class ExamplesTest(absltest.TestCase):
         self.assertGreater(last, 0.7)
 
     @pytest.mark.model
+    @pytest.mark.full
+    def test_distillation_lowers_the_true_kl(self):
+        hub = pytest.importorskip("huggingface_hub")
+        example = runpy.run_path(str(EXAMPLES / "distill.py"))
+        try:
+            models = [example["smollm2"].load_weights(example[x]) for x in ("TEACHER", "STUDENT")]
+        except hub.errors.LocalEntryNotFoundError as error:  # No network, and not in the cache.
+            pytest.skip(str(error))
+        before, *_, after = example["distil"](*models, example["make_prompts"](), rounds=3)
+        self.assertLess(after, 0.98 * before)
+
+    @pytest.mark.model
     def test_t5_gives_the_beams_of_transformers(self):
         hub = pytest.importorskip("huggingface_hub")
         cases = load_json("t5_small.json")["cases"]

@@ -4,6 +4,7 @@
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -124,18 +125,10 @@ def beam_step(
     return scores, jnp.take_along_axis(parents, live, 1), jnp.take_along_axis(tokens, live, 1)
 
 
-def chunked_logprob_plus_entropy(
-    hidden: jax.Array, head: jax.Array, tokens: jax.Array, _: jax.Array | None, chunk: int
-) -> jax.Array:
-    """What trainers write by hand. It scores the padding too, and has no replay."""
-
-    @jax.checkpoint
-    def one_chunk(rows: tuple[jax.Array, jax.Array]) -> jax.Array:
-        logits = jnp.dot(rows[0], head, preferred_element_type=jnp.float32)
-        return logprob_plus_entropy(logits, rows[1], None)
-
-    chunks = hidden.reshape(-1, chunk, len(head)), tokens.reshape(-1, chunk)
-    return lax.map(one_chunk, chunks).sum()
+def in_chunks(loss: Callable[..., jax.Array], chunk: int, *rows: jax.Array) -> jax.Array:
+    """The sum of a loss of rows, as trainers write it by hand. It scores the padding too."""
+    chunks = [x.reshape(-1, chunk, *x.shape[1:]) for x in rows]
+    return lax.map(jax.checkpoint(lambda rows: loss(*rows).sum()), chunks).sum()
 
 
 def one_read(logits: jax.Array) -> jax.Array:

@@ -45,9 +45,17 @@ def next_token(
     types = Step.types(report, logits.shape[0])._asdict()
     if cutoff_types := types.pop("cutoff"):
         types |= _cutoff_fields(cutoff_types)
+    types["scaled"], types["top_scaled"] = types.pop("logprob"), types.pop("top_logprobs")
     results = custom_call("next_token", {"logits": logits, **arguments}, types)
     step = Step._make(map(results.get, Step._fields))
-    return step._replace(cutoff=_as_cutoff(results)) if cutoff_types else step
+    if not cutoff_types:
+        return step
+    log_mass = jnp.log(results["mass"])
+    return step._replace(
+        logprob=jnp.where(step.token < 0, 0.0, results["scaled"] - log_mass),
+        top_logprobs=results["top_scaled"] - log_mass[:, None] if report.top_n else None,
+        cutoff=_as_cutoff(results),
+    )
 
 
 def top_k(x: jax.Array, *, k: int, flush: bool) -> tuple[jax.Array, ...]:

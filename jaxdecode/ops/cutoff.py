@@ -1,5 +1,7 @@
 """The cut that `sample` draws from, for the ops that report on its distribution."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -10,9 +12,12 @@ from jaxdecode.sampling.ranking import Cut, logit_ordinal
 from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import SamplingSettings
 from jaxdecode.sampling.split import VocabularySplit
+from jaxdecode.sampling.transforms import differentiated_as
 from jaxdecode.xla import ops as xla
 
 _NO_WEIGHT = -104.0  # exp of anything lower is 0 in float32.
+# `exact_sum` adds up 40 bits of each weight, in digits that leave a uint32 room for many terms.
+_DIGITS, _BASE = 4, 2**10
 
 
 def scaled_logits(
@@ -41,6 +46,22 @@ def weigh(scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
     weighs = scaled > _NO_WEIGHT
     scaled = jnp.where(weighs, scaled, 0.0)
     return jnp.where(weighs, jnp.exp(scaled), 0.0), scaled
+
+
+def exact_sum(weights: jax.Array) -> jax.Array:
+    """The sum over the last axis of weights from 0 to 1, whose bits do not depend on their order.
+
+    It adds integers. So zeros, the batch's shape and the compiler's choices change nothing either.
+    """
+    if weights.shape[-1] * _BASE >= 2**32:
+        return weights.sum(-1)
+    rest, digits = jax.lax.stop_gradient(weights), []
+    for _ in range(_DIGITS):
+        digits.append(jnp.floor(rest * _BASE))
+        rest = rest * _BASE - digits[-1]
+    sums = jnp.stack(digits).astype(jnp.uint32).sum(-1, jnp.uint32).astype(jnp.float32)
+    total = functools.reduce(lambda low, high: high + low / _BASE, reversed(list(sums))) / _BASE
+    return differentiated_as(lambda x: x.sum(-1), total, weights)
 
 
 def differentiable_cutoff(

@@ -14,6 +14,7 @@ from jaxdecode.core.settings import check_penalties, check_sampling, suggests_ke
 from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.cutoff import differentiable_cutoff, normalised, scaled_logits
 from jaxdecode.ops.kept_bans import with_bans
+from jaxdecode.ops.kept_logprobs import as_replayed
 from jaxdecode.ops.penalties import check_bitmask, check_optional_bias, edit_rows, needed_edits
 from jaxdecode.ops.sample import row_keys
 from jaxdecode.ops.shard_summary import on_shards
@@ -178,9 +179,8 @@ def draw(
     if backend.runs_kernels and too_many_edits(logits, edits):
         edited = _edit_for(logits, edits, penalties, backend=backend)
         return draw_edited(keys, logits, edited, settings, report, backend)
-    return NextToken(
-        *_step(logits, keys, settings, edits, penalties, report=report, backend=backend)[:-1]
-    )
+    step = _step(logits, keys, settings, edits, penalties, report=report, backend=backend)
+    return NextToken(*(as_replayed(step, settings) if report.replays else step)[:-2])
 
 
 def draw_edited(

@@ -36,6 +36,11 @@ class Report(NamedTuple):
         """How many of the best survivors it needs in order."""
         return max(self.top_survivors, self.max_kept)
 
+    @property
+    def replays(self) -> bool:
+        """Whether it has logprobs that a replay of `kept` must match."""
+        return self.of == "filtered" and self.max_kept > 0
+
     def blank(self, *, failed: bool = False) -> dict[str, np.ndarray]:
         """The fields that it asks for, in one row that has no token: padding, or a bad row."""
         fields: dict[str, np.ndarray] = {"token": np.array(-1, np.int32)}
@@ -51,7 +56,7 @@ class Report(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The fields of `NextToken`, and the cutoff of the reported distribution, for gradients."""
+    """The fields of `NextToken`, and then two that its logprobs' last bits and gradients need."""
 
     token: jax.Array  # [rows]
     logprob: jax.Array | None = None  # [rows]
@@ -59,7 +64,8 @@ class Step(NamedTuple):
     top_logprobs: jax.Array | None = None  # [rows, top_n]
     kept: jax.Array | None = None  # [rows, max_kept]
     kept_count: jax.Array | None = None  # [rows]
-    cutoff: Cutoff | None = None  # [rows]
+    kept_logits: jax.Array | None = None  # [rows, max_kept], edited. Any value where no id is.
+    cutoff: Cutoff | None = None  # [rows], of the reported distribution.
 
     @classmethod
     def types(cls, report: Report, rows: int) -> "Step":
@@ -67,6 +73,8 @@ class Step(NamedTuple):
         fields: dict[str, object] = {**report.blank()}
         if report.of:
             fields["cutoff"] = jax.eval_shape(Cutoff.of_bad_row)
+        if report.replays:
+            fields["kept_logits"] = np.zeros(report.max_kept, np.float32)
         row = cls._make(map(fields.get, cls._fields))
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), row)
 
@@ -98,6 +106,8 @@ def draw_and_report(
 
     def entries(ranks: jax.Array, ordinals: jax.Array, ids: jax.Array) -> dict[str, jax.Array]:
         fields = _top(drawn.cutoff, scale, ordinals, ids) if report.top_survivors else {}
+        if report.replays:
+            fields["kept_logits"] = from_ordinal(ordinals)
         return fields | (_kept(drawn, report.max_kept, ranks, ids) if report.max_kept else {})
 
     out.write(token=drawn.token)
@@ -143,6 +153,8 @@ def _kept(drawn: Draw, max_kept: int, ranks: jax.Array, ids: jax.Array) -> dict[
 def _logprobs(
     cutoff: Cutoff, scale: jax.Array | float, ordinals: jax.Array, ids: jax.Array
 ) -> jax.Array:
-    logprobs = (from_ordinal(ordinals) - cutoff.top) * scale - jnp.log(cutoff.mass)
-    # For a token that was cut this is -inf, or NaN in a bad row.
-    return jnp.where(cutoff.cut.keeps(ordinals, ids), logprobs, cutoff.top - jnp.inf)
+    # For a token that was cut this is -inf, or NaN in a bad row. The choice comes between the
+    # product and the difference, as in `logprobs`, so that no compiler rounds the two as one.
+    scaled = (from_ordinal(ordinals) - cutoff.top) * scale
+    scaled = jnp.where(cutoff.cut.keeps(ordinals, ids), scaled, cutoff.top - jnp.inf)
+    return scaled - jnp.log(cutoff.mass)

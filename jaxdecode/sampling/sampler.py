@@ -102,6 +102,8 @@ def sample_with_cutoff(
         if counted or (filters.has_floor and not filters.searches):
             unknown = ~is_filtered if filters.searches else is_filtered | counted
             tally = row.when(filters.wanted & unknown, lambda: row.within(lowest)[0], tally)
+        if counted:  # The count must not change the last bit of an unfiltered row's logprobs.
+            tally = Tally(tally.tokens, jnp.where(is_filtered, tally.mass, filters.groups.whole))
         token = no_token if key is None else draw(filters, key, found)
         return Draw(token, Cutoff(top, cut, tally.mass), tally.tokens)
 

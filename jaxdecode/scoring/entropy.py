@@ -13,7 +13,7 @@ from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
 from jaxdecode.sampling.split import AxisName
 from jaxdecode.scoring.replay import check_kept
-from jaxdecode.scoring.sums import sums
+from jaxdecode.scoring.sums import distribution
 
 
 @suggests_keywords
@@ -67,7 +67,8 @@ def _entropy_rows(
     *,
     backend: Backend,
 ) -> jax.Array:
-    return jnp.where(where, sums(logits, None, kept, where, settings, backend).entropy(), 0.0)
+    found = distribution(logits, None, settings, backend, kept=kept, wanted=where)
+    return jnp.where(where, found.entropy(), 0.0)
 
 
 _entropy = Op(

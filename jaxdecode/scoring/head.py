@@ -4,6 +4,7 @@ The gradients are written by hand so that they can be added, chunk by chunk, to 
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ _BLOCK = 4
 class Head(NamedTuple):
     """Or a gradient of one. On a split vocabulary, V is one shard's."""
 
-    columns: jax.Array  # [V, D], so that a token's weights lie together.
+    weights: jax.Array  # [D, V]
     bias: jax.Array | None  # [V]
 
 
@@ -29,21 +30,39 @@ class Head(NamedTuple):
 class Product:
     """`hidden @ head + bias` in float32. With `ids[rows, K]`, only those entries of each row.
 
-    `ids` are global, and end in -1 where a row has fewer than K.
+    `ids` are global, and end in -1 where a row has fewer than K. To gather them, it holds the head
+    and its gradient as `[V, D]`, so that a token's weights lie together.
     """
 
     head: Head
+    axes: str  # Of the weights: "dv" or "vd".
     vocabulary: VocabularySplit
     precision: str | None
 
+    @classmethod
+    def of(
+        cls,
+        head: Head,
+        vocabulary: VocabularySplit,
+        precision: str | None,
+        *,
+        gathers: bool = False,
+    ) -> "Product":
+        if gathers:
+            return cls(Head(head.weights.T, head.bias), "vd", vocabulary, precision)
+        return cls(head, "dv", vocabulary, precision)
+
     @property
     def vocab_size(self) -> int:
-        return len(self.head.columns) * self.vocabulary.shards
+        return self.head.weights.shape[self.axes.index("v")] * self.vocabulary.shards
+
+    def as_given(self, total: Head) -> Head:
+        return total if self.axes == "dv" else Head(total.weights.T, total.bias)
 
     def logits(self, hidden: jax.Array, ids: jax.Array | None) -> jax.Array:
         columns, bias = self.head
         if ids is None:
-            logits = self._dot("rd,vd->rv", hidden, columns)
+            logits = self._dot(f"rd,{self.axes}->rv", hidden, columns)
             return logits if bias is None else logits + bias.astype(jnp.float32)[None]
         local, blocks = self._in_blocks(ids)
 
@@ -61,20 +80,21 @@ class Product:
         self, hidden: jax.Array, ids: jax.Array | None, slopes: jax.Array, total: Head
     ) -> tuple[jax.Array, Head]:
         """From the logits' gradient: this shard's part of `hidden`'s, and `total` + the head's."""
-        columns = self.head.columns
+        columns = self.head.weights
         hidden = _finite(hidden)
         if ids is None:
             bias = None if total.bias is None else total.bias + slopes.sum(0)
             # Most slopes are too small for float16.
             if hidden.dtype == columns.dtype == jnp.bfloat16:
                 slopes = slopes.astype(jnp.bfloat16)
-            total = Head(total.columns + self._dot("rv,rd->vd", slopes, hidden), bias)
-            of_hidden = self._dot("rv,vd->rd", slopes, columns)
+            sides = {"d": hidden, "v": slopes}
+            outer = self._dot("ra,rb->ab", *map(sides.__getitem__, self.axes))
+            total = Head(total.weights + outer, bias)
+            backward = functools.partial(self._dot, f"rv,{self.axes}->rd", slopes)
             # A bad column is rare, and to clear it takes a copy of the head.
-            spoilt = any_row(~jnp.isfinite(of_hidden).all())
-            return lax.cond(
-                spoilt, lambda: self._dot("rv,vd->rd", slopes, _finite(columns)), lambda: of_hidden
-            ), total
+            usual = backward(columns)
+            spoilt = any_row(~jnp.isfinite(usual).all())
+            return lax.cond(spoilt, lambda: backward(_finite(columns)), lambda: usual), total
         if not varying_axes(columns):  # Without `check_vma`, the transpose of a sum is a sum.
             slopes = self.vocabulary.sum(slopes)
         (local, blocks), slopes = self._in_blocks(ids), _in_blocks(slopes, 0)
@@ -84,7 +104,7 @@ class Product:
             of_hidden += (slopes[i][:, :, None] * _finite(_get(columns, local[i]))).sum(1)
             outer = slopes[i][:, :, None] * hidden.astype(jnp.float32)[:, None]
             bias = None if total.bias is None else _add(total.bias, local[i], slopes[i])
-            return of_hidden, Head(_add(total.columns, local[i], outer), bias)
+            return of_hidden, Head(_add(total.weights, local[i], outer), bias)
 
         return lax.fori_loop(0, blocks, one_block, (self._zeros(hidden.shape, hidden), total))
 
@@ -100,10 +120,10 @@ class Product:
         """Places in this shard as `[blocks, rows, _BLOCK]`, and how many blocks hold any id."""
         ids = _in_blocks(ids, -1)
         used = jnp.where((ids >= 0).any((1, 2)), jnp.arange(1, len(ids) + 1), 0).max()
-        return ids - self.vocabulary.offset(len(self.head.columns)), used
+        return ids - self.vocabulary.offset(len(self.head.weights)), used
 
     def _zeros(self, shape: tuple[int, ...], hidden: jax.Array) -> jax.Array:
-        axes = varying_axes(hidden) | varying_axes(self.head.columns)
+        axes = varying_axes(hidden) | varying_axes(self.head.weights)
         return vary(jnp.zeros(shape, jnp.float32), axes)
 
 

@@ -13,7 +13,7 @@ from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
 from jaxdecode.sampling.split import AxisName
 from jaxdecode.scoring.replay import check_kept
-from jaxdecode.scoring.sums import sums
+from jaxdecode.scoring.sums import distribution
 
 _IGNORE_INDEX = -100  # What transformers and PyTorch pad labels with.
 
@@ -30,16 +30,18 @@ def logprobs(
 ) -> jax.Array:
     """The log-probability of each token under the distribution that `sample` draws from.
 
-    It is differentiable in the logits and the temperature, with the survivors held fixed.
+    It is differentiable in the logits and the temperature, with the survivors held fixed. On the
+    logits of a draw, it gives the very float that `next_token` reported, if that draw had no filter
+    or if its survivors fit in `kept`.
 
     Args:
       logits: `[..., V]`.
       tokens: `[...]`, one id per row. For N ids a row at the cost of one, pass
         `logits[..., None, :]` and `tokens[..., N]`.
       kept: int `[..., K]`, the survivors of an earlier draw, to replay in place of the filters.
-        The scored token joins them, and each id counts once. Ids outside `[0, V)`, like the padding
-        -1, are ignored. A row that overflowed replays as that many best tokens, less its bans. A
-        row of all -1 stands for the whole vocabulary.
+        A scored token that is not among them joins them, for its own logprob alone. Each id counts
+        once, and those outside `[0, V)`, like the padding -1, are ignored. A row that overflowed
+        replays as that many best tokens, less its bans. A row of all -1 stands for all tokens.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
       implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`. With `kept`, only `temperature`.
@@ -62,7 +64,7 @@ def logprobs(
     logits, tokens = check.logits("logits", logits), check_tokens(check, tokens)
     backend = Backend.resolve(check, implementation, logits, axis_name)
     settings = check_sampling(check, vocabulary_size(backend, logits), sampling)
-    kept = check_kept(check, kept, settings, tokens)
+    kept = check_kept(check, kept, settings)
     return as_given(_logprobs(logits, tokens, kept, settings, backend=backend))
 
 
@@ -78,9 +80,13 @@ def check_tokens(check: Checks, tokens: ArrayLike) -> jax.Array:
     return check.ints("tokens", ids)[..., None]
 
 
+def is_padding(ids: jax.Array) -> jax.Array:
+    return (ids == -1) | (ids == _IGNORE_INDEX)
+
+
 @jax.jit
 def _one_padding(ids: jax.Array) -> jax.Array:
-    return jnp.where(ids == _IGNORE_INDEX, -1, ids)
+    return jnp.where(is_padding(ids), -1, ids)
 
 
 def as_given(logprobs: jax.Array) -> jax.Array:
@@ -98,7 +104,8 @@ def _logprob_rows(
 ) -> jax.Array:
     size = logits.shape[-1] * backend.vocabulary.shards
     wanted = ((tokens >= 0) & (tokens < size)).any(1)
-    return sums(logits, tokens, kept, wanted, settings, backend).logprobs(tokens, size)
+    found = distribution(logits, tokens, settings, backend, kept=kept, wanted=wanted)
+    return found.logprobs(tokens, settings, size)
 
 
 _logprobs = Op(

@@ -54,11 +54,11 @@ def next_token(
 
 class _Fields(Writer):
     def __init__(self, row: XlaRow, report: Report, step: Step) -> None:
-        self.row, self.blank, self.step = row, report.blank(), step
+        self.row, self.types, self.step = row, Step.types(report, 1)._asdict(), step
 
     def write(self, **fields: jax.Array | Cutoff) -> None:
         self.step = Step._make((self.step._asdict() | fields).values())
 
     def write_ranked(self, count: jax.Array, room: int, cutoff: Cutoff, entries: Entries) -> None:
         fields = entries(jnp.arange(room, dtype=jnp.int32), *self.row.best(room))
-        self.write(**{name: x[: len(self.blank[name])] for name, x in fields.items()})
+        self.write(**{name: x[: self.types[name].shape[1]] for name, x in fields.items()})

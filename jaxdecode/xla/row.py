@@ -92,7 +92,10 @@ class XlaRow(Row):
                 masses = summary.masses(jnp.float32(self._in_groups()), maxima, self.scale)
             masses = self._placed(masses * self.weight(logit_ordinal(maxima)))
             masses = as_tiles(self.vocabulary.sum(masses), 0)
-            return Groups(masses, masses.sum())
+            # A plain sum's order, and so its last bit, would depend on the number of rows. XLA
+            # makes a plain sum of a tally whose count is not used.
+            whole = self.tally(masses > 0, masses)
+            return Groups(masses, jnp.where(whole.tokens > 0, whole.mass, 0.0))
 
         return self.when(wanted, weigh, self.unweighed())
 

@@ -1,7 +1,6 @@
 """score, and several ids a row: values, gradients, transformations, meshes and memory."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,94 +8,23 @@ import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 from jax import P
-from jax.sharding import NamedSharding
 
 import jaxdecode
 from tests.oracles import scoring as oracle
+from tests.scoring.cases import (
+    DEPTH,
+    ROWS,
+    TOP_N,
+    WIDTH,
+    ScoreTestCase,
+    compiled,
+    placed,
+    random_case,
+    rows_score,
+    specs,
+    with_gradient,
+)
 from tests.util import FULL, each_implementation, make_mesh, wide
-
-# Up to 6 kept ids are gathered. Split in two, a group and a word of the mask straddle the shards.
-ROWS, DEPTH, WIDTH = 24, 8, 400
-KINDS = {
-    "plain": (),
-    "filters": ("head_bias", "filters", "bitmask"),
-    "several": ("soft_cap", "bitmask", "several"),
-    "replay": ("head_bias", "soft_cap", "bitmask", "kept"),
-}
-
-
-class Case(NamedTuple):
-    floats: dict
-    tokens: np.ndarray  # [ROWS, N]
-    weights: tuple
-    options: dict
-
-
-def random_case(seed, kind, dtype=np.float32):
-    """A third of the rows are padding, and hold NaN."""
-    rng, has = np.random.default_rng(seed), KINDS[kind]
-    tokens = rng.integers(WIDTH, size=(ROWS, 5 if "several" in has else 1), dtype=np.int32)
-    tokens[:, -1], tokens[rng.random(tokens.shape) < 0.2] = tokens[:, 0], -1
-    tokens[rng.random(ROWS) < 0.2] = -1
-    hidden = np.where((tokens == -1).all(1)[:, None], np.nan, rng.normal(size=(ROWS, DEPTH)))
-    floats = {
-        "hidden": hidden.astype(dtype),
-        "head": rng.normal(size=(DEPTH, WIDTH)).astype(dtype),
-        "temperature": np.float32(rng.choice([0, 0.6, 1, 1, 1, 2], ROWS)),
-        "head_bias": rng.normal(size=WIDTH).astype(dtype),
-        "soft_cap": np.float32(rng.uniform(4, 9, ROWS)),
-    }
-    floats = {k: x for k, x in floats.items() if k in ("hidden", "head", "temperature", *has)}
-    options = {}
-    if "bitmask" in has:  # It allows id 0, which every list of `kept` has.
-        options["bitmask"] = np.bitwise_or(*rng.integers(2**32, size=(2, ROWS, 13), dtype="u4")) | 1
-    if "filters" in has:
-        options["top_k"] = np.int32(rng.choice([0, 0, 40, 300], ROWS))
-        options["top_p"] = np.float32(rng.choice([1, 1, 0.9], ROWS))
-        tokens[::2] = np.where(tokens < 0, -1, np.argsort(hidden @ wide(floats["head"]))[:, -2:-1])[
-            ::2
-        ]
-    if "kept" in has:  # Short and long lists with repeats and strays, overflows, and all -1.
-        kept = rng.integers(-3, WIDTH + 9, (ROWS, 10), np.int32)
-        kept[:, 0], kept[::2, 2], kept[::3, 1] = 0, kept[::2, 1], tokens[::3, 0]
-        kept[np.arange(10) >= rng.choice([0, 0, 1, 3, 6, 10], (ROWS, 1))] = -1
-        overflowed = (kept[:, 0] < 0) & (rng.random(ROWS) < 0.7)
-        kept[overflowed, 0] = -(2**31) + 2 * rng.integers(10, 90, overflowed.sum())
-        options["kept"] = kept
-    weights = np.float32(rng.normal(size=tokens.shape)), np.float32(rng.normal(size=ROWS))
-    return Case(floats, tokens, weights, options)
-
-
-def rows_score(floats, tokens, options, **static):
-    """With the axis that makes room for several ids."""
-    per_row = {k: x[:, None] for k, x in (floats | options).items() if not k.startswith("head")}
-    result = jaxdecode.score(**(floats | per_row), tokens=tokens, **static)
-    return result.logprob, result.entropy[:, 0]
-
-
-def with_gradient(fn):
-    def run(floats, tokens, weights, options):
-        values, pull = jax.vjp(lambda floats: fn(floats, tokens, options), floats)
-        return values, pull(weights)[0]
-
-    return jax.jit(run)
-
-
-@functools.cache
-def compiled(**static):
-    return with_gradient(functools.partial(rows_score, **static))
-
-
-class ScoreTestCase(parameterized.TestCase):
-    def assert_matches(self, got, case):
-        values, slopes = oracle.score(*case[:3], **case.options)
-        for a, b in zip(got[0], values, strict=True):
-            np.testing.assert_allclose(a, b, 2e-5, 2e-5)
-        for name, slope in slopes.items():
-            dtype = case.floats[name].dtype
-            self.assertEqual(got[1][name].dtype, dtype)
-            slack = max(5e-5, 2 * float(jnp.finfo(dtype).eps)) * np.abs(slope).max()
-            np.testing.assert_allclose(wide(got[1][name]), slope, 0, slack, err_msg=name)
 
 
 class ScoreTest(ScoreTestCase):
@@ -120,6 +48,60 @@ class ScoreTest(ScoreTestCase):
         case = random_case(0, "filters")
         case.tokens[4:] = -1  # The interpreter takes seconds a row.
         self.assert_matches(compiled(chunk=4, implementation=implementation)(*case), case)
+
+    @pytest.mark.ci
+    def test_several_ids_with_kept(self):
+        for seed in range(40 if FULL else 6):
+            case = random_case(seed, "several_replay")
+            self.assert_matches(compiled(chunk=4)(*case), case)
+
+    @pytest.mark.ci
+    def test_a_token_that_joins_survivors_which_are_all_banned_is_certain(self):
+        bias = np.float32([-np.inf, -np.inf, 5, np.nan, *[0] * 252])
+        kept = np.int32([[[0, -1]], [[0, 1]], [[2, -1]]])
+        ids = np.int32([[0, 1, 2, 3]])
+        nan, no = np.nan, -np.inf
+        expected = [[0, nan, 0, nan], [nan, nan, 0, nan], [no, no, 0, nan]]
+        got = jaxdecode.score(
+            np.ones((3, 1, 2)), np.zeros((2, 256)), ids, head_bias=bias, kept=kept
+        )
+        np.testing.assert_array_equal(got.logprob, expected)
+        got = jaxdecode.logprobs(np.broadcast_to(bias, (3, 1, 256)), ids, kept=kept)
+        np.testing.assert_array_equal(got, expected)
+
+    @parameterized.named_parameters(
+        ("replay_teacher", "replay_teacher"), ("several", "several"), ("plain", "plain")
+    )
+    @pytest.mark.ci("several")
+    @pytest.mark.full("plain", "replay_teacher")
+    def test_the_raw_fields_match_the_oracle(self, kind):
+        for seed in range(3):
+            case = random_case(seed, kind, raw=True)
+            self.assert_matches(compiled(chunk=7, raw=True, top_n=TOP_N)(*case), case)
+
+    def test_ranks_and_top_tokens_ignore_the_mask_and_the_settings(self):
+        logits = np.float32([[1, 3, 3, -np.inf, 0], [0, np.nan, 0, 0, 0], [0] * 5])
+        tokens = [[0, 1, 2, 3, 5, -1], [0] * 6, [-1] * 6]
+        hidden = np.float32([[1, 0], [np.nan, 0], [1, 0]])[:, None]
+        head, bias = np.float32([[1, 3, 3, 0, 0], [0] * 5]), np.float32([0, 0, 0, -np.inf, 0])
+        got = jaxdecode.score(
+            hidden, head, tokens, head_bias=bias, bitmask=[1], temperature=0.5, raw=True, top_n=5
+        )
+        logp = oracle.log_softmax(logits[0])
+        self.assertEqual(got.rank.tolist(), [[3, 1, 2, 5, 0, 0], [0] * 6, [0] * 6])
+        self.assertEqual(got.top_tokens[:, 0].tolist(), [[1, 2, 0, 4, -1], [-1] * 5, [-1] * 5])
+        expected = [[*logp[:4], np.nan, 0], [np.nan] * 6, [0] * 6]
+        np.testing.assert_allclose(got.raw_logprob, expected, 1e-6)
+        expected = [np.sort(logp)[::-1], [np.nan] * 5, [-np.inf] * 5]
+        np.testing.assert_allclose(got.top_logprobs[:, 0], expected, 1e-6)
+        self.assertIsNone(got.divergence)
+
+    @pytest.mark.ci
+    def test_a_wide_head_is_scored_a_few_rows_at_a_time(self):
+        rng = np.random.default_rng(0)
+        case = random_case(0, "plain")
+        case.floats["head"] = np.float32(rng.normal(size=(DEPTH, 100_000)))
+        self.assert_matches(compiled(chunk=13)(*case), case)
 
     def test_a_head_of_another_dtype(self):
         case = random_case(0, "plain")
@@ -247,8 +229,8 @@ class ScoreTest(ScoreTestCase):
             ({"head_bias": np.ones(4)}, r"head_bias must be of shape \[V\], where V = 9"),
             ({"tokens": [0, 1]}, r"tokens must be of shape"),
             ({"tokens": [[0, 1]] * 2}, r"tokens must be of shape"),
-            ({"tokens": [[0, 1]] * 3, "kept": [0]}, "tokens must be one id a row when kept"),
             ({"kept": [0], "top_k": 2}, "top_k must be left out"),
+            ({"top_n": 10}, "top_n must be from 0 to 9"),
             ({"chunk": 0}, "chunk must be at least 1"),
             ({"soft_cap": 0}, "soft_cap must be positive"),
             ({"soft_cap": np.nan}, "soft_cap must be finite"),
@@ -318,22 +300,14 @@ class TransformTest(ScoreTestCase):
 
 @pytest.mark.ci
 class MeshTest(ScoreTestCase):
-    def specs(self, case):
-        floats = dict.fromkeys(case.floats, P("x")) | {"head": P(None, "v")}
-        return floats | ({"head_bias": P("v")} if "head_bias" in floats else {}), P("x"), P("x")
-
-    def placed(self, case, mesh):
-        floats, *others = jax.tree.map(lambda spec: NamedSharding(mesh, spec), self.specs(case))
-        return jax.device_put(tuple(case), (floats, *others, others[0]))
-
     @parameterized.named_parameters((kind, kind) for kind in ("replay", "several"))
     @pytest.mark.quick("several")
     @pytest.mark.ci("replay")
     def test_explicit(self, kind):
         case, mesh = random_case(3, kind), make_mesh((2, 2), ("x", "v"))
         with jax.set_mesh(mesh):
-            program = compiled(chunk=4).lower(*self.placed(case, mesh)).compile()
-            got = program(*self.placed(case, mesh))
+            program = compiled(chunk=4).lower(*placed(case, mesh)).compile()
+            got = program(*placed(case, mesh))
         self.assert_matches(got, case)
         self.assertEqual(got[1]["head"].sharding.spec, P(None, "v"))
         self.assertNotRegex(program.as_text(), rf"f32\[(\d+,)*{WIDTH}[,\]]")  # Nothing is gathered.
@@ -346,10 +320,10 @@ class MeshTest(ScoreTestCase):
         )
         local = functools.partial(rows_score, chunk=4, axis_name="v")
         fn = jax.shard_map(
-            local, mesh=mesh, in_specs=self.specs(case), out_specs=P("x"), check_vma=check_vma
+            local, mesh=mesh, in_specs=specs(case), out_specs=P("x"), check_vma=check_vma
         )
         with jax.set_mesh(mesh):
-            self.assert_matches(with_gradient(fn)(*self.placed(case, mesh)), case)
+            self.assert_matches(with_gradient(fn)(*placed(case, mesh)), case)
 
     def test_vmap_over_a_split_axis(self):
         case, mesh = random_case(5, "plain"), make_mesh((2, 2), ("x", "v"))
@@ -362,12 +336,36 @@ class MeshTest(ScoreTestCase):
             return jax.vmap(one_row)(floats["hidden"], tokens, floats["temperature"])
 
         with jax.set_mesh(mesh):
-            self.assert_matches(with_gradient(mapped)(*self.placed(case, mesh)), case)
+            self.assert_matches(with_gradient(mapped)(*placed(case, mesh)), case)
+
+    def test_a_gradient_for_each_index_of_a_split_axis(self):
+        case, mesh = random_case(5, "replay"), make_mesh((2, 2), ("x", "v"))
+
+        @jax.jit
+        def each_gradient(floats, *others):
+            shared = {k: floats[k] for k in ("head", "head_bias")}
+            own = {k: x for k, x in floats.items() if k not in shared}
+
+            def one_row(own, tokens, weights, options):
+                def score(shared, own):
+                    got = jaxdecode.score(**shared, **own, tokens=tokens[0], **options)
+                    return got.logprob[None], got.entropy
+
+                values, pull = jax.vjp(score, shared, own)
+                return values, pull(weights)
+
+            return jax.vmap(one_row)(own, *others)
+
+        with jax.set_mesh(mesh):
+            values, (of_shared, of_own) = each_gradient(*placed(case, mesh))
+        self.assertEqual(of_shared["head"].sharding.spec, P("x", None, "v"))
+        totals = {k: np.asarray(x).sum(0) for k, x in of_shared.items()}
+        self.assert_matches((values, totals | of_own), case)
 
     def test_auto(self):
         case = random_case(6, "plain")
         mesh = make_mesh((2, 2), ("x", "v"), (jax.sharding.AxisType.Auto,) * 2)
-        self.assert_matches(compiled(chunk=4)(*self.placed(case, mesh)), case)
+        self.assert_matches(compiled(chunk=4)(*placed(case, mesh)), case)
 
 
 class SeveralIdsTest(ScoreTestCase):
@@ -383,6 +381,22 @@ class SeveralIdsTest(ScoreTestCase):
             case = random_case(seed, "several")._replace(options={"top_k": np.full(ROWS, 300)})
             del case.floats["soft_cap"]
             self.assert_matches(run(*case), case)
+
+    @pytest.mark.ci
+    def test_with_kept_each_id_gets_what_it_would_get_alone(self):
+        case = random_case(0, "several_replay")
+        del case.floats["head_bias"], case.options["bitmask"]
+
+        def from_logits(floats, tokens, options):
+            logits = (jnp.nan_to_num(floats["hidden"]) @ floats["head"])[:, None]
+            replay = {
+                "temperature": floats["temperature"][:, None],
+                "kept": options["kept"][:, None],
+            }
+            spread = jaxdecode.entropy(logits, where=(tokens >= 0).any(1)[:, None], **replay)
+            return jaxdecode.logprobs(logits, tokens, **replay), spread[:, 0]
+
+        self.assert_matches(with_gradient(from_logits)(*case), case)
 
     def test_strays_and_none(self):
         got = jaxdecode.logprobs(np.zeros((1, 4)), [0, 4, -1, -100, -2, 0])

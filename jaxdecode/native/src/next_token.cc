@@ -12,10 +12,10 @@
 namespace jaxdecode {
 namespace {
 
-float Logprob(const Cutoff& cutoff, float scale, Token token) {
+// A logprob, but for the logarithm of the mass. ops.py takes that, to round as `logprobs` does.
+float Scaled(const Cutoff& cutoff, float scale, Token token) {
   if (!cutoff.cut.Keeps(token)) return cutoff.top - kInfinity;  // -inf, or NaN in a bad row.
-  const float log_mass = std::log(double{cutoff.mass});
-  return (FromOrdinal(token.ordinal) - cutoff.top) * scale - log_mass;
+  return (FromOrdinal(token.ordinal) - cutoff.top) * scale;
 }
 
 class Step {
@@ -34,10 +34,11 @@ class Step {
         greedy_(call.Flag("greedy")),
         reports_raw_(call.Flag("reports_raw")),
         token_(call.Result<int32_t>("token", 1)),
-        logprob_(call.Result<float>("logprob", 1)),
+        scaled_(call.Result<float>("scaled", 1)),
         top_tokens_(call.Result<int32_t>("top_tokens")),
-        top_logprobs_(call.Result<float>("top_logprobs", top_tokens_.width)),
+        top_scaled_(call.Result<float>("top_scaled", top_tokens_.width)),
         kept_(call.Result<int32_t>("kept")),
+        kept_logits_(call.Result<float>("kept_logits", kept_.width)),
         kept_count_(call.Result<int32_t>("kept_count", 1)),
         top_(call.Result<float>("top", 1)),
         cut_ordinal_(call.Result<int32_t>("ordinal", 1)),
@@ -77,36 +78,40 @@ class Step {
     return token;
   }
 
-  // The cutoff of the reported distribution, the token's logprob under it, and its top n.
+  // The cutoff of the reported distribution, the token's scaled logit, and its top n.
   void Describe(Row& row, const Cutoff& cutoff, int32_t token, int64_t index) const {
     const float scale = row.weighing.scale;
     top_.Set(index, cutoff.top);
     cut_ordinal_.Set(index, cutoff.cut.ordinal);
     cut_last_.Set(index, cutoff.cut.last);
     mass_.Set(index, cutoff.mass);
-    logprob_.Set(index, token < 0 ? 0 : Logprob(cutoff, scale, {row.logits.Ordinal(token), token}));
+    scaled_.Set(index, token < 0 ? 0 : Scaled(cutoff, scale, {row.logits.Ordinal(token), token}));
 
     const Span<int32_t> tokens = top_tokens_[index];
-    const Span<float> logprobs = top_logprobs_[index];
+    const Span<float> scaled = top_scaled_[index];
     std::fill(tokens.begin(), tokens.end(), -1);
-    std::fill(logprobs.begin(), logprobs.end(), cutoff.top - kInfinity);
-    if (!logprobs.size || std::isnan(cutoff.top)) return;
-    const List best = row.Best(logprobs.size, cutoff.cut.ordinal);
+    std::fill(scaled.begin(), scaled.end(), cutoff.top - kInfinity);
+    if (!scaled.size || std::isnan(cutoff.top)) return;
+    const List best = row.Best(scaled.size, cutoff.cut.ordinal);
     for (int32_t i = 0; i < best.size; ++i) {
-      logprobs[i] = Logprob(cutoff, scale, best[i]);
-      if (logprobs[i] > -kInfinity) tokens[i] = best.ids[i];
+      scaled[i] = Scaled(cutoff, scale, best[i]);
+      if (scaled[i] > -kInfinity) tokens[i] = best.ids[i];
     }
   }
 
   // All of the survivors, best first, or their number if they do not fit: see kept.py.
   void ListSurvivors(Row& row, const Cutoff& cutoff, int64_t index) const {
     const Span<int32_t> kept = kept_[index];
+    const Span<float> logits = kept_logits_[index];
     std::fill(kept.begin(), kept.end(), -1);
+    std::fill(logits.begin(), logits.end(), -kInfinity);
     kept_count_.Set(index, cutoff.survivors);
     if (cutoff.survivors > kept.size) kept[0] = 2 * (cutoff.survivors - 1) - kIntMax - 1;
     if (cutoff.survivors == 0 || cutoff.survivors > kept.size) return;
     const List best = row.Best(cutoff.survivors, cutoff.cut.ordinal);
     std::copy_n(best.ids, best.size, kept.data);
+    if (logits.size)
+      std::transform(best.ordinals, best.ordinals + best.size, logits.data, FromOrdinal);
   }
 
   LogitsBatch logits_;
@@ -118,10 +123,12 @@ class Step {
   bool min_p_first_, top_p_first_, greedy_, reports_raw_;
 
   Rows<int32_t> token_;
-  Rows<float> logprob_;
+  Rows<float> scaled_;
   Rows<int32_t> top_tokens_;
-  Rows<float> top_logprobs_;
-  Rows<int32_t> kept_, kept_count_;
+  Rows<float> top_scaled_;
+  Rows<int32_t> kept_;
+  Rows<float> kept_logits_;
+  Rows<int32_t> kept_count_;
   Rows<float> top_;
   Rows<int32_t> cut_ordinal_, cut_last_;
   Rows<float> mass_;
