@@ -1,12 +1,11 @@
 """Runs a packed batch through a model that knows only one sequence and its cache.
 
 Such a model takes a fixed number of tokens and writes them all. So a step goes down a list of
-widths. A prefill chunk runs alone, at the narrowest width that holds it, and the slots that have a
+widths. A prefill chunk runs alone, in a few pieces with little padding, and the slots that have a
 token or a draft left run together under `vmap`. No width is used where it would pass the end of the
 cache: the last is 1, which always fits.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,9 +32,10 @@ class Sizes(NamedTuple):
 
     @property
     def prefill_widths(self) -> list[int]:
+        """From half of the budget down, since several chunks mostly share it."""
         widest = min(self.token_budget, self.max_len)
-        halves = [widest >> n for n in range(1, _MOST_WIDTHS) if widest >> n >= _LEAST_WIDTH]
-        return [widest, *halves]
+        halves = [widest >> n for n in range(1, _MOST_WIDTHS + 1) if widest >> n >= _LEAST_WIDTH]
+        return halves or [widest]
 
 
 def stacked(cache: Any, slots: int) -> Any:
@@ -64,11 +64,11 @@ def run_packed(
     if rows == sizes.token_budget:  # A narrower step has no prefill.
         state = state._replace(cache=_without_nans(cache, batch))
         widths = [width for width in sizes.prefill_widths if width > draft_width]
-        for width, narrower in zip(widths, [*widths[1:], draft_width], strict=False):
-            state = step.alone(state, width, narrower)
+        for width in widths:  # But for the last, each is at most a quarter padding.
+            state = step.alone(state, width, draft_width if width == widths[-1] else width * 3 // 4)
     if draft_width > 1:
-        state = step.together(state, draft_width, narrower=1)
-    state = step.together(state, 1, narrower=0)
+        state = step.together(state, draft_width, over=1)
+    state = step.together(state, 1, over=0)
     return state.hidden, state.cache
 
 
@@ -104,41 +104,44 @@ class _Step(NamedTuple):
             cache: Any, tokens: jax.Array, start: jax.Array, count: jax.Array, data: Any
         ) -> Any:
             start = jnp.minimum(start, self.max_len - width)
-            save = functools.partial(_Saved.of, start=start, width=width, max_len=self.max_len)
-            leaves, tree = jax.tree.flatten(cache)
-            # So that they are read first, and the model can then write in place.
-            saved, leaves = lax.optimization_barrier((list(map(save, leaves)), leaves))
-            hidden, cache = self.one_slot(jax.tree.unflatten(tree, leaves), tokens, start, data)
-            pairs = zip(saved, jax.tree.leaves(cache), strict=True)
-            restored = [old.restore(new, start, count == 0) for old, new in pairs]
-            return hidden, jax.tree.unflatten(tree, restored)
+            saved = [_Saved.of(x, start, width, self.max_len) for x in jax.tree.leaves(cache)]
+
+            def restored(cache: Any, is_idle: jax.Array) -> Any:
+                pairs = zip(saved, jax.tree.leaves(cache), strict=True)
+                leaves = [old.restore(new, start, is_idle) for old, new in pairs]
+                return jax.tree.unflatten(jax.tree.structure(cache), leaves)
+
+            # XLA copies the whole cache unless each write depends on the reads before it, and a CPU
+            # drops barriers too early. So the model's write follows one that changes nothing, and
+            # the last write follows `hidden`, through a choice between equals.
+            hidden, cache = self.one_slot(restored(cache, count == 0), tokens, start, data)
+            is_idle = jnp.where(jnp.isnan(hidden).any(), count <= 0, count == 0)
+            return hidden, restored(cache, is_idle)
 
         return jax.vmap(run)(cache, tokens, starts, counts, self.batch.data)
 
-    def alone(self, state: _State, width: int, narrower: int) -> _State:
+    def alone(self, state: _State, width: int, over: int) -> _State:
         def run(cache: Any, tokens: jax.Array, starts: jax.Array, counts: jax.Array) -> Any:
             slot = jnp.argmax(counts > 0)
             own = _take((cache, tokens, starts, self.batch.data), slot)
             hidden, own_cache = self.one_slot(*own)
             return slot[None], hidden[None], _put(cache, slot, own_cache)
 
-        return self._until_done(run, state, width, narrower)
+        return self._until_done(run, state, width, over)
 
-    def together(self, state: _State, width: int, narrower: int) -> _State:
+    def together(self, state: _State, width: int, over: int) -> _State:
         def run(*arguments: Any) -> Any:
             return jnp.arange(len(state.done)), *self.all_slots(*arguments)
 
-        return self._until_done(run, state, width, narrower)
+        return self._until_done(run, state, width, over)
 
-    def _until_done(
-        self, run: Callable[..., Any], state: _State, width: int, narrower: int
-    ) -> _State:
-        """Runs the slots that have room for `width` tokens, and more than `narrower` left."""
+    def _until_done(self, run: Callable[..., Any], state: _State, width: int, over: int) -> _State:
+        """Runs the slots that have room for `width` tokens, and `over` so many left."""
         batch, steps = self.batch, jnp.arange(width, dtype=jnp.int32)[None]
 
         def counts(state: _State) -> jax.Array:
             left, room = batch.seq_lens - state.done, self.max_len - batch.past_lens - state.done
-            return jnp.where((left > narrower) & (room >= width), jnp.minimum(left, width), 0)
+            return jnp.where((left > over) & (room >= width), jnp.minimum(left, width), 0)
 
         def advance(state: _State) -> _State:
             wanted, first = counts(state), batch.offsets + state.done
@@ -189,4 +192,4 @@ def _take(tree: Any, slot: jax.Array | int) -> Any:
 
 
 def _put(tree: Any, slot: jax.Array, rows: Any) -> Any:
-    return jax.tree.map(lambda x, row: x.at[slot].set(row), tree, rows)
+    return jax.tree.map(lambda x, row: lax.dynamic_update_index_in_dim(x, row, slot, 0), tree, rows)

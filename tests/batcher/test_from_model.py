@@ -17,8 +17,8 @@ from jaxdecode.demo.models import attention
 from tests.batcher import cached_model
 from tests.demo.util import LLAMA, WEIGHTS
 
-VOCAB, WIDTH, MAX_LEN, SLOTS = 12, 8, 40, 3
-SIZES = {"max_slots": SLOTS, "max_len": MAX_LEN, "token_budget": 32, "vocab_size": VOCAB}
+VOCAB, WIDTH, MAX_LEN, SLOTS = 12, 8, 70, 3
+SIZES = {"max_slots": SLOTS, "max_len": MAX_LEN, "token_budget": 64, "vocab_size": VOCAB}
 _rng = np.random.default_rng(0)
 PARAMS = {
     name: _rng.standard_normal((rows, WIDTH), np.float32)
