@@ -23,7 +23,7 @@ broadcasts to them. [Semantics](semantics.md) has the rules that all ops share.
 
 def public():
     """Every public name and its object."""
-    for module in (jaxdecode, jaxdecode.paddle):
+    for module in (jaxdecode, jaxdecode.rules, jaxdecode.paddle):
         prefix = module.__name__.removeprefix("jaxdecode").lstrip(".")
         for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
             value = getattr(module, name)

@@ -18,7 +18,7 @@ from jaxdecode import Finish
 from tests.batcher.cached_model import compilations
 from tests.oracles.constraints import unpadded
 from tests.oracles.decoding import log_softmax
-from tests.util import load_json, skip_without_flax
+from tests.util import DATA, load_json, skip_without_flax
 
 pytestmark = pytest.mark.ci
 
@@ -97,6 +97,17 @@ class ExamplesTest(absltest.TestCase):
         for case, tokens, scores in zip(cases, beams.tokens.tolist(), beams.scores, strict=True):
             self.assertEqual(list(map(unpadded, tokens)), case["beams"])
             np.testing.assert_allclose(scores, case["scores"], rtol=1e-4)
+
+    @pytest.mark.model
+    def test_whisper_gives_the_timestamps_of_transformers(self):
+        hub = pytest.importorskip("huggingface_hub")
+        transcribe = runpy.run_path(str(EXAMPLES / "whisper.py"))["transcribe"]
+        try:
+            [text], [tokens] = transcribe([str(DATA / "speech.wav")])
+        except hub.errors.LocalEntryNotFoundError as error:  # No network, and not in the cache.
+            pytest.skip(str(error))
+        self.assertEqual(tokens, load_json("whisper_tiny.json")["tokens"])
+        self.assertStartsWith(text, "[0.00] The")
 
     def run_example(self, name, function, inputs, *args):
         hub = pytest.importorskip("huggingface_hub")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
 import jax
@@ -33,24 +33,24 @@ from jaxdecode.batcher.request import (
     ItemEncoder,
     Request,
     idle_row,
-    idle_rules,
     key_data,
     request_row,
-    request_rules,
     shared_prompt,
 )
 from jaxdecode.batcher.results import generation_of
+from jaxdecode.batcher.rules import Level, idle_rules, request_rules
 from jaxdecode.batcher.slots import SlotProgress, Slots
 from jaxdecode.batcher.step_report import StepReport
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.rule import Rule
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.callbacks import Callback
 from jaxdecode.loops.eager.program import pinned
 from jaxdecode.loops.loop import Generation
-from jaxdecode.ops.next_token import Reported, check_report
-from jaxdecode.rules.registry import SIZES, BatcherKeywords
-from jaxdecode.rules.signatures import documents_sizes, takes_sizes
+from jaxdecode.ops.step.fused import Reported, check_report
+from jaxdecode.rules.keywords.registry import SIZES, BatcherKeywords
+from jaxdecode.rules.keywords.signatures import documents_sizes, takes_sizes
 from jaxdecode.sampling.settings import SamplingSettings
 
 T = TypeVar("T")
@@ -86,6 +86,8 @@ class Batcher:
             the default of `Request.data`, and fixes its structure, shapes and dtypes.
         seed: A PRNG key or an integer. A request with no seed of its own then draws with
             `fold_in(key, request_id)`.
+        rules: A `Rule` of each class that requests may use, in the order in which they act. Their
+            shapes set the room in a slot. They act on no request but those that list their own.
         report: As for `next_token`, like `top_n` and `max_kept`. They fill `StepReport.logprobs`.
             With either of those two, None stands for `"filtered"`.
         max_draft: The most tokens that a request guesses in a step, with `propose_draft`, and runs
@@ -137,6 +139,7 @@ class Batcher:
         automaton: Automaton | None = None,
         data: Any = None,
         seed: int | jax.Array | None = None,
+        rules: Sequence[Rule | None] | None = (),
         report: Reported = None,
         top_n: int = 0,
         max_kept: int = 0,
@@ -197,7 +200,7 @@ class Batcher:
         )
         idle = (
             idle_row(limits, order, data),
-            idle_rules(limits),
+            idle_rules(check, limits, rules),
             SlotProgress.idle(limits, max_slots),
         )
         copier = None if copy_fn is None else pinned(check, "copy_fn", copy_fn)
@@ -480,11 +483,12 @@ class Batcher:
         elif any(map(len, drafts.values())) or 2 * drafting >= len(running):
             shape = Shape.DRAFTS
         masks = {slot: job.mask for slot, job in running.items() if job.mask is not None}
-        constrained = masks or any(job.rules or job.has_automaton for job in running.values())
+        level = max(Level.KEYWORDS if masks else Level.NONE, *(x.level for x in running.values()))
         return self._device.step(
             shape if shape in self._shapes else Shape.BUDGET,
             self._items.encode(self._device, self._jobs),
-            masks if constrained else None,
+            level,
+            masks,
             drafts,
         )
 

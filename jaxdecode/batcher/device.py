@@ -21,8 +21,10 @@ from jaxdecode.batcher.program import (
     forward,
     plan_step,
     run_step,
+    try_rules,
 )
 from jaxdecode.batcher.request import pad_like
+from jaxdecode.batcher.rules import Level
 from jaxdecode.batcher.slots import SlotProgress, SlotRules, Slots, put_row, put_rules
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.callbacks import Callback, Static
@@ -59,7 +61,11 @@ class Device:
             places = self.upload(tuple(np.zeros(3, np.int32)))
             jax.eval_shape(functools.partial(copy_prefix, copy_fn), self.cache, *places)
         self.guide: Guide | None = None
+        self._levels = list(map(Level.of, idle_rules))
         self.clear_slots()
+        if max(self._levels) > Level.KEYWORDS:
+            limited = Constrained(self.rules, self._no_masks, None)
+            jax.eval_shape(functools.partial(try_rules, config), self.slots, self.progress, limited)
 
     def trace_model(self, shape: Shape, item_rows: jax.Array | None) -> None:
         """So that `pinned` callbacks take the arrays that they close over now."""
@@ -110,15 +116,19 @@ class Device:
         self,
         shape: Shape,
         item_rows: jax.Array | None,
-        masks: dict[int, Bitmasks] | None,
+        level: Level,
+        masks: dict[int, Bitmasks],
         drafts: dict[int, np.ndarray],
     ) -> StepOutput:
-        """Starts a step. `masks`, by slot, is None for the program that has no constraints."""
-        table = None if masks is None else self._no_masks
+        """Starts a step. `masks` and `drafts` are by slot."""
+        table = self._no_masks
         if masks:
             table = self.upload(Bitmasks.of_slots(masks, self.max_slots, self.config.vocab_size))
         rows = None if shape is Shape.DECODE else item_rows
-        limited = table and Constrained(self.rules, table, self.guide)
+        rules = tuple(
+            stack for stack, own in zip(self.rules, self._levels, strict=True) if own <= level
+        )
+        limited = Constrained(rules, table, self.guide) if level else None
         given = self._no_drafts
         if drafts and self._no_progress.draft:
             given = self.upload(GivenDrafts.of_slots(drafts, self._no_progress.draft))
@@ -137,10 +147,10 @@ class Device:
             # Twice, since the cache that a step returns may be placed unlike the caller's.
             for shape in shapes * 2:
                 self.fill(0, self.idle, self.idle_rules)
-                for masks in (None, dict[int, Bitmasks]()):
+                for level in sorted({Level.NONE, *self._levels}):
                     # A model may clear the state of a slot that has no past.
                     self.progress = self.progress._replace(past_len=self.upload(past_len.copy()))
-                    jax.block_until_ready(self.step(shape, item_rows, masks, {}))
+                    jax.block_until_ready(self.step(shape, item_rows, level, {}, {}))
                 if self._copy_fn is not None:  # Not run, since every slot may hold something.
                     places = self.upload(tuple(np.zeros(3, np.int32)))
                     self._copy.prepare(self._copy_fn, self.cache, *places)

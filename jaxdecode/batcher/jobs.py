@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from jaxdecode.batcher.bitmasks import Bitmasks
 from jaxdecode.batcher.device import Device
 from jaxdecode.batcher.prefixes import Prefixes, Prompt
 from jaxdecode.batcher.program import StepOutput
+from jaxdecode.batcher.rules import Level
 from jaxdecode.batcher.slots import SlotRules, Slots
 from jaxdecode.batcher.step_report import (
     DraftWork,
@@ -44,6 +46,11 @@ class Job:
     @property
     def has_automaton(self) -> bool:
         return self.row.first_state != FREE
+
+    @functools.cached_property
+    def level(self) -> Level:
+        levels = [Level.of(stack) for stack in self.rules or () if stack.on]
+        return max(levels, default=Level.KEYWORDS if self.has_automaton else Level.NONE)
 
     @property
     def reusable(self) -> np.ndarray:

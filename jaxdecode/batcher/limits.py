@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxdecode.rules.room import Room
+from jaxdecode.rules.keywords.room import Room
 
 
 class Limits(NamedTuple):

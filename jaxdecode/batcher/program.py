@@ -17,11 +17,11 @@ from jaxdecode.core.backend import Backend
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.callbacks import Callback, checked_pair
 from jaxdecode.loops.step import DrawOptions, Output, step
-from jaxdecode.loops.stopping import Finish, StopRules
-from jaxdecode.ops.next_token import NextToken
+from jaxdecode.loops.stopping import Finish, Stops
 from jaxdecode.ops.padding import last_rows
 from jaxdecode.ops.schedule import StepPlan, schedule_step
-from jaxdecode.rules.combined import Constraints
+from jaxdecode.ops.step.fused import NextToken
+from jaxdecode.rules.ruleset import RuleSet
 from jaxdecode.sampling.report import Report
 
 ModelFn: TypeAlias = Callable[[Any, Any, PackedBatch], tuple[jax.Array, Any]]
@@ -178,6 +178,15 @@ def run_step(
     return cache, progress, result
 
 
+def try_rules(
+    config: StepConfig, slots: Slots, progress: SlotProgress, limited: Constrained
+) -> None:
+    """A draw, only to be traced, so that a faulty rule is refused before any request needs it."""
+    logits = jnp.zeros((len(slots.limit), config.vocab_size), jnp.float32)
+    before = Output(progress.output, progress.output_len, _finish(progress.running))
+    _draw(config, logits, slots, limited, before)
+
+
 def copy_prefix(
     copy_fn: Callback, cache: Any, source: jax.Array, target: jax.Array, length: jax.Array
 ) -> Any:
@@ -217,13 +226,13 @@ def _draw(
         top_k = jnp.where(sampling.top_k < config.vocab_size, sampling.top_k, 0)
         sampling = dataclasses.replace(sampling, top_k=top_k)
     rules, masks, guide = limited or ((), None, None)
-    constraints = Constraints(rules, slots.penalties, slots.prompt, config.vocab_size)
+    ruleset = RuleSet(rules, slots.penalties, slots.prompt, config.vocab_size)
     output, drawn, _ = step(
         jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key_data), before.lengths),
         logits,
         before,
-        DrawOptions(sampling, constraints, guide, None, config.report, config.backend),
-        StopRules(slots.eos_ids, slots.stop, slots.limit),
+        DrawOptions(sampling, ruleset, guide, None, config.report, config.backend),
+        Stops(slots.eos_ids, slots.stop, slots.limit),
         bitmask=masks and masks.words,
         replicate=True,  # The slots are whole on every device, however the head splits its rows.
     )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -12,12 +11,13 @@ import numpy as np
 
 from jaxdecode.batcher.limits import Limits
 from jaxdecode.batcher.prefixes import Prompt
-from jaxdecode.batcher.slots import SlotRules, Slots
+from jaxdecode.batcher.slots import Slots
 from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.rule import Rule
 from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_keywords
 from jaxdecode.ops.split_fuse import locate_items
-from jaxdecode.rules.registry import CONSTRAINTS, RequestKeywords
-from jaxdecode.rules.signatures import with_constraint_fields
+from jaxdecode.rules.keywords.registry import RequestKeywords
+from jaxdecode.rules.keywords.signatures import with_constraint_fields
 from jaxdecode.sampling.automaton import FREE
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.settings import SamplingSettings
@@ -47,6 +47,7 @@ class Request:
         cache_salt: Any hashable value. It shares a prefix only with requests whose salt is equal.
         data: What the model needs to know about it, such as an adapter's index. It has the
             structure and shapes of the batcher's `data`, and must be equal to share a prefix.
+        rules: Its own `Rule`s. They must be of classes that the batcher was given, in that order.
         **constraints
 
     Example:
@@ -74,6 +75,7 @@ class Request:
     automaton_index: int = -1
     cache_salt: Hashable = None
     data: Any = None
+    rules: Sequence[Rule | None] = ()
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -102,6 +104,7 @@ class Request:
             automaton_index: int = -1,
             cache_salt: Hashable = None,
             data: Any = None,
+            rules: Sequence[Rule | None] = (),
             **constraints: Unpack[RequestKeywords],
         ) -> None: ...
 
@@ -217,21 +220,6 @@ def shared_prompt(request: Request, row: Slots) -> Prompt:
     tokens = row.prompt[: row.item_starts[0] if has_items else None]
     data = (hashlib.blake2b(x.tobytes()).digest() for x in jax.tree.leaves(row.data))
     return Prompt(tokens, (request.cache_salt, *data), has_items)
-
-
-def idle_rules(limits: Limits) -> SlotRules:
-    return tuple(rule.idle(limits.room) for rule in CONSTRAINTS)
-
-
-def request_rules(request: Request, limits: Limits, idle: SlotRules) -> SlotRules | None:
-    """Checks a request's constraints, and returns them unpadded, or None if it has none."""
-    check, fields = Checks("Batcher.submit", batch=()), vars(request)
-    check.sizes["V"] = limits.vocab_size
-    rules = []
-    for rule, off in zip(CONSTRAINTS, idle, strict=True):
-        is_given = any(fields[name] is not x for name, x in rule.request_defaults().items())
-        rules.append((is_given and rule.of_request(check, fields, limits.room)) or off)
-    return None if all(map(operator.is_, rules, idle)) else tuple(rules)
 
 
 def pad_like(value: np.ndarray, padding: np.ndarray) -> np.ndarray:

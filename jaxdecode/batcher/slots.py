@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.batcher.limits import Limits
-from jaxdecode.rules.base import Constraint
+from jaxdecode.core.rule import Stack
 from jaxdecode.sampling.automaton import FREE
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.settings import SamplingSettings
 
 # A JAX array with a row for each slot, or in NumPy one such row.
 Array: TypeAlias = Any
-# Each constraint, in the order of the registry. Most requests have none, so they are kept apart.
-SlotRules: TypeAlias = tuple[Constraint, ...]
+# Every rule that a request may have. Most requests have none, so they are kept apart.
+SlotRules: TypeAlias = tuple[Stack, ...]
 
 
 class Slots(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxdecode.loops.stopping import Finish
-from jaxdecode.ops.next_token import NextToken
+from jaxdecode.ops.step.fused import NextToken
 from jaxdecode.sampling.report import Report
 
 

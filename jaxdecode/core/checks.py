@@ -131,7 +131,7 @@ class Checks:
     def nested(self, name: str, value: Any) -> None:
         """Refuses a flat list of ids where a list of sequences is due, since it may mean either."""
         if len(shape := _longest(value)) == 1 and shape[0]:
-            ids = list(value[:4]) if isinstance(value, list | tuple) else [3, 4]
+            ids = list(value[:4]) if isinstance(value, list | tuple) and value[1:] else [3, 4]
             need = (
                 f"a list of sequences of ids: {[ids]} is one sequence, "
                 f"and {[[token] for token in ids]} has one for each id"

@@ -57,6 +57,8 @@ class Op:
       keeps_vocabulary: Whether the result has the core axes of the first operand.
       shares: Whether an array that is the same for all rows comes as `[1, *core]`. To broadcast it
         for a kernel would take a launch.
+      checks_varying: Whether `shard_map` tracks the mesh axes that values vary over. A user's code
+        would then need `pcast` for its loops, but only on a mesh.
       folds_vmap: For an op with no kernel and no gradient, whether a mapped axis joins its rows all
         the same. JAX cannot batch its gathers over a sharded axis.
     """
@@ -71,6 +73,7 @@ class Op:
     sharded: Callable[..., Any] | None = None
     keeps_vocabulary: bool = False
     shares: bool = False
+    checks_varying: bool = True
     folds_vmap: bool = False
     native: str | None = None
 
@@ -133,7 +136,8 @@ class _Call:
             self, vocabulary=VocabularySplit(vocabulary) if is_whole else self.vocabulary
         )
         result = PartitionSpec(*rows, *(core if self.op.keeps_vocabulary else ()))
-        return on_each_shard(local.aligned, split[0].mesh, tuple(specs), result)(*operands)
+        layout = split[0].mesh, tuple(specs), result
+        return on_each_shard(local.aligned, *layout, check_vma=self.op.checks_varying)(*operands)
 
     def aligned(self, *operands: jax.Array) -> Any:
         if self.op.sharded:

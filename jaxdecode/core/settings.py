@@ -3,21 +3,23 @@
 import difflib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxdecode.core.checks import Checks
+from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.sampling.edits import Penalties
-from jaxdecode.sampling.fields import Range, declared
+from jaxdecode.sampling.fields import Keyword, declared, is_literal
 from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, SamplingSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-SAMPLING: dict[str, Range] = declared(SamplingSettings, "range")
+SAMPLING: dict[str, Keyword] = declared(SamplingSettings, "keyword")
 ORDER_FLAGS: dict[str, tuple[str, ...]] = declared(SamplingSettings, "reorders")
-PENALTIES: dict[str, Range] = declared(Penalties, "range")
+PENALTIES: dict[str, Keyword] = declared(Penalties, "keyword")
+_SETTINGS = SAMPLING | PENALTIES
 _KEYWORDS: dict[str, set[str]] = {}  # By function.
 
 
@@ -53,14 +55,18 @@ def check_penalties(check: Checks, **given: Any) -> Penalties:
 
 def check_traced(check: Checks, given: Mapping[str, Any]) -> dict[str, Any]:
     """Per-row settings as arrays, even those that are off."""
+    return {name: check_keyword(check, name, _SETTINGS[name], x) for name, x in given.items()}
 
-    def as_array(name: str, value: Any) -> jax.Array:
-        limits = (SAMPLING | PENALTIES)[name]
-        convert = check.ints if limits.is_integer else check.reals
-        value = limits.off if value is None else value
-        return convert(name, value, low=limits.low, high=limits.high)
 
-    return {name: as_array(name, value) for name, value in given.items()}
+def check_keyword(check: Checks, name: str, keyword: Keyword, value: ArrayLike | None) -> jax.Array:
+    """As an array, whose batch axes broadcast to those that `check` has seen."""
+    low, high = keyword.bounds(check.sizes.get("V", math.inf))
+    if keyword.rank:
+        return check.sequences(
+            name, () if value is None else value, f"... {keyword.axes}", high=high
+        )
+    convert = check.ints if keyword.is_integer else check.reals
+    return convert(name, keyword.off if value is None else value, low=low, high=high)
 
 
 def suggests_keywords(function: F, partner: str = "") -> F:
@@ -94,13 +100,4 @@ def suggests_keywords(function: F, partner: str = "") -> F:
 
 
 def _those_on(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in given.items()
-        if value is not None and not is_literal(value, (SAMPLING | PENALTIES)[name].off)
-    }
-
-
-def is_literal(value: Any, number: float) -> bool:
-    """NumPy's scalars are arrays, although its float64 is a subclass of float."""
-    return type(value) in (int, type(number)) and value == number
+    return {name: value for name, value in given.items() if not _SETTINGS[name].is_off(value)}

@@ -64,13 +64,24 @@ def row_specs(
 
 
 def on_each_shard(
-    fn: Callable[..., Any], mesh: AbstractMesh, in_specs: tuple[Any, ...], out_specs: Any
+    fn: Callable[..., Any],
+    mesh: AbstractMesh,
+    in_specs: tuple[Any, ...],
+    out_specs: Any,
+    check_vma: bool = True,
 ) -> Callable[..., Any]:
     """`jax.shard_map` over Explicit axes, after moving the operands to where `in_specs` say."""
     axes = set(jax.tree.leaves([tuple(spec) for spec in jax.tree.leaves(in_specs)]))
     if axes:
         # Callbacks need every axis mapped. An empty set asks for all that no vmap has taken.
         names = axes if mesh.auto_axes or mesh.manual_axes else set()
-        fn = jax.shard_map(fn, mesh=mesh, axis_names=names, in_specs=in_specs, out_specs=out_specs)
+        fn = jax.shard_map(
+            fn,
+            mesh=mesh,
+            axis_names=names,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            check_vma=check_vma,
+        )
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), in_specs)
     return lambda *operands: fn(*jax.reshard(operands, shardings))

@@ -1,7 +1,7 @@
 """Sampling a batch of sequences in one `lax.while_loop`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Required, TypeVar, Unpack
 
 import jax
@@ -9,16 +9,17 @@ import jax
 from jaxdecode.automata.automaton import Automaton, check_guide
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids, check_prefill, never_empty
+from jaxdecode.core.rule import Rule
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn
 from jaxdecode.loops.eager.program import jit_when_eager, on_device
 from jaxdecode.loops.loop import Generation, Loop, States
 from jaxdecode.loops.step import DrawOptions
-from jaxdecode.loops.stopping import StopRules
-from jaxdecode.ops.next_token import Reported, check_report
-from jaxdecode.rules.combined import Constraints
-from jaxdecode.rules.registry import LoopKeywords
-from jaxdecode.rules.signatures import takes_constraints
+from jaxdecode.loops.stopping import Stops
+from jaxdecode.ops.step.fused import Reported, check_report
+from jaxdecode.rules.keywords.registry import LoopKeywords
+from jaxdecode.rules.keywords.signatures import takes_constraints
+from jaxdecode.rules.ruleset import RuleSet
 from jaxdecode.sampling.settings import SamplingKeywords
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +36,7 @@ class GenerateKeywords(SamplingKeywords, LoopKeywords, total=False):
     repetition: ArrayLike | None
     frequency: ArrayLike | None
     presence: ArrayLike | None
+    rules: Sequence[Rule | None] | None
     automaton: Automaton | None
     automaton_index: ArrayLike
     processor: Processor | None
@@ -61,6 +63,7 @@ def check_loop(
     repetition: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     presence: ArrayLike | None = None,
+    rules: Sequence[Rule | None] | None = (),
     automaton: Automaton | None = None,
     automaton_index: ArrayLike = 0,
     processor: Processor | None = None,
@@ -76,18 +79,18 @@ def check_loop(
     """The loop, its first logits and its processor's state. These keywords are the public ones."""
     logits = check_prefill(check, on_device(logits))
     size = check.static_int("max_new_tokens", max_new_tokens, low=1)
-    stops = StopRules(
+    stops = Stops(
         never_empty(check_eos_ids(check, eos_ids)),
         never_empty(check.sequences("stop", () if stop is None else stop, "... S L")),
         check.ints("token_limits", size if token_limits is None else token_limits, low=0),
     )
     penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
-    constraints = Constraints.checked(check, sampling, prompt_tokens, **penalties)
+    ruleset = RuleSet.checked(check, sampling, rules, prompt_tokens, penalties)
     backend = Backend.resolve(check, implementation, logits)
     guide, index = check_guide(check, automaton, automaton_index, backend)
-    sampler = DrawOptions(
+    options = DrawOptions(
         check_sampling(check, logits.shape[-1], sampling),
-        constraints,
+        ruleset,
         guide,
         None if processor is None else Callback.of(check, "processor", processor),
         check_report(check, logits.shape[-1], report, top_n, max_kept),
@@ -96,7 +99,7 @@ def check_loop(
     loop = Loop(
         check.keys("key", key),
         Callback.of(check, "step_fn", step_fn),
-        sampler,
+        options,
         stops,
         index,
         check.ints("pad_id", pad_id),
@@ -126,8 +129,8 @@ def generate(
 ) -> Generation:
     """Samples from a model until every row has finished, in one compiled loop.
 
-    Each step applies the bias, the penalties, DRY, the bans, a forced token and the processor, in
-    turn, and then draws as `next_token` does. The model is not called after the last draw. Every
+    Each step applies the bias, the penalties, DRY, the bans, the rules, a forced token and the
+    processor, and then draws as `next_token` does. The model is not called after the end. Every
     array below is traced, and may be one value for all rows. So a new value of the same shape never
     recompiles, unless it is a Python number that moves to or from off or greedy.
 
@@ -144,11 +147,13 @@ def generate(
         stop: int[B, S, L], each row's stop sequences, ragged or padded with -1. They match new
             tokens only.
         token_limits: int[B], a lower limit than N for some rows.
-        prompt_tokens: int[B, P], padded with -1, for `repetition` and the constraints.
+        prompt_tokens: int[B, P], padded with -1, for `repetition`, the constraints and the rules.
         repetition: As in `apply_penalties`.
         frequency: As in `apply_penalties`.
         presence: As in `apply_penalties`.
         **constraints
+        rules: `Rule`s, which act in their order, after the keywords. Each is shared by all rows,
+            unless it comes from `Rule.stack`.
         automaton: An `Automaton`, which each row's output must follow. A row with no EOS ids ends
             with `Finish.STOP` in an accepting state that has no edge.
         automaton_index: int[B], each row's automaton in a stack, or -1 for none.

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
+from jaxdecode.core.rule import Rule
+from jaxdecode.rules import Epsilon, Eta, SequenceBias, TypicalP
 from jaxdecode.xla.repeats import LONGEST_REPEAT
 
 _DEFAULT_NEW_TOKENS = 20
@@ -38,12 +40,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "return_timestamps": (False,),
 }
 # transformers reads the rest only in one mode.
-_UNSUPPORTED_IN_SAMPLING = {
-    "epsilon_cutoff": (0,),
-    "eta_cutoff": (0,),
-    "top_h": (),
-    "typical_p": (1,),
-}
+_UNSUPPORTED_IN_SAMPLING: dict[str, tuple[Any, ...]] = {"top_h": ()}
 _UNSUPPORTED_IN_BEAMS = {
     "diversity_penalty": (0,),
     "do_sample": (False,),
@@ -84,6 +81,8 @@ def from_generation_config(config: Any, prompt_tokens: ArrayLike) -> dict[str, A
         raise read.wrong("temperature", "one number, since trying several is not supported")
     eos_ids = read.ids("eos_token_id", single=True)
     keywords = _mode(read) | _lengths(read, width) | _edits(read, eos_ids)
+    if rules := _rules(read, is_sampled="top_k" in keywords):
+        keywords["rules"] = rules
     keywords |= {"prompt_tokens": prompt_tokens, "eos_ids": eos_ids}
     return keywords | _by_step(read, width, keywords["max_new_tokens"])
 
@@ -183,7 +182,7 @@ def _edits(read: _Reader, eos_ids: list[int]) -> dict[str, Any]:
         keywords["repetition"] = repetition
     if size := read.count("no_repeat_ngram_size", 0, LONGEST_REPEAT):
         keywords["no_repeat_ngram"] = size
-    if biases := _biases(read):
+    if biases := {ids[0]: bias for ids, bias in _biases(read).items() if len(ids) == 1}:
         keywords |= {"bias_ids": list(biases), "bias": list(biases.values())}
 
     words = read.given.get("bad_words_ids", [])
@@ -196,19 +195,30 @@ def _edits(read: _Reader, eos_ids: list[int]) -> dict[str, Any]:
     return keywords
 
 
-def _biases(read: _Reader) -> dict[int, float]:
-    """Of two biases for one token, the later counts."""
+def _rules(read: _Reader, *, is_sampled: bool) -> list[Rule]:
+    rules: list[Rule] = []
+    if biases := {ids: bias for ids, bias in _biases(read).items() if len(ids) > 1}:
+        rules.append(SequenceBias(list(biases), list(biases.values())))
+    if is_sampled:
+        if (mass := read.number("typical_p", 1.0, 0)) < 1:
+            rules.append(TypicalP(mass))
+        for name, rule in (("epsilon_cutoff", Epsilon), ("eta_cutoff", Eta)):
+            if 0 < (cutoff := read.number(name, 0.0, -math.inf)) < 1:
+                rules.append(rule(cutoff))
+    return rules
+
+
+def _biases(read: _Reader) -> dict[tuple[int, ...], float]:
+    """Of two biases for one sequence, the later counts."""
     given = read.given.get("sequence_bias", [])
-    need = "a list of [[token id], bias] pairs"
+    need = "a list of [[token ids], bias] pairs"
     if not isinstance(given, Mapping | list | tuple):
         raise read.wrong("sequence_bias", need)
     biases = {}
     for pair in given.items() if isinstance(given, Mapping) else given:
         match pair:
-            case [[token], bias] if _is_ids([token]) and _is_bias(bias):
-                biases[int(token)] = float(bias)
-            case [[_, _, *_], _]:
-                raise read.wrong("sequence_bias", f"{need}, since longer ones are not supported")
+            case [ids, bias] if _is_ids(ids) and ids and _is_bias(bias):
+                biases[tuple(map(int, ids))] = float(bias)
             case _:
                 raise read.wrong("sequence_bias", need)
     return biases

@@ -10,7 +10,7 @@ from jaxdecode.core.rows import each_row
 from jaxdecode.loops.callbacks import Callback, call_for_logits
 from jaxdecode.loops.carry import while_loop
 from jaxdecode.loops.step import DrawOptions, Output, step
-from jaxdecode.loops.stopping import Finish, StopRules
+from jaxdecode.loops.stopping import Finish, Stops
 
 
 @jax.tree_util.register_dataclass
@@ -70,8 +70,8 @@ class Loop:
 
     key: jax.Array
     model: Callback
-    sampler: DrawOptions
-    stops: StopRules
+    options: DrawOptions
+    stops: Stops
     automaton_index: jax.Array | None
     pad_id: jax.Array
     finished_token: jax.Array
@@ -81,16 +81,16 @@ class Loop:
         """The first draw. With that outside it, the loop ends on a draw, and carries no logits."""
         batch, limits = len(logits), self._stops(len(logits)).limits
         finish = jnp.where(limits > 0, Finish.RUNNING.value, Finish.LENGTH.value)
-        invalid = (limits < 0) | jnp.logical_not(self.sampler.constraints.is_valid())
+        invalid = (limits < 0) | jnp.logical_not(self.options.ruleset.is_valid())
         finish = jnp.where(invalid, Finish.ERROR.value, finish).astype(jnp.int32)
-        guide, index, places = self.sampler.guide, self.automaton_index, None
+        guide, index, places = self.options.guide, self.automaton_index, None
         if guide is not None and index is not None:
             places = guide.start(jnp.broadcast_to(index, batch))
         zeros = jnp.zeros(batch, jnp.int32)
         output = Output(jnp.full((batch, self.size), -1, jnp.int32), zeros, finish, places)
         reports = {
             name: jnp.full((batch, self.size, *x.shape), x.flat[0])
-            for name, x in self.sampler.report.blank().items()
+            for name, x in self.options.report.blank().items()
             if name != "token"
         }
         return self._draw(states, LoopProgress(jnp.int32(0), output, reports, zeros), logits)
@@ -99,7 +99,7 @@ class Loop:
         self, states: States, progress: LoopProgress, until: jax.Array | None = None
     ) -> tuple[States, LoopProgress]:
         """Goes on to the end, or `until` so many steps have been taken in all."""
-        shape = len(progress.fed), self.sampler.constraints.vocab_size
+        shape = len(progress.fed), self.options.ruleset.vocab_size
 
         def goes_on(carry: tuple[States, LoopProgress]) -> jax.Array:
             _, progress = carry
@@ -108,7 +108,7 @@ class Loop:
         def advance(carry: tuple[States, LoopProgress]) -> tuple[States, LoopProgress]:
             states, progress = carry
             logits, state = call_for_logits(
-                self.sampler.backend.caller,
+                self.options.backend.caller,
                 "step_fn",
                 self.model,
                 shape,
@@ -136,16 +136,16 @@ class Loop:
     ) -> tuple[States, LoopProgress]:
         fold_in = jax.vmap(jax.random.fold_in, (0, None)) if self.key.ndim else jax.random.fold_in
         key, stops = fold_in(self.key, last.steps), self._stops(len(logits))
-        output, drawn, own = step(key, logits, last.output, self.sampler, stops, states.processor)
+        output, drawn, own = step(key, logits, last.output, self.options, stops, states.processor)
         new = {name: getattr(drawn, name) for name in last.reports}
         place = jnp.where(output.lengths > last.output.lengths, last.output.lengths, self.size)
         fed = jnp.where(output.finish == Finish.RUNNING.value, drawn.token, self.finished_token)
         reports = each_row(_put, last.reports, new, place)
         return states._replace(processor=own), LoopProgress(last.steps + 1, output, reports, fed)
 
-    def _stops(self, batch: int) -> StopRules:
+    def _stops(self, batch: int) -> Stops:
         eos_ids, stop, limits = self.stops
-        return StopRules(
+        return Stops(
             jnp.broadcast_to(eos_ids, (batch, *eos_ids.shape[-1:])),
             jnp.broadcast_to(stop, (batch, *stop.shape[-2:])),
             jnp.broadcast_to(jnp.minimum(limits, self.size), (batch,)),

@@ -13,7 +13,7 @@ class Finish(enum.IntEnum):
     Attributes:
         RUNNING: It has not stopped.
         EOS: Its last token is an end-of-sequence id.
-        STOP: Its last tokens are one of its stop sequences, or its automaton has come to an end.
+        STOP: It ends in one of its stop sequences, a rule stopped it, or its automaton has ended.
         LENGTH: It reached its token limit.
         ERROR: Its logits or its parameters were bad, so no token could be drawn.
 
@@ -30,7 +30,7 @@ class Finish(enum.IntEnum):
     ERROR = 4
 
 
-class StopRules(NamedTuple):
+class Stops(NamedTuple):
     """When each row stops."""
 
     eos_ids: jax.Array  # [rows, E], padded with -1.
@@ -38,7 +38,7 @@ class StopRules(NamedTuple):
     limits: jax.Array  # [rows], the most tokens that a row may hold.
 
     def reason(
-        self, tokens: jax.Array, length: jax.Array, may_stop: jax.Array, is_spelt: jax.Array | bool
+        self, tokens: jax.Array, length: jax.Array, may_stop: jax.Array, must_stop: jax.Array
     ) -> jax.Array:
         """Whether the token just written finishes one row, as the value of a `Finish`.
 
@@ -49,7 +49,7 @@ class StopRules(NamedTuple):
                 there as -1. Whatever lies beyond is never read.
             length: Counting the newest token.
             may_stop: Whether a stop sequence counts.
-            is_spelt: Whether its automaton has come to an end, which counts as a stop.
+            must_stop: Whether a rule or the end of its automaton stops it.
         """
 
         def from_the_end(distance: jax.Array | int) -> jax.Array:
@@ -62,7 +62,7 @@ class StopRules(NamedTuple):
         reason = jnp.zeros_like(length)
         for applies, finish in (
             (length >= self.limits, Finish.LENGTH),
-            (may_stop & matches.any() | is_spelt, Finish.STOP),
+            (may_stop & matches.any() | must_stop, Finish.STOP),
             ((newest == self.eos_ids).any(), Finish.EOS),
             (newest < 0, Finish.ERROR),
         ):

@@ -1,1 +1,11 @@
-"""The loops' constraints, a file each. `base.py` says what one is; `registry.py` lists them."""
+"""Ready-made rules. Each is written as a user would write one, so any is an example to copy."""
+
+from jaxdecode.rules.epsilon import Epsilon
+from jaxdecode.rules.eta import Eta
+from jaxdecode.rules.sequence_bias import SequenceBias
+from jaxdecode.rules.stop_loops import StopLoops
+from jaxdecode.rules.top_n_sigma import TopNSigma
+from jaxdecode.rules.typical_p import TypicalP
+from jaxdecode.rules.xtc import Xtc
+
+__all__ = ["Epsilon", "Eta", "SequenceBias", "StopLoops", "TopNSigma", "TypicalP", "Xtc"]

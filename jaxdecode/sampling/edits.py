@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.sampling.fields import per_row
+from jaxdecode.sampling.fields import Keyword, Kind
 
 WORD = 32  # The bits in a word of a bitmask.
 
@@ -24,9 +24,9 @@ class Penalties:
     """The keywords of `apply_penalties`. None is off, and compiles to nothing."""
 
     # A positive logit is divided by it, so it must stay clear of 0.
-    repetition: jax.Array | None = per_row(off=1.0, low=1e-6)
-    frequency: jax.Array | None = per_row(off=0.0)
-    presence: jax.Array | None = per_row(off=0.0)
+    repetition: jax.Array | None = Keyword(Kind.REAL, off=1.0, low=1e-6).field()
+    frequency: jax.Array | None = Keyword(Kind.REAL, off=0.0).field()
+    presence: jax.Array | None = Keyword(Kind.REAL, off=0.0).field()
 
     def apply(self, x: jax.Array, counts: jax.Array) -> jax.Array:
         """Penalises the logits of tokens in the history, which the output holds `counts` times."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 Words: TypeAlias = tuple[jax.Array, jax.Array]  # 64 bits, as two uint32s.
 
 STREAMS = 8  # Of random numbers, for each row. A draw uses one, and a row makes at most six.
+SECOND_DRAW, RULES = 6, 7  # The other two seed a draw among the tokens that rules keep, and rules.
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 _SERIES_BELOW = 2.0**-5  # Where four terms of the series for -log(1 - u) reach float32 precision.
@@ -26,6 +27,10 @@ class Key(NamedTuple):
         if self.first_stream is not None:
             stream += self.first_stream[0]
         return threefry((self.words[0], self.words[1]), counter, (counter & 0) + stream)
+
+    def derived(self, stream: int, position: jax.Array | int) -> "Key":
+        """An independent key for one row."""
+        return Key(jnp.stack(self.bits(stream, jnp.asarray(position))))
 
 
 @jax.jit

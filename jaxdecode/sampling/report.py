@@ -41,6 +41,11 @@ class Report(NamedTuple):
         """Whether it has logprobs that a replay of `kept` must match."""
         return self.of == "filtered" and self.max_kept > 0
 
+    @property
+    def unless_raw(self) -> "Report":
+        """The part that describes the edited logits."""
+        return Report(max_kept=self.max_kept) if self.of == "raw" else self
+
     def blank(self, *, failed: bool = False) -> dict[str, np.ndarray]:
         """The fields that it asks for, in one row that has no token: padding, or a bad row."""
         fields: dict[str, np.ndarray] = {"token": np.array(-1, np.int32)}

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypedDict
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.sampling.fields import flag, per_row
+from jaxdecode.sampling.fields import Keyword, Kind, flag
 from jaxdecode.sampling.ranking import INT_MAX, MIN_ORDINAL, TINY, from_ordinal, to_ordinal
 
 # Keeps min-p inclusive for a token exactly on its threshold, when the logarithm rounds up.
@@ -44,10 +44,10 @@ class SamplingSettings:
     that every row races and needs no other search, `most` is a bound on `top_k`. Otherwise it is 0.
     """
 
-    temperature: jax.Array | None = per_row(off=1.0, low=0.0)
-    top_k: jax.Array | None = per_row(off=0)
-    top_p: jax.Array | None = per_row(off=1.0, low=0, high=1)
-    min_p: jax.Array | None = per_row(off=0.0, low=0, high=1)
+    temperature: jax.Array | None = Keyword(Kind.REAL, off=1.0, low=0.0).field()
+    top_k: jax.Array | None = Keyword(Kind.INTEGER, off=0).field()
+    top_p: jax.Array | None = Keyword(Kind.REAL, off=1.0, low=0, high=1).field()
+    min_p: jax.Array | None = Keyword(Kind.REAL, off=0.0, low=0, high=1).field()
     min_p_first: bool = flag("min_p", "top_p")
     top_p_first: bool = flag("top_p", "top_k")
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})

@@ -54,7 +54,7 @@ def check_kept(
 ) -> jax.Array | None:
     if kept is None:
         return None
-    for name in declared(settings, "range"):
+    for name in declared(settings, "keyword"):
         if name != "temperature" and getattr(settings, name) is not None:
             need = "left out when kept is given, since kept already says which tokens survive"
             raise check.error(name, f"{name} and kept", need)

@@ -14,9 +14,9 @@ from absl.testing import parameterized
 import jaxdecode
 from jaxdecode.bench import compiled
 from jaxdecode.core.backend import Backend, Path
-from jaxdecode.ops.next_token import draw
 from jaxdecode.ops.sample import row_keys
 from jaxdecode.ops.shard_summary import of_shard
+from jaxdecode.ops.step.fused import draw
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.report import Report
 from jaxdecode.sampling.settings import SamplingSettings

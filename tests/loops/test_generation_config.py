@@ -10,7 +10,7 @@ import pytest
 from absl.testing import parameterized
 
 import jaxdecode
-from jaxdecode import from_generation_config
+from jaxdecode import from_generation_config, rules
 from tests.loops import table_model
 from tests.oracles.constraints import unpadded
 from tests.util import load_json
@@ -26,8 +26,6 @@ REFUSED = [
     ("dola_layers", "high", {}),
     ("encoder_no_repeat_ngram_size", 3, {}),
     ("encoder_repetition_penalty", 1.2, {}),
-    ("epsilon_cutoff", 3e-4, {"do_sample": True}),
-    ("eta_cutoff", 3e-4, {"do_sample": True}),
     ("exponential_decay_length_penalty", [5, 1.1], {}),
     ("force_words_ids", [[1]], {}),
     ("forced_eos_token_id", [1, 2], {}),
@@ -44,11 +42,9 @@ REFUSED = [
     ("logprob_threshold", -1.0, {}),
     ("no_speech_threshold", 0.6, {}),
     ("temperature", [0.0, 0.2], {}),
-    ("sequence_bias", [[[1, 2], 1.0]], {}),
     ("stop_strings", ["\n"], {}),
     ("token_healing", True, {}),
     ("top_h", 0.4, {"do_sample": True}),
-    ("typical_p", 0.9, {"do_sample": True}),
     ("watermarking_config", {"bias": 2.0}, {}),
 ]
 MALFORMED = [
@@ -145,6 +141,13 @@ class ReadingTest(parameterized.TestCase):
     def test_an_eos_is_no_bad_word_but_can_be_suppressed(self):
         got = self.keywords(eos_token_id=[1, 2], bad_words_ids=[[1], [3, 1]], suppress_tokens=[2])
         self.assertEqual(got["bad_words"], [[3, 1], [2]])
+
+    def test_what_a_ready_made_rule_covers(self):
+        config = {"typical_p": 0.9, "eta_cutoff": 0.2, "epsilon_cutoff": 0.1, "do_sample": True}
+        got = self.keywords(sequence_bias=[[[1, 2], 1.0], [[3], 2.0]], **config)
+        bias, filters = rules.SequenceBias([(1, 2)], [1.0]), [rules.Epsilon(0.1), rules.Eta(0.2)]
+        self.assertEqual(got["rules"], [bias, rules.TypicalP(0.9), *filters])
+        self.assertEqual((got["bias_ids"], got["bias"]), ([3], [2.0]))
 
     def test_an_object_and_a_traced_prompt(self):
         config = types.SimpleNamespace(to_dict=lambda: {"sequence_bias": {(3,): 1.5}})

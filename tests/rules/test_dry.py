@@ -1,4 +1,4 @@
-"""DRY's long repeats. `test_loops.py` has it in every loop, beside the other constraints."""
+"""DRY's long repeats. `test_keywords.py` has it in every loop, beside the other constraints."""
 
 import jax
 import jax.numpy as jnp

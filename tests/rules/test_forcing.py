@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 import jaxdecode
 from jaxdecode import Finish
 from tests.oracles.constraints import unpadded
-from tests.rules.test_loops import outputs, unchanged
+from tests.rules.test_keywords import outputs, unchanged
 
 ROWS, VOCAB, STEPS, EOS = 48, 7, 6, 0
 KEYS = jax.random.split(jax.random.key(0), ROWS)

@@ -1,9 +1,8 @@
-"""The constraints mean the same in `generate`, `beam_search` and `Batcher`."""
+"""A request's rules give it the same tokens in every loop, whatever its neighbours have."""
 
-import functools
+import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
@@ -11,283 +10,235 @@ from jax import P
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdecode
-from jaxdecode import Finish
+from jaxdecode import Finish, Request, Rule
+from jaxdecode.rules import Epsilon, Eta, SequenceBias, StopLoops, TopNSigma, TypicalP, Xtc
+from tests.batcher import cached_model
+from tests.batcher.cached_model import MAX_LEN, VOCAB, greedy, make_batcher
+from tests.batcher.test_batcher import drain
 from tests.loops import table_model
-from tests.oracles import decoding
-from tests.oracles.constraints import constrained, unpadded
-from tests.util import each_implementation, make_mesh
+from tests.rules.own import At, Before, Echo, Never, Noisy, Parity, Scaled, Until
+from tests.util import make_mesh
 
-ROWS, VOCAB, STEPS, EOS = 16, 7, 8, 0
-KEYS = jax.random.split(jax.random.key(0), ROWS)
+ROWS, STEPS, PROMPT = 12, 10, (1, 2, 3)
 
 
-def random_case(seed, rows=ROWS):
-    """A model for each row, and every constraint. Each is off in some rows."""
-    rng = np.random.default_rng(seed)
-    tables = table_model.random_tables(seed, rows, VOCAB, STEPS)
+def random_rules(rng, share):
+    """One of each class, or None in its place."""
 
-    def ids(share, *shape):
-        shape = (rows, *shape)
-        return np.where(rng.random(shape) < share, rng.integers(VOCAB, size=shape), -1)
+    def ids(most):
+        return rng.integers(VOCAB, size=rng.integers(1, most + 1)).tolist()
 
-    options = {
-        "prompt_tokens": np.c_[ids(0.7, 3), tables["start"]],
-        "bias_ids": ids(0.6, 2),
-        "bias": rng.choice([-np.inf, -1.0, 0.5, 2.0], (rows, 2)),
-        "repetition": rng.choice([1, 1.3], rows),
-        "frequency": rng.choice([0, 0.3], rows),
-        "presence": rng.choice([0, -0.4], rows),
-        "no_repeat_ngram": rng.integers(4, size=rows),
-        "bad_words": ids(0.7, 3, 3),
-        "forced_tokens": ids(0.15, 6),
-        "banned_tokens": ids(0.3, 5, 2),
-        "thinking_limit": rng.integers(-1, 6, size=rows),
-        "thinking_end": rng.integers(VOCAB, size=rows),
-        "min_new_tokens": rng.integers(6, size=rows),
-        "dry_multiplier": rng.choice([0, 0.4, 3], rows),
-        "dry_base": rng.choice([1, 1.75], rows),
-        "dry_allowed": rng.integers(1, 3, size=rows),
-        "dry_breakers": ids(0.4, 2),
-    }
-    start = ids(0.6)
-    options["thinking_start"] = np.where(start == options["thinking_end"], -1, start)
-    return tables, options
+    rules = [
+        Never(ids(3)),
+        SequenceBias([ids(3), ids(2)], rng.normal(size=2).tolist()),
+        Noisy(rng.uniform()),
+        Echo(rng.normal()),
+        At(rng.integers(STEPS), rng.integers(VOCAB)),
+        TopNSigma(rng.uniform(1, 4)),
+        Xtc(0.5, 0.1),
+        TypicalP(rng.uniform(0.5, 1)),
+        Eta(0.05),
+        StopLoops(2, 2),
+        Until(rng.integers(VOCAB)),
+    ]
+    return [rule if rng.random() < share else None for rule in rules]
 
 
-def for_row(options, row):
-    return {name: values[row].tolist() for name, values in options.items()}
+ROOM = random_rules(np.random.default_rng(0), 1)
+ROOM[:2] = Never([0] * 4), SequenceBias([[0] * 3] * 3, [0] * 3)
 
 
-def unchanged(state, logits, tokens, lengths):
-    return logits, state
-
-
-def generate(tables, options, keys=KEYS, **more):
-    arguments = keys, table_model.step_fn, *table_model.prefill(tables)
-    return jaxdecode.generate(*arguments, max_new_tokens=STEPS, eos_ids=EOS, **options, **more)
-
-
-def beam_search(tables, options, **more):
-    arguments = table_model.step_fn, *table_model.prefill(tables)
-    sizes = {"num_beams": 3, "max_new_tokens": STEPS}
-    return jaxdecode.beam_search(*arguments, **sizes, eos_ids=EOS, **options, **more)
-
-
-def outputs(result):
-    rows = zip(result.tokens.tolist(), result.finish.tolist(), strict=True)
-    return [(unpadded(tokens), Finish(finish).name) for tokens, finish in rows]
-
-
-def greedy(model, options):
-    tokens = []
-    while not (reason := decoding.finish(tokens, eos_ids=[EOS], limit=STEPS)):
-        logits = constrained(model(tokens), tokens, eos_ids=[EOS], **options)
-        if logits.max() == -np.inf:
-            return tokens, "ERROR"
-        tokens.append(int(logits.argmax()))
-    return tokens, reason
-
-
-class GenerateTest(parameterized.TestCase):
-    def check_greedy(self, seed, rows=ROWS, **more):
-        tables, options = random_case(seed, rows)
-        got = outputs(generate(tables, options, KEYS[:rows], temperature=0, **more))
-        models = (table_model.as_function(tables, row) for row in range(rows))
-        self.assertEqual(got, [greedy(m, for_row(options, row)) for row, m in enumerate(models)])
-        return {reason for _, reason in got}
-
-    @parameterized.parameters(None, unchanged)
-    @pytest.mark.quick
-    def test_greedy_matches_the_oracle(self, processor):
-        reasons = set().union(*(self.check_greedy(seed, processor=processor) for seed in range(12)))
-        self.assertEqual(reasons, {"EOS", "LENGTH", "ERROR"})
-
-    @each_implementation
-    @pytest.mark.ci("interpret")
-    def test_each_implementation(self, implementation):
-        self.check_greedy(1, rows=2, report=None, implementation=implementation)
-
-    @parameterized.parameters("filtered", "raw")
-    @pytest.mark.ci
-    def test_reports_describe_the_constrained_row_or_the_models_own(self, report):
-        tables, options = random_case(0)
-        result = jax.device_get(generate(tables, options, report=report, top_n=2, max_kept=VOCAB))
-        self.assertTrue((options["forced_tokens"][:, 0] >= 0).any())
-        for row, length in enumerate(result.lengths):
-            tokens = result.tokens[row].tolist()
-            for step in range(length):
-                raw = table_model.as_function(tables, row)(tokens[:step])
-                edited = constrained(raw, tokens[:step], eos_ids=[EOS], **for_row(options, row))
-                logprobs = decoding.log_softmax(raw if report == "raw" else edited)
-                best, at = np.argsort(-logprobs)[:2], (row, step)
-                assert_allclose(result.logprobs[at], logprobs[tokens[step]], atol=1e-5)
-                assert_allclose(result.top_logprobs[at], logprobs[best], atol=1e-5)
-                assert_array_equal(
-                    result.top_tokens[at], np.where(logprobs[best] > -np.inf, best, -1)
-                )
-                self.assertCountEqual(unpadded(result.kept[at]), np.flatnonzero(edited > -np.inf))
-                self.assertEqual(result.kept_count[at], np.sum(edited > -np.inf))
-
-    @pytest.mark.ci
-    def test_a_traced_value_out_of_range_ends_its_row_alone(self):
-        tables, good = random_case(0)
-        good["thinking_limit"][:5] = 2
-        bad = dict(good)
-        for row, (name, value) in enumerate(
-            [
-                ("forced_tokens", VOCAB),
-                ("forced_tokens", -9),
-                ("no_repeat_ngram", 129),
-                ("thinking_limit", -5),
-                ("thinking_end", -1),
-                ("dry_multiplier", np.nan),
-                ("dry_base", 0.5),
-                ("dry_allowed", 0),
-            ]
-        ):
-            bad[name] = jnp.asarray(bad[name]).at[row].set(value)
-        got, expected = (outputs(generate(tables, x, temperature=0)) for x in (bad, good))
-        self.assertEqual(got, [([], "ERROR")] * 8 + expected[8:])
-        got, expected = (beam_search(tables, options) for options in (bad, good))
-        self.assertTrue(np.isnan(got.scores[:8]).all() and not got.ok[:8].any())
-        assert_array_equal(got.tokens[8:], expected.tokens[8:])
-
-    @parameterized.parameters(generate, beam_search)
-    def test_what_is_off_compiles_to_nothing(self, loop):
-        off = {"no_repeat_ngram": 0, "thinking_limit": -1, "thinking_end": 3, "repetition": 1.0}
-        off |= {"dry_multiplier": 0, "dry_base": 2.0, "dry_breakers": [1], "thinking_start": -1}
-        off |= dict.fromkeys(
-            ("bias_ids", "bias", "bad_words", "forced_tokens", "banned_tokens"), ()
-        )
-        tables, _ = random_case(0)
-        more = {"temperature": 0} if loop is generate else {}
-        texts = {
-            jax.jit(lambda tables, given=given: loop(tables, given, **more)).lower(tables).as_text()
-            for given in ({}, off)
+def random_requests(seed):
+    rng, requests = np.random.default_rng(seed), []
+    for row in range(ROWS):
+        prompt = [*range(VOCAB), *rng.integers(VOCAB, size=rng.integers(3)).tolist()]
+        options = {
+            "temperature": float(rng.choice([0, 0.8, 1.5])),
+            "top_k": int(rng.choice([0, 5])),
+            "top_p": float(rng.choice([1, 0.9])),
+            "repetition": float(rng.choice([1, 1.2])),
+            "min_new_tokens": int(rng.choice([0, 0, 4])),
+            "rules": random_rules(rng, rng.choice([0, 0.2, 0.5])),
         }
-        self.assertLen(texts, 1)
+        requests.append(Request(prompt, STEPS, seed=ROWS * seed + row, **options))
+    return requests
 
-    @parameterized.parameters(generate, beam_search)
-    @pytest.mark.ci
-    def test_rows_on_a_mesh(self, loop):
-        tables, options = random_case(0)
-        more = {"temperature": 0} if loop is generate else {}
-        expected = loop(tables, options, **more).tokens
-        with jax.set_mesh(make_mesh((2,), ("rows",))):
-            got = loop(jax.device_put(tables, P("rows")), options, **more).tokens
-        assert_array_equal(got, expected)
 
-    @parameterized.parameters(
-        ("forced_tokens must be from -1 to 6", {"forced_tokens": [1, VOCAB]}),
-        ("thinking_end must be from -1 to 6", {"thinking_limit": 2, "thinking_end": VOCAB}),
-        ("thinking_end must be a token id", {"thinking_limit": 2}),
-        ("no_repeat_ngram must be from 0 to 128", {"no_repeat_ngram": -2}),
-        ("no_repeat_ngram must be from 0 to 128", {"no_repeat_ngram": 4000}),
-        ("dry_base must be", {"dry_multiplier": 1, "dry_base": 0.5}),
-        ("dry_multiplier must be", {"dry_multiplier": -1}),
-        ("thinking_start must be another id", {"thinking_start": 2, "thinking_end": 2}),
-        ("bad_words must be of shape", {"bad_words": [1, 2]}),
-        ("banned_tokens must be of shape", {"banned_tokens": [[[1]]] * 3}),
-        ("bias_ids and bias must be given together", {"bias_ids": [1]}),
+def generated(requests, stacked=True, **more):
+    names = "temperature", "top_k", "top_p", "repetition", "min_new_tokens"
+    options = {name: np.array([getattr(x, name) for x in requests]) for name in names}
+    rules = requests[0].rules
+    if stacked:  # Without a last row that has them all, each seed would have a program of its own.
+        rules = [
+            Rule.stack([*own, room])
+            for room, *own in zip(ROOM, *(x.rules for x in requests), strict=True)
+        ]
+        rules = jax.tree.map(lambda x: x[:-1], rules)
+    keys = jax.vmap(jax.random.key)(np.array([x.seed for x in requests]))
+    prompts = [x.prompt for x in requests]
+    return cached_model.generate(
+        keys, prompts, max_new_tokens=STEPS, rules=rules, **options, **more
     )
-    def test_bad_arguments(self, message, options):
-        for loop in (generate, beam_search):
-            with self.assertRaisesRegex(ValueError, f"{loop.__name__}: {message}"):
-                loop(random_case(0)[0], options)
 
 
-@pytest.mark.quick
-class BeamSearchTest(parameterized.TestCase):
-    def test_beams_match_the_oracle(self):
-        counts = set()
-        for seed in range(4):
-            tables, options = random_case(seed)
-            got = jax.device_get(beam_search(tables, options))
-            for row in range(ROWS):
-                edit = functools.partial(constrained, eos_ids=[EOS], **for_row(options, row))
-                beams = decoding.beam_search(
-                    table_model.as_function(tables, row),
-                    num_beams=3,
-                    max_new_tokens=STEPS,
-                    eos_ids=[EOS],
-                    processor=lambda tokens, logprobs, edit=edit: edit(logprobs, tokens),
-                )
-                counts.add(len(beams))
-                self.assertEqual(got.ok[row], bool(beams))
-                found = [unpadded(tokens) for tokens in got.tokens[row] if tokens[0] >= 0]
-                self.assertEqual(found, [tokens for _, tokens in beams])
-                assert_allclose(got.scores[row, : len(beams)], [s for s, _ in beams], atol=1e-5)
-        self.assertContainsSubset({0, 1, 3}, counts)
+def outcomes(result):
+    rows = zip(result.tokens.tolist(), result.lengths, result.finish, strict=True)
+    return [(tokens[:length], Finish(finish)) for tokens, length, finish in rows]
 
 
 class BatcherTest(parameterized.TestCase):
-    TABLES = table_model.random_tables(0, 1, VOCAB, STEPS)
-
-    @staticmethod
-    def model_fn(table, cache, batch):
-        return table[batch.tokens], cache
-
-    @staticmethod
-    def head_fn(table, hidden):
-        return hidden
-
-    def batcher(self, **room):
-        sizes = {"max_slots": 3, "max_len": 16, "token_budget": 2, "vocab_size": VOCAB}
-        table = self.TABLES["by_token"][0]
-        return jaxdecode.Batcher(self.model_fn, self.head_fn, table, None, **sizes, **room)
-
-    @parameterized.named_parameters(("plain", 0), ("drafts", 1))
-    @pytest.mark.ci("drafts")
-    def test_a_request_gives_the_tokens_of_generate(self, max_draft):
-        batcher = self.batcher(max_draft=max_draft)
-        for seed in range(4):
-            tables, options = random_case(seed)
-            tables["by_token"][:], tables["by_step"][:] = self.TABLES["by_token"], 0
-            options["bias_ids"][:, 1] = (options["bias_ids"][:, 0] + 1) % VOCAB  # A dict's keys.
-            for name, off in (("bias_ids", -1), ("no_repeat_ngram", 0), ("min_new_tokens", 0)):
-                options[name][8:] = off
-            options["dry_multiplier"][8:], options["thinking_start"][8:] = 0, -1
-            for name in ("bad_words", "forced_tokens", "banned_tokens", "thinking_limit"):
-                options[name][8:] = -1
-            expected = outputs(generate(tables, options, report="raw", top_n=2, max_kept=VOCAB))
-
-            got = {}
-            for row in range(ROWS):
-                own = for_row(options, row)
-                biases = zip(own.pop("bias_ids"), own["bias"], strict=True)
-                own["bias"] = {token: amount for token, amount in biases if token >= 0}
-                prompt = unpadded(own.pop("prompt_tokens"))
-                if row >= 8:  # These run beside constrained requests, and then without.
-                    own = {name: own[name] for name in ("repetition", "frequency", "presence")}
-                request = jaxdecode.Request(prompt, STEPS, seed=KEYS[row], eos_ids=EOS, **own)
-                got[batcher.submit(request)] = [], None
+    @pytest.mark.ci
+    def test_random_rules_give_the_tokens_of_generate(self):
+        options = {"max_draft": 2, "copy_fn": cached_model.copy_fn, "decode_shape": False}
+        batcher, accepted, reused, finishes = (
+            make_batcher(rules=ROOM, token_budget=16, **options),
+            0,
+            0,
+            set(),
+        )
+        for seed in range(12):
+            requests, reports = random_requests(seed), []
+            ids = [batcher.submit(request) for request in requests]
             while batcher.pending:
-                for request_id, token, finish in batcher.step().events:
-                    got[request_id] = [*got[request_id][0], token], finish and finish.name
-            self.assertEqual([(unpadded(tokens), why) for tokens, why in got.values()], expected)
+                reports.append(batcher.step())
+            served, expected = (
+                drain(batcher, reports),
+                outcomes(generated(requests, max_kept=VOCAB)),
+            )
+            self.assertEqual([served[i] for i in ids], expected)
+            accepted += sum(work.accepted for report in reports for work in report.drafts)
+            reused += sum(len(report.reused) for report in reports)
+            finishes |= {finish for _, finish in expected}
+        self.assertGreater(min(accepted, reused), 50)
+        self.assertEqual(finishes, {Finish.STOP, Finish.LENGTH})
+
+    @pytest.mark.ci
+    def test_a_stack_gives_a_row_what_its_own_rules_would(self):
+        requests = random_requests(1)
+        keyed = [x for x in requests if x.rules[6] and x.temperature and any(x.rules[:6])][:2]
+        self.assertNotEmpty(keyed)
+        together = outcomes(generated(requests, max_kept=VOCAB))
+        for request in keyed:
+            alone = outcomes(generated([request], stacked=False))
+            self.assertEqual(alone, [together[request.seed - ROWS]])
+
+    @pytest.mark.ci
+    def test_a_rollout_replays(self):
+        """Of the rules that only take tokens away, since a trainer has the model's logits."""
+        cuts = (Never, At, TopNSigma, Xtc, TypicalP, Eta)
+        requests = [
+            dataclasses.replace(
+                x, repetition=1.0, rules=[r if isinstance(r, cuts) else None for r in x.rules]
+            )
+            for x in random_requests(2)
+        ]
+        result, params = generated(requests, max_kept=VOCAB), cached_model.random_params()
+        for row, request in enumerate(requests):
+            text = np.zeros((STEPS, MAX_LEN), np.int32)
+            text[:, : len(request.prompt) + STEPS] = [*request.prompt, *result.tokens[row]]
+            logits = cached_model.logits_after(
+                jax.device_put(params), text, len(request.prompt) + np.arange(STEPS)
+            )
+            options = {"kept": result.kept[row], "temperature": np.float32(request.temperature)}
+            replayed = jaxdecode.logprobs(logits, result.tokens[row], **options)
+            assert_allclose(replayed, result.logprobs[row], atol=1e-6)
+
+    def test_a_step_runs_only_the_rules_that_it_needs(self):
+        class Watched(Rule):
+            def bans(self, history):
+                jax.debug.callback(lambda: calls.append(None))
+                return [4]
+
+        calls, batcher = [], make_batcher(rules=[Watched()], decode_shape=False)
+        for options in ({}, {"min_new_tokens": 1}, {"rules": [Watched()]}):
+            self.assertEmpty(calls)
+            batcher.submit(Request(PROMPT, 1, temperature=0, **options))
+            token = batcher.step().events[0].token
+            self.assertEqual(token == greedy(PROMPT, 1)[0] == 4, "rules" not in options)
+        self.assertNotEmpty(calls)
 
     @parameterized.parameters(
-        ({"bias": [1, 2]}, "bias must be a mapping"),
-        ({"bias": {"1": 2.0}}, "the keys of bias must be an array of numbers"),
-        ({"bias": {VOCAB: 2.0}}, "the keys of bias must be ids from 0"),
-        ({"bias": {1: np.nan}}, "bias must be finite, or -inf"),
-        ({"bias": {1: 1, 2: 1, 3: 1}}, "bias must be no longer than max_biases = 2"),
-        ({"bad_words": [[1], [2], [3]]}, "bad_words must be no longer than max_bad_words = 2"),
-        ({"bad_words": [[1, 2, 3]]}, r"bad_words\[0\] must be no longer than max_bad_word_len"),
-        ({"banned_tokens": [[1], [], [2, 3]]}, "no longer than max_banned_tokens = 2"),
-        ({"banned_tokens": [1]}, r"banned_tokens\[0\] must be of shape"),
-        ({"forced_tokens": [VOCAB]}, "forced_tokens must be from -1 to 6"),
-        ({"forced_tokens": [[1], [2]]}, "forced_tokens must be of shape"),
-        ({"thinking_limit": 1}, "thinking_end must be a token id"),
-        ({"thinking_limit": 1, "thinking_end": -1}, "thinking_end must be a token id"),
-        ({"min_new_tokens": -1}, "min_new_tokens must be at least 0"),
-        ({"no_repeat_ngram": 4000}, "no_repeat_ngram must be from 0 to 128"),
-        ({"no_repeat_ngram": 1.5}, "no_repeat_ngram must be an int"),
+        ([Epsilon(0.1)], r"of the classes in .* \[Never, Echo, At\]; got Epsilon"),
+        ([Echo(1.0), Never([1])], "in the order of .* got Never out of turn"),
+        ([Never([1]), Never([2])], "no more often"),
+        ([Never([1, 2, 3])], r"Never.ids must be no larger than the batcher's, \(2,\)"),
+        ([Echo(1.0, 5)], "Echo.count must be 3"),
+        ([Echo([1.0, 2.0])], r"Echo.amount must be of shape \(\)"),
+        ([At(0.5, 1)], "At.step must be values of int32"),
+        ([Rule.stack([Echo(1.0)])], "must be one row's rule"),
     )
-    def test_refusals(self, options, message):
-        batcher = self.batcher(
-            max_biases=2, max_bad_words=2, max_bad_word_len=2, max_banned_tokens=2
+    def test_a_rule_without_room_changes_nothing(self, rules, message):
+        batcher = make_batcher(rules=[Never([0, 0]), Echo(0.0), At(0, 0)])
+        with self.assertRaisesRegex(ValueError, f"Batcher.submit: .*{message}"):
+            batcher.submit(Request(PROMPT, 1, rules=rules))
+        self.assertEqual(batcher.submit(Request(PROMPT, 1, rules=[Never([]), Echo(1)])), 0)
+
+    def test_a_faulty_rule_is_refused_when_the_batcher_is_built(self):
+        with self.assertRaisesRegex(ValueError, r"Until.stops: its result must be of shape \[\]"):
+            make_batcher(rules=[Until([1, 2])])
+
+    @pytest.mark.ci
+    def test_a_padded_head_and_a_row_that_fails(self):
+        def head_fn(params, hidden):
+            return jax.numpy.pad(hidden, ((0, 0), (0, 6)), constant_values=50.0)
+
+        room = [At(0, 0), Scaled(1.0), Parity(0)]
+        batcher = make_batcher(head_fn=head_fn, rules=room, decode_shape=False, max_kept=3)
+        for rules in ([At(1, VOCAB)], [Scaled(np.nan)], [Scaled(2.0), Parity(1)], []):
+            batcher.submit(Request(PROMPT, 4, temperature=0, rules=rules))
+        served, tokens = drain(batcher), greedy(PROMPT, 4)
+        self.assertEqual([finish for _, finish in served.values()].count(Finish.ERROR), 2)
+        self.assertEqual([served[2], served[3]], [(tokens, Finish.LENGTH)] * 2)
+
+
+class LoopTest(parameterized.TestCase):
+    MODEL = table_model.step_fn, *table_model.prefill(table_model.random_tables(0, 4, VOCAB, STEPS))
+    OPTIONS = {"max_new_tokens": 6, "eos_ids": 0}  # noqa: RUF012
+
+    def test_a_stop_is_held_like_a_stop_sequence(self):
+        options = self.OPTIONS | {
+            "eos_ids": (),
+            "forced_tokens": [3, 3, 3, 3],
+            "min_new_tokens": [0, 1, 2, 5],
+        }
+        *_, got = jaxdecode.stream(jax.random.key(0), *self.MODEL, rules=[Until(3)], **options)
+        expected = jaxdecode.generate(jax.random.key(0), *self.MODEL, stop=[[3]], **options)
+        self.assertEqual(outcomes(got), outcomes(expected))
+        self.assertEqual(got.lengths[:3].tolist(), [1, 2, 3])
+
+    def test_beams_take_a_rule_as_they_take_a_keyword_or_a_processor(self):
+        def halved(state, logprobs, tokens, lengths):
+            return logprobs / 2, state
+
+        rules = [
+            Rule.stack([Never([1, 2]), None, Never([3]), None]),
+            Before([4], 1.0),
+            At(1, 5),
+            Scaled(0.5),
+        ]
+        keywords = {"bad_words": [[[1], [2]], [], [[3]], []], "bias_ids": [4], "bias": 1.0}
+        keywords |= {"forced_tokens": [-1, 5], "processor": halved}
+        got, expected = (
+            jaxdecode.beam_search(*self.MODEL, num_beams=3, **self.OPTIONS, **own)
+            for own in ({"rules": rules}, keywords)
         )
-        with self.assertRaisesRegex((TypeError, ValueError), "Batcher.submit: .*" + message):
-            batcher.submit(jaxdecode.Request([1], 2, **options))
-        self.assertEqual(batcher.pending, 0)
+        assert_array_equal(got.tokens, expected.tokens)
+        assert_allclose(got.scores, expected.scores, rtol=1e-6)
+
+    @parameterized.parameters((Parity(0), "without `keeps`"), (Until(0), "without `stops`"))
+    def test_beams_refuse_what_needs_a_draw(self, rule, message):
+        with self.assertRaisesRegex(ValueError, f"beam_search: .*{message}"):
+            jaxdecode.beam_search(*self.MODEL, num_beams=2, rules=[rule], **self.OPTIONS)
+
+    @pytest.mark.ci
+    def test_on_a_mesh(self):
+        def run(step_fn, *arrays):
+            options = {"rules": [Rule.stack([x, None, x, x]) for x in ROOM], "top_k": [0, 3, 3, 0]}
+            return jaxdecode.generate(
+                jax.random.key(0), step_fn, *arrays, **self.OPTIONS, **options
+            )
+
+        expected = run(*self.MODEL)
+        with jax.set_mesh(make_mesh((2,), ("x",))):
+            got = run(self.MODEL[0], *jax.device_put(jax.device_get(self.MODEL[1:]), P("x")))
+        assert_array_equal(got.tokens, expected.tokens)

@@ -2,7 +2,7 @@
 
 from absl.testing import absltest
 
-from jaxdecode.rules import registry
+from jaxdecode.rules.keywords import registry
 
 
 class RegistryTest(absltest.TestCase):

@@ -21,6 +21,13 @@ def whole_step(key, x, settings, **how):
     return jaxdecode.next_token(key, x, top_n=5, max_kept=64, **settings, **edits, **how)
 
 
+def ruled_step(key, x, settings, **how):
+    rules = jaxdecode.rules
+    every = [rules.SequenceBias([[1, 2]], [1]), rules.TopNSigma(2), rules.TypicalP(0.9)]
+    every += [rules.Epsilon(1e-4), rules.Eta(1e-4), rules.Xtc(0.5, 0.1)]
+    return jaxdecode.next_token(key, x, rules=every, output_tokens=[3, 1], **settings, **how)
+
+
 OPS = {
     "sample": lambda key, x, settings, **how: jaxdecode.sample(key, x, **settings, **how),
     "greedy": lambda key, x, _, **how: jaxdecode.sample(key, x, temperature=0, **how),
@@ -48,6 +55,10 @@ class LoweredTest(parameterized.TestCase):
     @pytest.mark.quick
     def test_one_device(self, name):
         self.assert_suits_a_tpu(lowered.describe(OPS[name], *arguments()))
+
+    @pytest.mark.ci
+    def test_rules(self):
+        self.assert_suits_a_tpu(lowered.describe(ruled_step, *arguments()))
 
     @parameterized.parameters((50257, jnp.float32), (262144, jnp.bfloat16))
     def test_other_widths(self, width, dtype):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from jaxdecode.bench.case import Case, Setup
 from jaxdecode.bench.suites import (
     automata,
-    constraints,
     growth,
     next_token,
     packing,
     reads,
+    rules,
     sample,
     sampling,
     score,
@@ -32,7 +32,8 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "beam_top_k": selection.beam_top_k,
     "beam_step": selection.beam_step,
     "automata": automata.automata,
-    "constraints": constraints.constraints,
+    "rules": rules.rules,
+    "constraints": rules.constraints,
     "min_p_filter": selection.min_p_filter,
     "rebuild_padding": packing.rebuild_padding,
     "split_fuse": packing.split_fuse,

@@ -1,72 +1,53 @@
-"""The constraints of a beam search. A request's beams share its prompt, which may be long."""
+"""The rules of a beam search. A request's beams share its prompt, which may be long."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
 from jaxdecode.core.op import Op
-from jaxdecode.core.rows import each_row
 from jaxdecode.loops.beam.advance import BeamState
-from jaxdecode.rules.combined import Constraints, Effects
-from jaxdecode.rules.forcing import Forced
+from jaxdecode.ops.step.effects import by_row, effects, new_logits
+from jaxdecode.ops.step.forcing import Forced
+from jaxdecode.rules.ruleset import RuleSet
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.split import WHOLE, VocabularySplit
 from jaxdecode.xla.edits import edit
 
 
 def constrain(
-    logprobs: jax.Array, beams: BeamState, constraints: Constraints, bitmask: jax.Array | None
+    logprobs: jax.Array, beams: BeamState, ruleset: RuleSet, bitmask: jax.Array | None
 ) -> tuple[jax.Array, Forced | None]:
-    """`logprobs[B * K, V]` after the biases, penalties and bans, and the tokens that are forced.
-
-    The constraints may read an automaton's `bitmask[B, K, W]`, but it is not applied here.
-    """
+    """`logprobs[B * K, V]` after the rules and `bitmask[B, K, W]`, and the forced tokens."""
     batch, num_beams, _ = beams.tokens.shape
-    constraints = constraints.for_each_row(batch)
-    effects = each_row(
-        _effects_on_beams, constraints, beams.tokens, bitmask, beams.length, beams.eos_ids
-    )
-    edits = constraints.edits(effects, beams.tokens)
-    # Each beam's own lists are [B, K, n], and those that the beams share are [B, n].
-    own, shared = (jax.tree.map(lambda x, n=n: x if x.ndim == n else None, edits) for n in (3, 2))
+    rules, private = by_row(ruleset.rules), {"_allowed": bitmask, "_is_beam": True}
+    history = ruleset.history(beams.tokens, beams.length, beams.eos_ids, **private)
+    edits, forced = effects(rules, history, ruleset.edits(beams.tokens, bitmask))
+    # Each beam has lists of its own, [B, K, n], but for the prompt.
+    own, prompt = dataclasses.replace(edits, prompt_tokens=None), edits.prompt_tokens
     by_request = logprobs.reshape(batch, num_beams, logprobs.shape[1])
-    edited = _edit_beams(by_request, own, shared, constraints.penalties)
-    return edited.reshape(logprobs.shape), jax.tree.map(lambda x: x.reshape(-1), effects.forced)
-
-
-def _effects_on_beams(
-    constraints: Constraints,
-    tokens: jax.Array,
-    bitmask: jax.Array | None,
-    length: jax.Array,
-    eos_ids: jax.Array,
-) -> Effects:
-    def on_beam(output: jax.Array, bitmask: jax.Array | None) -> Effects:
-        history = constraints.history(output, length, eos_ids, bitmask, shares_prompt=True)
-        return constraints.effects(history)
-
-    return jax.vmap(on_beam)(tokens, bitmask)
+    edited = new_logits(rules, history, _edit_beams(by_request, own, prompt, ruleset.penalties))
+    return edited.reshape(logprobs.shape), jax.tree.map(lambda x: x.reshape(-1), forced)
 
 
 def _edit_requests(
     logprobs: jax.Array,
     own: Edits,
-    shared: Edits,
+    prompt: jax.Array | None,
     penalties: Penalties,
     *,
     vocabulary: VocabularySplit = WHOLE,
 ) -> jax.Array:
-    def one_request(x: jax.Array, own: Edits, shared: Edits, penalties: Penalties) -> jax.Array:
-        shared, penalties = jax.tree.map(lambda value: value[None], (shared, penalties))
-        given = {name: lists for name, lists in vars(shared).items() if lists is not None}
-        return edit(x, dataclasses.replace(own, **given), penalties, vocabulary)
+    def one_request(x: jax.Array, own: Edits, *shared: Any) -> jax.Array:
+        prompt, penalties = jax.tree.map(lambda value: value[None], shared)
+        return edit(x, dataclasses.replace(own, prompt_tokens=prompt), penalties, vocabulary)
 
-    return jax.vmap(one_request)(logprobs, own, shared, penalties)
+    return jax.vmap(one_request)(logprobs, own, prompt, penalties)
 
 
 _edit_beams = Op(
     "edit_beams",
-    "logprobs[K V] own[K ids] shared[ids] penalties[]",
+    "logprobs[K V] own[K ids] prompt[ids] penalties[]",
     _edit_requests,
     sharded=_edit_requests,
     keeps_vocabulary=True,

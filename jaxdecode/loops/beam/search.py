@@ -1,7 +1,7 @@
 """Beam search around any model function, in one `lax.while_loop`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -11,6 +11,7 @@ from jaxdecode.automata.automaton import Automaton, check_guide
 from jaxdecode.automata.guide import Guide
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks, check_prefill, never_empty
+from jaxdecode.core.rule import Rule
 from jaxdecode.core.settings import suggests_keywords
 from jaxdecode.loops.beam.advance import (
     BeamResult,
@@ -30,10 +31,11 @@ from jaxdecode.loops.carry import while_loop
 from jaxdecode.loops.eager.program import jit_when_eager, on_device
 from jaxdecode.ops.beam_top_k import BeamCandidates
 from jaxdecode.ops.penalties import masked
-from jaxdecode.rules.combined import Constraints
-from jaxdecode.rules.min_new_tokens import MinNewTokens
-from jaxdecode.rules.registry import LoopKeywords
-from jaxdecode.rules.signatures import takes_constraints
+from jaxdecode.ops.step.sequence import processed
+from jaxdecode.rules.keywords.min_new_tokens import MinNewTokens
+from jaxdecode.rules.keywords.registry import LoopKeywords
+from jaxdecode.rules.keywords.signatures import takes_constraints
+from jaxdecode.rules.ruleset import RuleSet
 from jaxdecode.sampling.automaton import DEAD
 
 
@@ -53,6 +55,7 @@ def beam_search(
     repetition: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     presence: ArrayLike | None = None,
+    rules: Sequence[Rule | None] | None = (),
     automaton: Automaton | None = None,
     automaton_index: ArrayLike = 0,
     processor: Processor | None = None,
@@ -89,6 +92,7 @@ def beam_search(
         frequency: As in `generate`.
         presence: As in `generate`.
         **constraints
+        rules: As in `generate`, but they act on logprobs, and none may have `keeps` or `stops`.
         automaton: As in `generate`. Only outputs that it accepts are returned.
         automaton_index: As in `generate`.
         processor: `(own_state, logprobs[B * K, V], tokens[B * K, N], lengths[B * K]) ->
@@ -120,20 +124,20 @@ def beam_search(
     check = Checks("beam_search")
     logits = check_prefill(check, on_device(logits))
     penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
-    constraints = Constraints.checked(check, keywords, prompt_tokens, **penalties)
+    ruleset = RuleSet.checked(check, keywords, rules, prompt_tokens, penalties, ["keeps", "stops"])
     minimum: ArrayLike = 0
     backend = Backend.resolve(check, implementation, logits)
     guide, index = check_guide(check, automaton, automaton_index, backend)
     if processor is None and guide is None and renormalize is False:
-        match constraints.rules:
+        match ruleset.rules:
             case (MinNewTokens(min_new_tokens=minimum),):
                 # Alone, it can drop EOS from the candidates, and so needs no copy of the logits.
-                constraints = dataclasses.replace(constraints, rules=())
+                ruleset = dataclasses.replace(ruleset, rules=())
     beams = start_beams(
         check, num_beams, max_new_tokens, eos_ids, length_penalty, early_stopping, minimum
     )
     search = _Search(
-        constraints,
+        ruleset,
         guide,
         Callback.of(check, "step_fn", step_fn),
         check_axes(check, "state", state, state_axes, len(logits))
@@ -159,7 +163,7 @@ class _Carry(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Search:
-    constraints: Constraints
+    ruleset: RuleSet
     guide: Guide | None
     model: Callback
     model_rows: ByAxes | ByFunction
@@ -172,7 +176,7 @@ class _Search:
     def step(self, c: _Carry, logits: jax.Array, *, is_first: bool = False) -> _Carry:
         """On the first step, `logits` has a row only for each request's first beam."""
         beams, states, own_state, normalize = c.beams, c.automaton_states, c.processor_state, True
-        has_edits = self.constraints.rules or jax.tree.leaves(self.constraints.penalties)
+        has_edits = self.ruleset.rules or jax.tree.leaves(self.ruleset.penalties)
         batch, num_beams = beams.scores.shape
         if self.processor or has_edits or (self.guide and self.renormalize):
             logits = repeat_rows(logits, num_beams) if is_first else logits
@@ -200,19 +204,21 @@ class _Search:
         _, num_beams, size = beams.tokens.shape
         if self.guide is not None and c.automaton_states is not None:
             bitmask = self.guide.allowed(c.automaton_states, beams.eos_ids[:, None])
-        logprobs, forced = constrain(_log_softmax(logits), beams, self.constraints, bitmask)
-        bitmask = None if bitmask is None else bitmask.reshape(len(logits), bitmask.shape[2])
-        logprobs = masked(
-            logprobs if forced is None else forced.before_processor(logprobs), bitmask
-        )
-        if self.processor is not None:
+        logprobs, forced = constrain(_log_softmax(logits), beams, self.ruleset, bitmask)
+
+        def process(logprobs: jax.Array) -> jax.Array:
+            nonlocal own_state
+            assert self.processor is not None
             tokens = beams.tokens.reshape(len(logits), size)
             args = own_state, logprobs, tokens, repeat_rows(beams.length, num_beams)
             logprobs, own_state = call_for_logits(
                 "beam_search", "processor", self.processor, logits.shape, *args
             )
-            logprobs = masked(logprobs, bitmask)
-        return logprobs if forced is None else forced.after_processor(logprobs), own_state
+            return logprobs
+
+        bitmask = None if bitmask is None else bitmask.reshape(len(logits), bitmask.shape[2])
+        logprobs = processed(logprobs, forced, bitmask, self.processor and process)
+        return logprobs, own_state
 
 
 @jit_when_eager
@@ -226,7 +232,7 @@ def _beam_search(
 ) -> BeamResult:
     batch, num_beams = beams.scores.shape
     shape = batch * num_beams, logits.shape[1]
-    valid, states = search.constraints.is_valid(), None
+    valid, states = search.ruleset.is_valid(), None
     if search.guide is not None and automaton_index is not None:
         states = first_states(search.guide, automaton_index, beams)
         valid &= states[:, 0] != DEAD

@@ -1,63 +1,51 @@
 """Bans some tokens at given steps."""
 
 from collections.abc import Mapping
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.rules.base import Constraint, constraint
-from jaxdecode.rules.history import History
-from jaxdecode.rules.keyword import Keyword, Kind
-from jaxdecode.rules.room import Room, Size
+from jaxdecode.core.checks import Checks
+from jaxdecode.core.history import History, at_step
+from jaxdecode.rules.keywords.base import KeywordRule
+from jaxdecode.rules.keywords.room import Room
+from jaxdecode.sampling.fields import Keyword, Kind, Size
 
 _ROOM = Size("max_banned_tokens", 256, "The most ids in a request's `banned_tokens`, in all.")
 
 
-class Keywords(TypedDict, total=False):
-    banned_tokens: ArrayLike | None
-
-
-class Sizes(TypedDict, total=False):
-    max_banned_tokens: int
-
-
-@constraint
-class BannedTokens(Constraint):
+class BannedTokens(KeywordRule):
     banned_tokens: jax.Array = Keyword(
-        "The ids to ban at each step, like [[], [2, 3]].",
         Kind.IDS,
+        "The ids to ban at each step, like [[], [2, 3]].",
         axes="steps ids",
         room=(_ROOM,),
         switch=True,
     ).field()
 
     def bans(self, history: History) -> jax.Array:
-        return history.at_step(self.banned_tokens)
+        return at_step(history, self.banned_tokens)
 
     @classmethod
-    def sizes_for(cls, request: Mapping[str, Any]) -> dict[str, int]:
-        return {_ROOM.name: sum(map(len, request.get("banned_tokens", ())))}
-
-    @classmethod
-    def idle(cls, room: Room) -> Constraint:
+    def idle(cls, room: Room) -> KeywordRule:
         return _BannedPairs.of([(-1, -1)] * max(room.sizes[_ROOM.name], 1))
 
     @classmethod
-    def of_request(cls, check: Checks, request: Mapping[str, Any], room: Room) -> Constraint | None:
+    def of_request(
+        cls, check: Checks, request: Mapping[str, Any], room: Room
+    ) -> KeywordRule | None:
         steps = room.lists(check, "banned_tokens", request["banned_tokens"])
         pairs = [(step, token) for step, ids in enumerate(steps) for token in ids]
         room.require(check, "banned_tokens", len(pairs), _ROOM.name)
         return _BannedPairs.of(pairs) if pairs else None
 
 
-@constraint
-class _BannedPairs(Constraint):
+class _BannedPairs(KeywordRule):
     """As a slot holds them, in less room than a table of steps would take."""
 
-    pairs: jax.Array | np.ndarray = Keyword("A step and an id.", Kind.IDS, axes="bans 2").field()
+    pairs: jax.Array | np.ndarray = Keyword(Kind.IDS, "A step and an id.", axes="bans 2").field()
 
     @classmethod
     def of(cls, pairs: list[tuple[int, int]]) -> Self:

@@ -1,47 +1,38 @@
 """Adds fixed amounts to the logits of some tokens."""
 
 from collections.abc import Mapping
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import Checks
+from jaxdecode.core.history import History
 from jaxdecode.ops.penalties import check_optional_bias
-from jaxdecode.rules.base import Amounts, Constraint, constraint
-from jaxdecode.rules.keyword import Keyword, Kind
-from jaxdecode.rules.room import Room, Size
+from jaxdecode.rules.keywords.base import KeywordRule
+from jaxdecode.rules.keywords.room import Room
+from jaxdecode.sampling.fields import Keyword, Kind, Size
 
 _ROOM = Size("max_biases", 300, "The most entries in a request's `bias`.")
 
 
-class Keywords(TypedDict, total=False):
-    bias_ids: ArrayLike | None
-    bias: ArrayLike | None
-
-
-class Sizes(TypedDict, total=False):
-    max_biases: int
-
-
-@constraint
-class Bias(Constraint):
+class Bias(KeywordRule):
     """A loop takes two arrays, and a request one mapping."""
 
     bias_ids: jax.Array = Keyword(
-        "Ids, as in `apply_logit_bias`.", Kind.IDS, axes="M", room=(_ROOM,), switch=True
+        Kind.IDS, "Ids, as in `apply_logit_bias`.", axes="M", room=(_ROOM,), switch=True
     ).field()
     bias: jax.Array = Keyword(
-        "What to add to their logits, or a scalar for all. -inf bans a token.",
         Kind.REAL,
+        "What to add to their logits, or a scalar for all. -inf bans a token.",
         off=0,
         axes="M",
         room=(_ROOM,),
         switch=True,
     ).field()
 
-    def biases(self) -> Amounts:
-        return Amounts(self.bias_ids, self.bias)
+    def biases(self, history: History) -> tuple[jax.Array, jax.Array]:
+        return (self.bias_ids, self.bias)
 
     @classmethod
     def checked(cls, check: Checks, given: Mapping[str, Any]) -> Self | None:
@@ -56,7 +47,9 @@ class Bias(Constraint):
         return {"bias": None}
 
     @classmethod
-    def of_request(cls, check: Checks, request: Mapping[str, Any], room: Room) -> Constraint | None:
+    def of_request(
+        cls, check: Checks, request: Mapping[str, Any], room: Room
+    ) -> KeywordRule | None:
         if not isinstance(bias := request["bias"], Mapping):
             raise check.type_error("bias", type(bias).__name__, "a mapping from token id to bias")
         room.require(check, "bias", len(bias), _ROOM.name)

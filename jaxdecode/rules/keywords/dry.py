@@ -5,61 +5,49 @@ largest n, if that is at least `allowed`. A repeat stops at a breaker, and a bre
 This is the rule of the sampler of that name in llama.cpp.
 """
 
-from typing import Any, TypedDict
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.checks import ArrayLike
-from jaxdecode.rules.base import Amounts, Constraint, constraint
-from jaxdecode.rules.history import History
-from jaxdecode.rules.keyword import Keyword, Kind
-from jaxdecode.rules.room import Size
+from jaxdecode.core.history import History, repeats_in
+from jaxdecode.rules.keywords.base import KeywordRule
+from jaxdecode.sampling.fields import Keyword, Kind, Size
 from jaxdecode.xla.repeats import LONGEST_REPEAT
 
 _LARGEST_PENALTY = 1e38  # Finite, so that no length of repeat bans a token or gives NaN.
 
 
-class Keywords(TypedDict, total=False):
-    dry_multiplier: ArrayLike | None
-    dry_base: ArrayLike
-    dry_allowed: ArrayLike
-    dry_breakers: ArrayLike | None
-
-
-class Sizes(TypedDict, total=False):
-    max_dry_breakers: int
-
-
-@constraint
-class Dry(Constraint):
+class Dry(KeywordRule):
     dry_multiplier: jax.Array = Keyword(
+        Kind.REAL,
         "A token that would extend a repeat of n tokens loses "
         "`dry_multiplier * dry_base ** (n - dry_allowed)`, after the other penalties. "
         f"n counts up to {LONGEST_REPEAT}. 0 is off.",
-        Kind.REAL,
         off=0.0,
         low=0.0,
         switch=True,
     ).field()
     dry_base: jax.Array = Keyword(
-        "How fast that penalty grows. At least 1.", Kind.REAL, off=1.75, low=1.0
+        Kind.REAL, "How fast that penalty grows. At least 1.", off=1.75, low=1.0
     ).field()
     dry_allowed: jax.Array = Keyword(
-        "A shorter repeat than this is free.", Kind.INTEGER, off=2, low=1, high=LONGEST_REPEAT
+        Kind.INTEGER, "A shorter repeat than this is free.", off=2, low=1, high=LONGEST_REPEAT
     ).field()
     dry_breakers: jax.Array = Keyword(
-        "Ids that end a repeat and are never penalised, such as a newline's.",
         Kind.IDS,
+        "Ids that end a repeat and are never penalised, such as a newline's.",
         axes="breakers",
         room=(Size("max_dry_breakers", 1024, "The most `dry_breakers` in a request."),),
     ).field()
 
-    def amounts(self, history: History) -> Amounts:
+    def amounts(self, history: History) -> tuple[jax.Array, jax.Array]:
         newest = history.newest(LONGEST_REPEAT)
         breaks = (newest[:, None] == self.dry_breakers[None]).any(1)
         since_breaker = jnp.append(breaks, True).argmax().astype(jnp.int32)
-        ids, lengths = history.repeats(most=jnp.where(self.dry_multiplier > 0, since_breaker, 0))
+        ids, lengths = repeats_in(
+            history, most=jnp.where(self.dry_multiplier > 0, since_breaker, 0)
+        )
         ids = jnp.where(lengths >= self.dry_allowed, ids, -1)
 
         # A token pays once, for its longest repeat, and of those for the last in the list.
@@ -71,4 +59,4 @@ class Dry(Constraint):
 
         excess = jnp.maximum(lengths - self.dry_allowed, 0).astype(jnp.float32)
         penalty = jnp.minimum(self.dry_multiplier * self.dry_base**excess, _LARGEST_PENALTY)
-        return Amounts(jnp.where(pays, ids, -1), jnp.where(pays, -penalty, 0.0))
+        return (jnp.where(pays, ids, -1), jnp.where(pays, -penalty, 0.0))

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from jaxdecode.rules.registry import KEYWORDS, REQUEST_DEFAULTS, SIZES
+from jaxdecode.rules.keywords.registry import KEYWORDS, REQUEST_DEFAULTS, SIZES
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)

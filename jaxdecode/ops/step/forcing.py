@@ -1,6 +1,6 @@
 """Tokens that a row must take, and what happens where they meet bans and bad logits.
 
-A forced token overrides the constraints' own bans, but not a grammar: a bitmask or a processor.
+A forced token overrides the bans of rules, but not a grammar: a bitmask or a processor.
 One of `forced_tokens` that a grammar bans is an error, and the end of thinking waits until it is
 allowed. Nor does a forced token hide a NaN.
 """
@@ -15,7 +15,7 @@ from jax import lax
 from jaxdecode.core.backend import Backend
 from jaxdecode.core.op import Op
 from jaxdecode.core.rows import each_row
-from jaxdecode.ops.next_token import NextToken
+from jaxdecode.ops.step.fused import NextToken
 from jaxdecode.ops.top_logprobs import raw_logprob
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.fields import in_range
@@ -30,7 +30,7 @@ from jaxdecode.xla.edits import edit, is_set
 class Forced(NamedTuple):
     """A token for each row, or -1. No row has both kinds."""
 
-    given: jax.Array  # [rows], from `forced_tokens`.
+    given: jax.Array  # [rows], from a rule's `forces`.
     overdue: jax.Array  # [rows], the end of thinking.
 
     def before_processor(self, logits: jax.Array) -> jax.Array:
@@ -44,6 +44,7 @@ class Forced(NamedTuple):
     def override(
         self,
         drawn: NextToken,
+        raw: jax.Array,
         logits: jax.Array,
         settings: SamplingSettings,
         edits: Edits,
@@ -52,9 +53,10 @@ class Forced(NamedTuple):
         backend: Backend,
     ) -> NextToken:
         """`drawn`, as if the forced tokens had been in `edits`. It stores no edited row."""
-        token, failed = _outcome(logits, self, drawn.token, settings, edits, penalties)
-        raw = raw_logprob(logits, token, backend) if report.of == "raw" else None
-        return each_row(_override, drawn, token, failed, raw)
+        operands = logits, self, drawn.token, settings, edits, penalties
+        token, failed = _outcome(*operands, backend=backend)
+        logprob = raw_logprob(raw, token, backend) if report.of == "raw" else None
+        return each_row(_override, drawn, token, failed, logprob)
 
 
 def _only(logits: jax.Array, tokens: jax.Array, vocabulary: VocabularySplit) -> jax.Array:
@@ -85,11 +87,11 @@ def _rows_outcome(
     edits: Edits,
     penalties: Penalties,
     *,
-    vocabulary: VocabularySplit = WHOLE,
+    backend: Backend,
 ) -> tuple[jax.Array, jax.Array]:
     """The token that each row is forced to, or -1, and whether it fails instead."""
-    token = jnp.broadcast_to(jnp.maximum(*forced), len(logits))
-    refused = jnp.zeros_like(token, bool)
+    token, vocabulary = jnp.broadcast_to(jnp.maximum(*forced), len(logits)), backend.vocabulary
+    refused = token >= logits.shape[1] * vocabulary.shards
     if edits.bitmask is not None:
         bitmask = jnp.broadcast_to(edits.bitmask, (len(logits), edits.bitmask.shape[1]))
         allowed = jax.vmap(is_set)(bitmask, token)

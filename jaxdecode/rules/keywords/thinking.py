@@ -1,42 +1,36 @@
 """Ends a model's thinking on time, and keeps stop sequences out of it."""
 
 from collections.abc import Mapping
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.rules.base import Constraint, constraint
-from jaxdecode.rules.history import History
-from jaxdecode.rules.keyword import Keyword, Kind
+from jaxdecode.core.checks import Checks
+from jaxdecode.core.history import History
+from jaxdecode.rules.keywords.base import KeywordRule
+from jaxdecode.sampling.fields import Keyword, Kind
 
 
-class Keywords(TypedDict, total=False):
-    thinking_limit: ArrayLike | None
-    thinking_end: ArrayLike | None
-    thinking_start: ArrayLike | None
-
-
-@constraint
-class Thinking(Constraint):
+class Thinking(KeywordRule):
     thinking_limit: jax.Array = Keyword(
-        "After this many new tokens of thinking, its end is forced. -1 is off.",
         Kind.INTEGER,
+        "After this many new tokens of thinking, its end is forced. -1 is off.",
+        low=-1,
         switch=True,
         needs="thinking_end",
     ).field()
-    thinking_end: jax.Array = Keyword("The id that ends a model's thinking.", Kind.TOKEN).field()
+    thinking_end: jax.Array = Keyword(Kind.TOKEN, "The id that ends a model's thinking.").field()
     thinking_start: jax.Array = Keyword(
+        Kind.TOKEN,
         "The id that starts it. A row then thinks while the newest of the two, in its prompt and "
         "output, is the start, and no stop matches meanwhile. Without it, a row thinks until its "
         "output holds an end, and stops match throughout.",
-        Kind.TOKEN,
         switch=True,
         needs="thinking_end",
     ).field()
 
-    def forces_when_allowed(self, history: History) -> jax.Array:
+    def _forces_when_allowed(self, history: History) -> jax.Array:
         thinks = self._thinks(history)
         drawn = jnp.arange(len(history.output), dtype=jnp.int32) < history.length
         spent = (thinks[:-1] & drawn).sum(dtype=jnp.int32)
@@ -44,7 +38,7 @@ class Thinking(Constraint):
         overdue = thinks[-1] & (self.thinking_limit >= 0) & (spent >= self.thinking_limit)
         return jnp.where(overdue, self.thinking_end, -1)
 
-    def holds_stops(self, history: History) -> jax.Array:
+    def _holds_stops(self, history: History) -> jax.Array:
         return (self.thinking_start >= 0) & self._thinks(history)[-1]
 
     @classmethod

@@ -2,21 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sized
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
-
-
-class Size(NamedTuple):
-    """A keyword of `Batcher` that sizes a list."""
-
-    name: str
-    default: int
-    doc: str
-
+from jaxdecode.sampling.fields import Size
 
 MAX_LEN = Size("max_len", 0, "")  # For a list with an entry for each step. Every batcher has it.
 

@@ -1,0 +1,96 @@
+"""The rules that a batcher's slots hold: every keyword's, and then those that it was given."""
+
+import enum
+import functools
+
+import jax
+import numpy as np
+
+from jaxdecode.batcher.limits import Limits
+from jaxdecode.batcher.request import Request
+from jaxdecode.batcher.slots import SlotRules
+from jaxdecode.core.checks import Checks
+from jaxdecode.core.rule import Rule, Stack, checked_rules, has, map_fields, name_of, require_alike
+from jaxdecode.ops.step.sequence import NEED_THE_ROW
+from jaxdecode.rules.keywords.registry import KEYWORD_RULES
+
+_ON, _OFF = np.array(True), np.array(False)
+
+
+class Level(enum.IntEnum):
+    """How many of the rules a step runs. Each level has those before it, and its own program."""
+
+    NONE = 0
+    KEYWORDS = 1  # With bitmasks and automata.
+    FUSED = 2
+    STORED = 3  # Those that need the edited logits.
+
+    @classmethod
+    def of(cls, stack: Stack) -> "Level":
+        if stack.rule._is_keyword:
+            return cls.KEYWORDS
+        return cls.STORED if has(stack, *NEED_THE_ROW) else cls.FUSED
+
+
+def idle_rules(check: Checks, limits: Limits, rules: object) -> SlotRules:
+    """One slot's, all off and at their full sizes."""
+
+    def emptied(name: str, pad: object, array: np.ndarray) -> np.ndarray:
+        if pad is None:
+            return array
+        return np.full([max(size, 1) for size in array.shape], pad, array.dtype)
+
+    given = jax.device_get(checked_rules(check, rules, stacks=False))
+    ours = [rule.idle(limits.room) for rule in KEYWORD_RULES]
+    return tuple(Stack(rule, _OFF) for rule in (*ours, *(map_fields(emptied, x) for x in given)))
+
+
+def request_rules(request: Request, limits: Limits, idle: SlotRules) -> SlotRules | None:
+    """Checks a request's rules, and returns them unpadded, or None if it has none."""
+    check, fields = Checks("Batcher.submit", batch=()), vars(request)
+    check.sizes["V"] = limits.vocab_size
+    own: dict[int, Rule | None] = {}
+    for place, cls in enumerate(KEYWORD_RULES):
+        if any(fields[name] is not x for name, x in cls.request_defaults().items()):
+            own[place] = cls.of_request(check, fields, limits.room)
+    place = len(KEYWORD_RULES) - 1
+    for rule in jax.device_get(checked_rules(check, request.rules, stacks=False)):
+        place, fitted = _placed(check, rule, idle, place + 1)
+        own[place] = fitted
+    if all(rule is None for rule in own.values()):
+        return None
+    rules = map(own.get, range(len(idle)))
+    return tuple(off if x is None else Stack(x, _ON) for x, off in zip(rules, idle, strict=True))
+
+
+def _placed(check: Checks, rule: Rule, idle: SlotRules, start: int) -> tuple[int, Rule]:
+    """The first place from `start` on that has room for `rule`, and the rule in its dtypes."""
+    places = [place for place, stack in enumerate(idle) if type(stack.rule) is type(rule)]
+    names = [name_of(stack) for stack in idle[len(KEYWORD_RULES) :]]
+    if not places:
+        need = f"of the classes in Batcher(rules=...), which are [{', '.join(names)}]"
+        raise check.error("rules", name_of(rule), need)
+    need = f"in the order of Batcher(rules=[{', '.join(names)}]), and no more often"
+    error = check.error("rules", f"{name_of(rule)} out of turn", need)
+    for place in (place for place in places if place >= start):
+        try:
+            require_alike(check, rule, idle[place].rule, "the batcher's")
+            return place, map_fields(functools.partial(_fitted, check), rule, idle[place].rule)
+        except ValueError as misfit:
+            error = misfit
+    raise error
+
+
+def _fitted(check: Checks, name: str, pad: object, own: np.ndarray, room: np.ndarray) -> np.ndarray:
+    if pad is not None and not own.size:
+        return room
+    if pad is None and own.shape != room.shape:
+        need = f'of shape {room.shape}, as in the batcher\'s, or have a "pad" in its metadata'
+        raise check.error(name, f"shape {own.shape}", need)
+    if own.ndim != room.ndim or any(np.greater(own.shape, room.shape)):
+        raise check.error(name, f"shape {own.shape}", f"no larger than the batcher's, {room.shape}")
+    is_whole = room.dtype.kind in "biu"
+    if is_whole and (own.astype(room.dtype) != own).any():
+        need = f"values of {room.dtype}, as in the batcher's. Give the batcher's a wider dtype"
+        raise check.error(name, f"dtype {own.dtype}", need)
+    return own.astype(room.dtype)

@@ -1,0 +1,35 @@
+"""Top-n-sigma, from Tang et al., "Top-n-sigma: Not All Logits Are You Need"."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxdecode.core.history import History
+from jaxdecode.core.rule import Rule
+from jaxdecode.rules.numbers import check_number
+
+
+class TopNSigma(Rule):
+    """Bans the logits that are more than `n` standard deviations under the best.
+
+    Only finite logits count. It acts before the temperature, so that does not change which stay.
+
+    Attributes:
+        n: At least 0. The paper uses 1.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxdecode
+        >>> key, logits = jax.random.key(0), jnp.log(jnp.array([0.5, 0.3, 0.15, 0.05]))
+        >>> rules = [jaxdecode.rules.TopNSigma(1.0)]
+        >>> jaxdecode.next_token(key, logits, rules=rules, max_kept=4).kept.tolist()
+        [0, 1, -1, -1]
+    """
+
+    n: float | jax.Array
+
+    def __post_init__(self) -> None:
+        check_number(self, "n", 0)
+
+    def logits(self, history: History, logits: jax.Array) -> jax.Array:
+        finite = logits > -jnp.inf
+        below = logits - logits.max()
+        return jnp.where(below >= -self.n * below.std(where=finite), logits, -jnp.inf)
