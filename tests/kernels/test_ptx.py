@@ -279,7 +279,9 @@ class OtherGpusTest(parameterized.TestCase):
         # A process can compile for one architecture only.
         command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::KernelsTest"]
         env = os.environ | {"JAXDECODE_TEST_GPU": gpu.name, "JAXDECODE_TEST_TIER": "ci"}
-        subprocess.run([*command, "-k", "not 600001"], env=env, check=True)
+        # The second is the dearest, and a cheaper case runs that kernel too.
+        cases = "not 600001" if FULL else "not 600001 and not every_filtered"
+        subprocess.run([*command, "-k", cases], env=env, check=True)
 
 
 class EmulatorTest(parameterized.TestCase):
