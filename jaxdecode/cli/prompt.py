@@ -46,9 +46,9 @@ def prepare(
     chats = "prompt" in given and (model.pretrained.has_chat_template or "system" in given)
     given = {"chat": chats} | given
     prompt = model.encode(parse_request(Flags({"max_new_tokens": 1} | given, _WHERE)))
-    model.check_length(len(prompt.ids), given.get("max_new_tokens", 1))
+    length = len(prompt[0])
+    model.check_length(length, given.get("max_new_tokens", 1))
     generation = model.pretrained.checkpoint.generation
-    length = len(prompt.ids)
 
     def with_defaults(new_tokens: int) -> Flags:
         defaults = checkpoint_defaults(generation, given, length, new_tokens)

@@ -84,9 +84,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _shipped_configs() -> str:
-    shipped = config.shipped_configs()
-    lines = [f"  {name:<10} {config.summary(path)}" for name, path in shipped.items()]
-    return "\n".join([f"shipped configs, in {config.shipped_folder()}:", *lines])
+    lines = [f"shipped configs, in {config.shipped_folder()}:"]
+    for name, path in config.shipped_configs().items():
+        opening_comment = path.read_text("utf-8").partition("\n")[0].lstrip("# ")
+        lines.append(f"  {name:<10} {opening_comment}")
+    return "\n".join(lines)
 
 
 def _run_config(path: Path, args: argparse.Namespace) -> int:

@@ -14,7 +14,7 @@ from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.models.llama import Cache, Llama
 from jaxdecode.demo.request import CONSTRAINTS, PENALTIES
-from jaxdecode.demo.result import Beam, Result
+from jaxdecode.demo.result import BAD_LOGITS, Beam, Result
 
 Options = tuple[tuple[str, Any], ...]  # Keywords, in a form that `jit` takes as static.
 
@@ -144,9 +144,7 @@ def _result(
 ) -> Result:
     filled = [(row[:n].tolist(), s) for row, n, s in zip(tokens, lengths, scores, strict=True) if n]
     if not (ok and filled):
-        result = Result(beams=[])
-        result.fail()
-        return result
+        return Result(finish="error", error=BAD_LOGITS, beams=[])
     text = model.text(job)
     beams = [Beam(ids, text.read(ids, ended=True)[0], float(score)) for ids, score in filled]
     finish = "eos" if beams[0].tokens[-1] in job.eos_ids else "stop" if job.choices else "length"

@@ -61,11 +61,6 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped_folder().glob("*.toml"))}
 
 
-def summary(path: Path) -> str:
-    """A shipped config's opening comment."""
-    return path.read_text("utf-8").partition("\n")[0].lstrip("# ")
-
-
 def find_config(name: str) -> Path:
     """The file at this path, else the shipped config of this name."""
     path, shipped = path_in(Path(), name), shipped_configs()

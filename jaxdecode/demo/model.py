@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 import jax
 import numpy as np
@@ -22,14 +22,10 @@ if TYPE_CHECKING:
     from jaxdecode.demo.models.pretrained import Pretrained
 
 Implementation = Literal["auto", "xla", "native", "pallas", "interpret"]
+Prompt = tuple[Sequence[int], Sequence[np.ndarray]]  # Its ids, and its images' tiles.
 _CACHE_STEP = 16  # Cache lengths are rounded up to this, which keeps rows aligned for vector loads.
 _PROMPT_END = 1024  # Enough of a prompt to hold text, after an image's placeholders.
 _MAX_TOKENS = 1 << 24  # In a request, whatever its model allows.
-
-
-class Prompt(NamedTuple):
-    ids: Sequence[int]
-    tiles: Sequence[np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,16 +72,14 @@ class Model:
         if request.prompt is not None:
             assert self.pretrained  # The config reader refuses text for random weights.
             chat, system = request.chat, request.system
-            return Prompt(
-                *self.pretrained.encode(request.prompt, request.images, chat=chat, system=system)
-            )
+            return self.pretrained.encode(request.prompt, request.images, chat=chat, system=system)
         tiles = self.pretrained.cut_images(request.images) if self.pretrained else []
         if not request.prompt_length:
-            return Prompt(list(request.prompt_ids), tiles)
+            return list(request.prompt_ids), tiles
         self.check_length(request.prompt_length, request.max_new_tokens)
         rng = np.random.default_rng(request.position)
         drawn = rng.integers(self.llama.vocab_size, size=request.prompt_length)
-        return Prompt(np.where(drawn == self.placeholder_id, 0, drawn).tolist(), tiles)
+        return np.where(drawn == self.placeholder_id, 0, drawn).tolist(), tiles
 
     def prepare(
         self,

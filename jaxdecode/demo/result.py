@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+BAD_LOGITS = "the model's logits were not finite, or every token was banned."
+
 
 class Beam(NamedTuple):
     tokens: list[int]
@@ -19,10 +21,6 @@ class Result:
     finish: str = ""
     error: str | None = None
     beams: list[Beam] | None = None
-
-    def fail(self) -> None:
-        self.finish = "error"
-        self.error = "the model's logits were not finite, or every token was banned."
 
 
 class Timeline(NamedTuple):

@@ -14,7 +14,7 @@ from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.models.llama import Cache, Llama
 from jaxdecode.demo.request import CONSTRAINTS, FILTERS, PENALTIES, RequestConfig
-from jaxdecode.demo.result import Result
+from jaxdecode.demo.result import BAD_LOGITS, Result
 
 # Up to about this many rows, a step takes the time to read the weights, so a narrower step for
 # decoding would not repay its compilation.
@@ -149,7 +149,7 @@ class SampledRequests:
         if result.finish:  # Its text stopped in the middle of a draft.
             return
         if finish == jaxdecode.Finish.ERROR:
-            result.fail()
+            result.finish, result.error = "error", BAD_LOGITS
         else:
             result.tokens.append(token)
             result.finish = "" if finish is None else finish.name.lower()

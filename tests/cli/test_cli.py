@@ -16,6 +16,7 @@ import pytest
 from absl.testing import parameterized
 
 import jaxdecode
+from jaxdecode.cli import serving
 from jaxdecode.demo import config
 from tests.demo.util import EOS, SIZES, DemoTestCase, main, weights_that_say
 
@@ -275,7 +276,7 @@ class ServingBenchmarkTest(DemoTestCase):
         self.assertEqual(counts, [6, 4, 4 / 6, 1])
         seconds = engines["jaxdecode"]["seconds"] * drafts["speedup"]
         self.assertAlmostEqual(seconds, engines["jaxdecode, no drafts"]["seconds"])
-        self.assertIn("4 of 6 tokens accepted (67%)", main("bench", "--serving", path).stdout)
+        self.assertIn("4 of 6 tokens accepted (67%)", serving._format(results))
 
     def test_refuses_beams(self):
         path = self.config([{"prompt_length": 2, "num_beams": 2}], model=SIZES)

@@ -1,6 +1,7 @@
 """Finds a checkpoint on the Hugging Face Hub or on disk, and has transformers read its settings."""
 
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ import transformers
 
 from jaxdecode.demo.errors import InputError, explained
 from jaxdecode.demo.models import architectures
-from jaxdecode.demo.models.layers import Shapes, Weights
+from jaxdecode.demo.models.layers import Weights
 from jaxdecode.demo.models.llama import EMBEDDING, HEAD
 from jaxdecode.demo.models.weights import WeightFiles
 from jaxdecode.demo.table import Natural, Table, TokenIds
@@ -58,7 +59,6 @@ class Checkpoint:
         several = isinstance(owner.entries.get("eos_token_id", []), list)
         found = owner.get("eos_token_id", TokenIds if several else Natural, ())
         self.eos_ids: tuple[int, ...] = found if several else (found,)
-        self._weight_files: WeightFiles | None = None
 
     def require(self, name: str) -> None:
         if not (self.folder / name).is_file():
@@ -66,7 +66,7 @@ class Checkpoint:
 
     def language_weights(self) -> Weights:
         """A stored head counts even where the config ties it, as it does in transformers."""
-        files, prefix = self._files(), "model.text_model." if self.tower else "model."
+        files, prefix = self.files, "model.text_model." if self.tower else "model."
         shapes = self.llama.weight_shapes()
         twins = {EMBEDDING: HEAD} if self.llama.tie_word_embeddings else {}
         weights = files.select(shapes, prefix, twins)
@@ -75,9 +75,6 @@ class Checkpoint:
             if not np.array_equal(untied[HEAD], untied[EMBEDDING]):  # A copy would waste memory.
                 return untied
         return weights
-
-    def weights(self, shapes: Shapes) -> Weights:
-        return self._files().select(shapes)
 
     def _read_generation_config(self, config: Table) -> Table:
         """Unchecked, since a config needs only its EOS ids. Old checkpoints use `config.json`."""
@@ -90,16 +87,15 @@ class Checkpoint:
             entries = json.loads((self.folder / name).read_bytes())
         return Table.of_file(entries, f"{self.source}: {name}")
 
-    def _files(self) -> WeightFiles:
-        if self._weight_files is None:
-            folder, names = self._fetch([_ONLY_FILE, _INDEX_FILE]), [_ONLY_FILE]
-            if not (folder / _ONLY_FILE).exists() and (folder / _INDEX_FILE).exists():
-                with explained(f"{self.source}: cannot read {_INDEX_FILE}"):
-                    shards = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"]
-                    names = sorted(set(map(str, shards.values())))
-                folder = self._fetch(names)
-            self._weight_files = WeightFiles(str(self.source), [folder / name for name in names])
-        return self._weight_files
+    @functools.cached_property
+    def files(self) -> WeightFiles:
+        folder, names = self._fetch([_ONLY_FILE, _INDEX_FILE]), [_ONLY_FILE]
+        if not (folder / _ONLY_FILE).exists() and (folder / _INDEX_FILE).exists():
+            with explained(f"{self.source}: cannot read {_INDEX_FILE}"):
+                shards = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"]
+                names = sorted(set(map(str, shards.values())))
+            folder = self._fetch(names)
+        return WeightFiles(str(self.source), [folder / name for name in names])
 
     def _fetch(self, patterns: Iterable[str]) -> Path:
         if isinstance(self.source, Path):

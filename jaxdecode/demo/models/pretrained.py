@@ -131,7 +131,8 @@ class Pretrained:
         tower = self.checkpoint.tower
         assert tower  # No request gets a tile without one.
         if self._tower_params is None:
-            self._tower_params = tower.params(self.checkpoint.weights(tower.weight_shapes()), dtype)
+            weights = self.checkpoint.files.select(tower.weight_shapes())
+            self._tower_params = tower.params(weights, dtype)
         return tower.encode(self._tower_params, tile)
 
     def _as_chat(self, prompt: str, system: str | None, num_images: int) -> str:
