@@ -43,16 +43,17 @@ def search(model: Model, params: Params, jobs: Sequence[Job]) -> dict[int, Resul
     prompts = np.full((len(jobs), model.cache_length(jobs)), -1, np.int32)
     for row, job in zip(prompts, jobs, strict=True):
         row[: len(job.ids)] = job.ids
-    by_row: dict[str, Any] = {
+    traced: dict[str, Any] = {
         name: np.array([getattr(job.request, key) for job in jobs], np.float32)
         for name, key in (PENALTIES | {"length_penalty": "length_penalty"}).items()
         if any(job.request.changed([key]) for job in jobs)
     }
     automaton, indices = model.automaton(jobs)
     if automaton:
-        by_row |= {"automaton": automaton, "automaton_index": np.int32(indices)}
+        traced |= {"automaton": automaton, "automaton_index": np.int32(indices)}
+    traced["rules"] = jobs[0].request.rules
     options = (*_compiled_in(jobs[0]), ("implementation", model.implementation))
-    found = _search(model.llama, options, params, cache, hidden, prompts, **by_row)
+    found = _search(model.llama, options, params, cache, hidden, prompts, **traced)
     rows = jax.device_get((found.tokens, found.lengths, found.scores, found.ok))
     return {job.index: _result(model, job, *row) for job, *row in zip(jobs, *rows, strict=True)}
 
@@ -125,7 +126,7 @@ def _search(
     cache: Cache,
     hidden: jax.Array,
     prompts: jax.Array,
-    **by_row: Any,
+    **traced: Any,
 ) -> jaxdecode.BeamResult:
     def step_fn(state: tuple[Cache, jax.Array], tokens: jax.Array) -> tuple[jax.Array, Any]:
         cache, positions = state
@@ -135,7 +136,7 @@ def _search(
 
     state = (cache, jnp.sum(prompts >= 0, axis=1, dtype=jnp.int32))
     logits = llama.logits(params, hidden)
-    keywords = dict(options) | by_row
+    keywords = dict(options) | traced
     return jaxdecode.beam_search(step_fn, state, logits, prompt_tokens=prompts, **keywords)
 
 

@@ -50,7 +50,7 @@ def checkpoint_defaults(
         keys["stop"] = [stops] if isinstance(stops, str) else stops
     if "bias" in keys:
         keys["bias"] = dict(zip(map(str, keys["bias_ids"]), keys["bias"], strict=True))
-    return {key: value for key, value in keys.items() if key in KEYS}
+    return {key: value for key, value in keys.items() if key in KEYS or key == "rules"}
 
 
 def _keywords(generation: Table, settings: Mapping[str, Any], prompt_len: int) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+import jaxdecode
 from jaxdecode.demo.table import (
     FLOAT32_MAX,
     Count,
@@ -38,6 +39,7 @@ _EarlyStopping = Annotated[bool | Literal["never"], Meta(description='true, fals
 @dataclasses.dataclass(frozen=True)
 class RequestConfig:
     position: int  # Among the requests. Samples share their first one's, and so a random prompt.
+    rules: Sequence[jaxdecode.Rule] = ()  # Only a checkpoint's defaults, for a prompt, give any.
     prompt: Annotated[String, "the text to answer or continue; - reads standard input"] = None
     prompt_ids: Annotated[TokenIds, "token ids in place of a text, like [1, 2]"] = ()
     prompt_length: Annotated[Count, "that many random ids in place of a text"] = 0
@@ -114,7 +116,7 @@ def parse_request(table: Table, position: int = 0, folder: Path = Path()) -> Req
     for path in images:
         if not os.path.isfile(path):
             raise table.error(f"there is no image file {path}.")
-    return dataclasses.replace(request, images=images)
+    return dataclasses.replace(request, images=images, rules=table.entries.get("rules", ()))
 
 
 def path_in(folder: Path, name: str) -> Path:

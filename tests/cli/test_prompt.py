@@ -5,6 +5,7 @@ import dataclasses
 import io
 from unittest import mock
 
+import pytest
 from absl.testing import parameterized
 
 from jaxdecode import cli
@@ -215,12 +216,23 @@ class BadInputTest(DemoTestCase):
                 ("num_beams", 5000),
             ]
         ),
-        ({"generation_config.json": SAMPLES | {"typical_p": 0.5}}, ["--prompt", "x"], "typical_p"),
+        ({"generation_config.json": SAMPLES | {"top_h": 0.5}}, ["--prompt", "x"], "top_h"),
     )
     def test_before_the_weights(self, files, argv, message):
         folder = self.checkpoint(files=files)
         (folder / "model.safetensors").unlink()
         self.assert_one_line(main("run", "--model", folder, *argv), message)
+
+
+class RulesTest(DemoTestCase):
+    @parameterized.named_parameters(("sampled", SAMPLES), ("searched", {"num_beams": 2}))
+    @pytest.mark.ci("searched")
+    def test_the_checkpoints_rules_apply(self, mode):
+        settings = mode | {"sequence_bias": [[list(b"ax"), 999.0]], "typical_p": 0.9}
+        files = {"generation_config.json": settings}
+        folder = self.checkpoint(weights=weights_that_say(">abc"), files=files)
+        outcome = main("run", "--model", folder, "--prompt", "?", "--max-new-tokens", 2, "--json")
+        self.assertEqual(outcome.tokens, [list(b"ax")])
 
 
 class StreamTest(DemoTestCase):
