@@ -26,7 +26,7 @@ QUESTIONS = (
     "Write poetry about {}.",
     "What good is {}?",
 )
-ROWS, NEW_TOKENS, ROUNDS, RATE = 16, 24, 7, 0.01
+ROWS, NEW_TOKENS, ROUNDS, RATE = 16, 24, 7, 0.05
 
 
 class Batch(NamedTuple):

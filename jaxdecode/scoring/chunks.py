@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdecode.core import launch
 from jaxdecode.sampling.ranking import INT_MAX, cdiv
 from jaxdecode.sampling.split import vary, varying_axes
 from jaxdecode.sampling.transforms import any_row
@@ -93,20 +94,26 @@ def _run(
     if rows.kept is not None and rows.teacher is None and not (plan.raw or plan.top_n):
         worth = size // _COLUMNS_PER_GATHERED
         most = min(rows.kept.shape[1], worth) if ids_a_row <= worth else 0
-    product = Product.of(heads.student, vocabulary, plan.precision, gathers=most > 0)
+    product = Product(heads.student, vocabulary, plan.precision)
     loop = _Loop(plan, rows, product, heads.teacher, objective, rounded)
+    if not rows.tokens.size:
+        return loop.start()
+    scored = (rows.tokens != -1).any(1)
+    if not most or rows.kept is None:
+        return loop.route(scored, None, loop.start())
 
-    totals = loop.start()
-    if rows.tokens.size:
-        scored = (rows.tokens != -1).any(1)
-        if most and rows.kept is not None:
-            listed = count_ids(rows.kept, size)
-            few = (listed > 0) & (listed <= most)
-            totals, scored = loop.route(scored & few, most, totals), scored & ~few
-        totals = loop.route(scored, None, totals)
-    if totals.gradient is None:
-        return totals.score, None
-    return totals.score, totals.gradient._replace(head=product.as_given(totals.gradient.head))
+    listed = count_ids(rows.kept, size)
+    few = scored & (listed > 0) & (listed <= most)
+
+    def gathered() -> _Totals:
+        own = dataclasses.replace(loop, product=product.for_gathers())
+        score, gradient = own.route(few, most, own.start())
+        if gradient is not None:
+            gradient = gradient._replace(head=gradient.head.transposed())
+        return _Totals(score, gradient)
+
+    # To transpose the head and its gradient takes as long as a few hundred rows do.
+    return loop.route(scored & ~few, None, lax.cond(any_row(few.any()), gathered, loop.start))
 
 
 class _Totals(NamedTuple):
@@ -143,7 +150,7 @@ class _Loop:
         """Visits the rows that it `takes`, with so many kept ids each, or with the whole head."""
         count, most = len(takes), self.plan.chunk
         even = cdiv(cdiv(count, cdiv(count, most)), _ROW_MULTIPLE) * _ROW_MULTIPLE
-        height = max(min(even, most, count), 2)  # XLA's CPU backend miscompiles products of one.
+        height = max(min(even, most), 2)  # XLA's CPU backend miscompiles products of one.
         order = jnp.flatnonzero(takes, size=cdiv(count, height) * height, fill_value=count)
         order, taken = order.reshape(-1, height), takes.sum(dtype=jnp.int32)
 
@@ -161,12 +168,14 @@ class _Loop:
         logits, hidden = self.product.logits(rows.hidden, ids), rows.hidden
         if self.teacher is not None and (teacher := rows.teacher) is not None:
             assert teacher.hidden is not None
-            product = Product.of(self.teacher, self.product.vocabulary, self.plan.precision)
+            product = Product(self.teacher, self.product.vocabulary, self.plan.precision)
             theirs = product.logits(teacher.hidden, None)
             rows = rows._replace(teacher=teacher._replace(hidden=None, logits=theirs))
 
-        height = max(_CACHED_LOGITS // logits.shape[1], 2) if self.plan.on_cpu else len(logits)
-        score, gradient = _in_blocks(self._score, height, rows, ids, logits)
+        visit = self._score
+        if self.plan.on_cpu and logits.size > _CACHED_LOGITS:
+            visit = functools.partial(_in_blocks, visit)
+        (score, of_cap, of_temperature), slopes = visit(logits, rows, ids)
 
         def written(total: T, own: T) -> T:
             return jax.tree.map(
@@ -176,14 +185,13 @@ class _Loop:
         score = written(totals.score, score)
         if totals.gradient is None:
             return _Totals(score, None)
-        slopes, of_cap, of_temperature = gradient
-        of_hidden, of_head = self.product.transposed(hidden, ids, slopes, totals.gradient.head)
+        of_hidden, of_head = self.product.backward(hidden, ids, slopes, totals.gradient.head)
         of_hidden = gradient_of(hidden.astype(jnp.float32), of_hidden)
         of_rows = written(totals.gradient[:3], (of_hidden, of_cap, of_temperature))
         return _Totals(score, Floats(*of_rows, of_head))
 
-    def _score(self, rows: Rows, ids: jax.Array | None, logits: jax.Array) -> tuple[Score, Any]:
-        """The scores of some rows, and the gradient in their logits, caps and temperatures."""
+    def _score(self, logits: jax.Array, rows: Rows, ids: jax.Array | None) -> tuple[Any, Any]:
+        """Some rows' scores with the gradients of their caps and temperatures, and of `logits`."""
 
         def score(logits: jax.Array, cap: jax.Array | None, temperature: jax.Array | None) -> Score:
             settings = dataclasses.replace(rows.settings, temperature=temperature)
@@ -194,13 +202,14 @@ class _Loop:
 
         floats = logits, rows.soft_cap, rows.settings.temperature
         if (objective := self.objective) is None:
-            return score(*floats), None
+            return (score(*floats), None, None), None
 
         def total(*floats: Any) -> tuple[jax.Array, Score]:
             result = score(*floats)
             return objective(result, rows.tokens, rows.extra), result
 
-        return jax.grad(total, (0, 1, 2), has_aux=True)(*floats)[::-1]
+        (slopes, *others), result = jax.grad(total, (0, 1, 2), has_aux=True)(*floats)
+        return (result, *others), slopes
 
 
 def _take(rows: Rows, places: jax.Array) -> Rows:
@@ -218,24 +227,24 @@ def _take(rows: Rows, places: jax.Array) -> Rows:
     return own._replace(tokens=jnp.where(real[:, None], own.tokens, -1))
 
 
-def _in_blocks(function: Callable[..., T], height: int, *operands: Any) -> T:
-    """`function` of `height` rows at a time. The last block overlaps the one before."""
-    count = len(operands[-1])
-    if count <= height:
-        return function(*operands)
+def _in_blocks(
+    function: Callable[..., tuple[T, jax.Array | None]], logits: jax.Array, *others: Any
+) -> tuple[T, jax.Array]:
+    """`function` of a few rows at a time. Their slopes, if it gives any, replace their logits."""
+    count, most = len(logits), max(_CACHED_LOGITS // logits.shape[1], 1)
+    height = max(n for n in range(1, min(most, count) + 1) if count % n == 0)
 
-    def block(start: jax.Array) -> T:
-        own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, height), operands)
-        return function(*lax.optimization_barrier(own))
+    def one_block(logits: jax.Array, block: tuple[jax.Array, Any]) -> tuple[jax.Array, T]:
+        start, others = block
+        # Without the barriers, XLA would do the work inside the copies, on one thread.
+        own = lax.optimization_barrier(lax.dynamic_slice_in_dim(logits, start, height))
+        results, slopes = function(own, *others)
+        if slopes is not None:
+            slopes = lax.optimization_barrier(slopes)
+            logits = lax.dynamic_update_slice_in_dim(logits, slopes, start, 0)
+        return logits, results
 
-    def step(i: jax.Array, results: T) -> T:
-        start = jnp.minimum(i * height, count - height)
-        return jax.tree.map(
-            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), results, block(start)
-        )
-
-    block = jax.jit(block)  # So that it is traced once.
-    zeros = jax.tree.map(
-        lambda x: jnp.zeros_like(x, shape=(count, *x.shape[1:])), block(jnp.int32(0))
-    )
-    return lax.fori_loop(jnp.int32(0), jnp.int32(cdiv(count, height)), step, zeros)
+    starts = jnp.arange(0, count, height, dtype=jnp.int32)
+    others = jax.tree.map(lambda x: x.reshape(len(starts), height, *x.shape[1:]), others)
+    slopes, results = lax.scan(one_block, logits, (starts, others))
+    return jax.tree.map(lambda x: launch.fold(x, 2), results), slopes

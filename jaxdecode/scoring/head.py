@@ -25,6 +25,9 @@ class Head(NamedTuple):
     weights: jax.Array  # [D, V]
     bias: jax.Array | None  # [V]
 
+    def transposed(self) -> "Head":
+        return Head(self.weights.T, self.bias)
+
 
 @dataclasses.dataclass(frozen=True)
 class Product:
@@ -35,29 +38,16 @@ class Product:
     """
 
     head: Head
-    axes: str  # Of the weights: "dv" or "vd".
     vocabulary: VocabularySplit
     precision: str | None
+    axes: str = "dv"  # Of the weights.
 
-    @classmethod
-    def of(
-        cls,
-        head: Head,
-        vocabulary: VocabularySplit,
-        precision: str | None,
-        *,
-        gathers: bool = False,
-    ) -> "Product":
-        if gathers:
-            return cls(Head(head.weights.T, head.bias), "vd", vocabulary, precision)
-        return cls(head, "dv", vocabulary, precision)
+    def for_gathers(self) -> "Product":
+        return dataclasses.replace(self, head=self.head.transposed(), axes="vd")
 
     @property
     def vocab_size(self) -> int:
         return self.head.weights.shape[self.axes.index("v")] * self.vocabulary.shards
-
-    def as_given(self, total: Head) -> Head:
-        return total if self.axes == "dv" else Head(total.weights.T, total.bias)
 
     def logits(self, hidden: jax.Array, ids: jax.Array | None) -> jax.Array:
         columns, bias = self.head
@@ -76,7 +66,7 @@ class Product:
         logits = lax.fori_loop(0, blocks, one_block, zeros).swapaxes(0, 1).reshape(len(ids), -1)
         return self.vocabulary.sum(logits[:, : ids.shape[1]])
 
-    def transposed(
+    def backward(
         self, hidden: jax.Array, ids: jax.Array | None, slopes: jax.Array, total: Head
     ) -> tuple[jax.Array, Head]:
         """From the logits' gradient: this shard's part of `hidden`'s, and `total` + the head's."""
@@ -90,11 +80,11 @@ class Product:
             sides = {"d": hidden, "v": slopes}
             outer = self._dot("ra,rb->ab", *map(sides.__getitem__, self.axes))
             total = Head(total.weights + outer, bias)
-            backward = functools.partial(self._dot, f"rv,{self.axes}->rd", slopes)
+            product = functools.partial(self._dot, f"rv,{self.axes}->rd", slopes)
             # A bad column is rare, and to clear it takes a copy of the head.
-            usual = backward(columns)
+            usual = product(columns)
             spoilt = any_row(~jnp.isfinite(usual).all())
-            return lax.cond(spoilt, lambda: backward(_finite(columns)), lambda: usual), total
+            return lax.cond(spoilt, lambda: product(_finite(columns)), lambda: usual), total
         if not varying_axes(columns):  # Without `check_vma`, the transpose of a sum is a sum.
             slopes = self.vocabulary.sum(slopes)
         (local, blocks), slopes = self._in_blocks(ids), _in_blocks(slopes, 0)

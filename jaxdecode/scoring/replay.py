@@ -40,6 +40,15 @@ class Members(NamedTuple):
         ordinals = jnp.minimum(logit_ordinal(logits), INF_ORDINAL)  # A NaN could reach any cut.
         return _keeps(self.cut, ordinals, ids) ^ (ids[:, :, None] == self.flipped[:, None]).any(2)
 
+    def mask(self, logits: jax.Array, vocabulary: VocabularySplit) -> jax.Array:
+        """`[rows, V]`, true at each member that is not banned."""
+
+        def one_row(members: Members, x: jax.Array) -> jax.Array:
+            return members.only(x, vocabulary)[0].ravel()[: len(x)] != -jnp.inf
+
+        # Without the barrier each reader would unpack it again, slowly.
+        return lax.optimization_barrier(jax.vmap(one_row)(self, logits))
+
     def only(self, logits: jax.Array, vocabulary: VocabularySplit) -> tuple[jax.Array, jax.Array]:
         """One row's logits with -inf for every other token, and their ids, as `[G, 128]`."""
         width = len(logits)

@@ -104,9 +104,10 @@ def distribution(
         found, members = _replay(x, kept, wanted, fixed, backend, stores)
         if tokens is not None and own is not None:
             found = found._replace(outside=~members.has(tokens, own))
+    survivors = members.mask(x, backend.vocabulary) if members is not None and stores else members
     formula = jax.checkpoint(functools.partial(_formula, backend.vocabulary))
     values = found.sums._replace(own=own)
-    sums = differentiated_as(formula, values, logits, tokens, settings, found.cutoff, members)
+    sums = differentiated_as(formula, values, logits, tokens, settings, found.cutoff, survivors)
     return found._replace(sums=sums)
 
 
@@ -152,8 +153,8 @@ def _replay(
     def with_whole_rows() -> tuple[Distribution, Members]:
         members, good = best_members(logits, kept, overflowed, backend)
         if stores:
-            only = jax.vmap(lambda x, members: members.only(x, vocabulary)[0].ravel()[: len(x)])
-            found = _measure(only(logits, members), settings, backend, stores)
+            only = jnp.where(members.mask(logits, vocabulary), logits, -jnp.inf)
+            found = _measure(only, settings, backend, stores)
         else:
             found = _measure_members(logits, settings, members, vocabulary)
         cutoff = select(good, found.cutoff, Cutoff.of_bad_row())
@@ -209,9 +210,9 @@ def _formula(
     tokens: jax.Array | None,
     settings: SamplingSettings,
     cutoff: Cutoff,
-    members: Members | None,
+    members: Members | jax.Array | None,
 ) -> Sums:
-    """The sums as JAX differentiates them, with the survivors held fixed."""
+    """The sums as JAX differentiates them, with the survivors, or a mask of them, held fixed."""
     logits = logits.astype(jnp.float32)  # So that a token's gradient is `1 - p` before it rounds.
     if tokens is not None and tokens.shape[1] != 1:
         sums = _formula(vocabulary, logits, None, settings, cutoff, members)
@@ -232,6 +233,7 @@ def _formula(
         return jax.tree.map(lambda x: x.sum(0), groups)
 
     shared = cutoff, settings, tokens
-    if members is None:
-        return vocabulary.sum(add_up(logits, logits, vocabulary.ids(logits.shape[1])[None], shared))
+    if not isinstance(members, Members):
+        kept = logits if members is None else jnp.where(members, logits, -jnp.inf)
+        return vocabulary.sum(add_up(logits, kept, vocabulary.ids(logits.shape[1])[None], shared))
     return vocabulary.sum(jax.vmap(one_row)(logits, members, _for_each_row(shared, len(logits))))
