@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.core.checks import Checks
@@ -19,11 +20,12 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 @jax.tree_util.register_pytree_node_class
 class Vocabulary:
-    """The bytes of each token, for grammars. It is a pytree of arrays, whose layout is private.
+    """The bytes of each token, for grammars and stops on text. It is a pytree of private arrays.
 
     Args:
         pieces: The bytes of each id, in order. A piece may be empty, or part of a character.
-        special: The ids of special tokens, such as an EOS. A grammar never allows them.
+        special: The ids of special tokens, such as an EOS. A grammar never allows them, and a stop
+            matches their text like any other.
 
     Example:
         >>> import jaxdecode
@@ -100,6 +102,19 @@ class Vocabulary:
         vocabulary = object.__new__(cls)
         vocabulary._text, vocabulary._starts, vocabulary._special = arrays
         return vocabulary
+
+
+def byte_counts(vocabulary: Vocabulary, tokens: jax.Array) -> jax.Array:
+    """It is 0 for an id that the vocabulary lacks, such as -1."""
+    starts = vocabulary._starts.at[jnp.stack([tokens, tokens + 1])]
+    first, end = starts.get(mode="clip", wrap_negative_indices=False)
+    return end - first
+
+
+def bytes_at(vocabulary: Vocabulary, tokens: jax.Array, offsets: jax.Array) -> jax.Array:
+    """An offset outside its token's piece gives some other byte."""
+    first = jnp.take(vocabulary._starts, tokens, mode="clip")
+    return jnp.take(vocabulary._text, first + offsets, mode="clip")
 
 
 def check_vocabulary(check: Checks, value: object) -> Vocabulary:

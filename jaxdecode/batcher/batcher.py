@@ -11,6 +11,7 @@ import numpy as np
 from absl import logging
 
 from jaxdecode.automata.automaton import Automaton, check_automaton, guide_of
+from jaxdecode.automata.vocabulary import Vocabulary, check_vocabulary
 from jaxdecode.batcher.bitmasks import Bitmasks
 from jaxdecode.batcher.device import Device
 from jaxdecode.batcher.drafts import check_draft, next_keys
@@ -69,7 +70,7 @@ class Batcher:
         model_fn: `(params, cache, batch: PackedBatch) -> (hidden[T, D], cache)`. If it is a
             pytree, its arrays are traced, as in `generate`. So are those of `head_fn`.
         head_fn: `(params, hidden[rows, D]) -> logits[rows, V]`. It gets a row for each slot, or
-            with `max_draft` one for each draw.
+            with `max_draft` one for each draw, or up to 128 rows of a prompt that is scored.
         params: Any pytree of arrays. It is an argument of the compiled step, not a constant.
         cache: Any pytree of arrays, with room for `max_slots` requests of `max_len` tokens. Each
             step donates it, so read it back from the `cache` attribute.
@@ -82,6 +83,7 @@ class Batcher:
             of one slot into another. With it, a request starts from the longest prefix of its
             prompt that any slot holds. The cache must keep every position.
         automaton: An `Automaton`, or a stack of them, for requests with an `automaton_index`.
+        vocabulary: A `Vocabulary`, for requests that stop on text.
         data: Any pytree of arrays, which the model gets for each slot as `PackedBatch.data`. It is
             the default of `Request.data`, and fixes its structure, shapes and dtypes.
         seed: A PRNG key or an integer. A request with no seed of its own then draws with
@@ -92,7 +94,7 @@ class Batcher:
             With either of those two, None stands for `"filtered"`.
         max_draft: The most tokens that a request guesses in a step, with `propose_draft`, and runs
             in the budget that is left. The cache must allow a position to be written again.
-        max_stops: The most EOS ids, and the most stop sequences, in a request.
+        max_stops: The most EOS ids, and the most stops, in a request.
         max_stop_len: The most tokens in a stop sequence.
         **constraints
         min_p_first: As for `sample`, for every request.
@@ -137,6 +139,7 @@ class Batcher:
         encoder: ItemEncoder | None = None,
         copy_fn: CopyFn | None = None,
         automaton: Automaton | None = None,
+        vocabulary: Vocabulary | None = None,
         data: Any = None,
         seed: int | jax.Array | None = None,
         rules: Sequence[Rule | None] | None = (),
@@ -170,6 +173,7 @@ class Batcher:
             },
             # A longer draft would fit neither a step nor a request.
             max_draft=min(check.static_int("max_draft", max_draft), token_budget - 1, max_len),
+            has_vocabulary=vocabulary is not None,
             placeholder_id=self._items.placeholder_id,
         )
         self._takes_drafts = bool(max_draft)
@@ -205,6 +209,8 @@ class Batcher:
         )
         copier = None if copy_fn is None else pinned(check, "copy_fn", copy_fn)
         self._device = Device(config, model, cache, copier, *idle)
+        if vocabulary is not None:
+            self._device.vocabulary = self._device.upload(check_vocabulary(check, vocabulary))
         for shape in self._shapes:
             self._device.trace_model(shape, self._items.blank(self._device))
         self._watch(params)
@@ -363,10 +369,11 @@ class Batcher:
                 yield report
 
         ids = range(first, first + len(jobs))
+        scored = [len(job.row.prompt) for job in jobs if job.row.scores_prompt]
         try:
             for job in jobs:
                 self._jobs.add(job)
-            return generation_of(reports(), ids, self._device.config.report)
+            return generation_of(reports(), ids, scored, self._device.config.report)
         finally:
             for request_id in ids:
                 self.cancel(request_id)
@@ -455,6 +462,8 @@ class Batcher:
         payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
         rules = request_rules(request, self._limits, self._device.idle_rules)
         shared = shared_prompt(request, row)
+        if row.scores_prompt:
+            self._device.try_scoring(self._items.blank(self._device))
         return Job(request_id, row, int(row.prompt_len), rules, shared, payloads)
 
     def _seed_of(self, request_id: int) -> int | jax.Array:
@@ -490,6 +499,7 @@ class Batcher:
             level,
             masks,
             drafts,
+            any(job.row.scores_prompt and job.prompt_left for job in running.values()),
         )
 
     def _by_job(

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxdecode.automata.guide import Guide
+from jaxdecode.automata.vocabulary import Vocabulary
 from jaxdecode.batcher.bitmasks import Bitmasks
 from jaxdecode.batcher.drafts import GivenDrafts
 from jaxdecode.batcher.program import (
@@ -23,6 +24,7 @@ from jaxdecode.batcher.program import (
     run_step,
     try_rules,
 )
+from jaxdecode.batcher.prompts import PromptRows, score_rows
 from jaxdecode.batcher.request import pad_like
 from jaxdecode.batcher.rules import Level
 from jaxdecode.batcher.slots import SlotProgress, SlotRules, Slots, put_row, put_rules
@@ -61,10 +63,12 @@ class Device:
             places = self.upload(tuple(np.zeros(3, np.int32)))
             jax.eval_shape(functools.partial(copy_prefix, copy_fn), self.cache, *places)
         self.guide: Guide | None = None
+        self.vocabulary: Vocabulary | None = None
+        self._score, self._can_score = Program(score_rows), False
         self._levels = list(map(Level.of, idle_rules))
         self.clear_slots()
         if max(self._levels) > Level.KEYWORDS:
-            limited = Constrained(self.rules, self._no_masks, None)
+            limited = Constrained(self.rules, self._no_masks)
             jax.eval_shape(functools.partial(try_rules, config), self.slots, self.progress, limited)
 
     def trace_model(self, shape: Shape, item_rows: jax.Array | None) -> None:
@@ -119,6 +123,7 @@ class Device:
         level: Level,
         masks: dict[int, Bitmasks],
         drafts: dict[int, np.ndarray],
+        scores_prompts: bool = False,
     ) -> StepOutput:
         """Starts a step. `masks` and `drafts` are by slot."""
         table = self._no_masks
@@ -128,20 +133,40 @@ class Device:
         rules = tuple(
             stack for stack, own in zip(self.rules, self._levels, strict=True) if own <= level
         )
-        limited = Constrained(rules, table, self.guide) if level else None
+        limited = Constrained(rules, table, self.guide, self.vocabulary) if level else None
         given = self._no_drafts
         if drafts and self._no_progress.draft:
             given = self.upload(GivenDrafts.of_slots(drafts, self._no_progress.draft))
         state = self.cache, self.slots, self.progress
-        self.cache, self.progress, output = self._steps[shape](
+        self.cache, self.progress, output, prompt_rows = self._steps[shape](
             Static(self.config), Static(shape), self.model, *state, rows, limited, given
         )
+        if scores_prompts:
+            return output._replace(prompts=self._score(*self._scoring(prompt_rows)))
         return output
+
+    def try_scoring(self, item_rows: jax.Array | None) -> None:
+        """Raises now if the head cannot score a prompt. Later, that would cost a step's tokens."""
+
+        def traced(*state: Any) -> None:
+            step = functools.partial(forward, self.config, Shape.BUDGET, self.model)
+            rows = step(*state).prompt_rows
+            score_rows(*(x.value if isinstance(x, Static) else x for x in self._scoring(rows)))
+
+        if not self._can_score:
+            jax.eval_shape(traced, self.cache, self.slots, self.progress, item_rows, None, None)
+            self._can_score = True
+
+    def _scoring(self, rows: PromptRows | None) -> tuple[Any, ...]:
+        config = self.config.vocab_size, self.config.report.top_n, self.config.backend
+        return *map(Static, config), self.model.head_fn, self.model.params, rows
 
     def rehearse(self, shapes: list[Shape], item_rows: jax.Array | None) -> None:
         """Runs every program with no request in any slot, and leaves the real slots as they are."""
         real = self.slots, self.rules, self._have_rules, self.progress
         past_len = jax.device_get(self.progress.past_len)
+        with contextlib.suppress(Exception):  # A head may take only a row for each slot.
+            self.try_scoring(item_rows)
         self.clear_slots()
         try:
             # Twice, since the cache that a step returns may be placed unlike the caller's.
@@ -150,7 +175,8 @@ class Device:
                 for level in sorted({Level.NONE, *self._levels}):
                     # A model may clear the state of a slot that has no past.
                     self.progress = self.progress._replace(past_len=self.upload(past_len.copy()))
-                    jax.block_until_ready(self.step(shape, item_rows, level, {}, {}))
+                    scores = self._can_score and shape is Shape.BUDGET
+                    jax.block_until_ready(self.step(shape, item_rows, level, {}, {}, scores))
                 if self._copy_fn is not None:  # Not run, since every slot may hold something.
                     places = self.upload(tuple(np.zeros(3, np.int32)))
                     self._copy.prepare(self._copy_fn, self.cache, *places)

@@ -6,14 +6,13 @@ bear the draft out therefore gives the very tokens that no draft would.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.automata.guide import Guide
 from jaxdecode.batcher.packing import PackedBatch
 from jaxdecode.batcher.slots import Array, Draft, SlotProgress, Slots
 from jaxdecode.core.checks import ArrayLike, Checks
@@ -127,14 +126,17 @@ class Draws(NamedTuple):
         tokens = progress.token_or_draft(jnp.arange(len(self.counts))[:, None], places)
         return jnp.where(places < self.lengths[:, None], tokens[self.slots], -1)
 
-    def states(self, progress: SlotProgress, guide: Guide) -> jax.Array:
-        """The automaton's state before each draw, if its slot's draft is right so far."""
+    def walked(
+        self, progress: SlotProgress, follow: Callable[..., jax.Array], start: jax.Array
+    ) -> jax.Array:
+        """Each slot's `start` as it is before each draw, if its draft is right so far.
+
+        `follow(states, tokens)` moves the slots on by a token.
+        """
         assert progress.draft is not None
-
-        def follow(states: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return guide.follow(states, tokens).state, states
-
-        last, earlier = jax.lax.scan(follow, progress.state, progress.draft.tokens.T)
+        last, earlier = jax.lax.scan(
+            lambda x, ids: (follow(x, ids), x), start, progress.draft.tokens.T
+        )
         depths = self.lengths - progress.output_len[self.slots]
         return jnp.concatenate([earlier, last[None]])[depths, self.slots]
 

@@ -179,7 +179,7 @@ class _Saved(NamedTuple):
 def _without_nans(cache: Any, batch: PackedBatch) -> Any:
     """Mends the slots in which a request starts. A mask hides no NaN that an earlier one left."""
     starts = (batch.seq_lens > 0) & (batch.past_lens == 0)
-    [slots] = jnp.nonzero(starts, size=len(starts))
+    slots = jnp.argsort(~starts)
 
     def mend(index: jax.Array, cache: Any) -> Any:
         return _put(cache, slots[index], jax.tree.map(jnp.nan_to_num, _take(cache, slots[index])))

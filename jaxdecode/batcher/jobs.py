@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxdecode.batcher import prompts
 from jaxdecode.batcher.bitmasks import Bitmasks
 from jaxdecode.batcher.device import Device
 from jaxdecode.batcher.prefixes import Prefixes, Prompt
@@ -25,6 +27,7 @@ from jaxdecode.batcher.step_report import (
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.sampling.automaton import FREE
 from jaxdecode.sampling.report import Report
+from jaxdecode.scoring.result import Score
 
 
 @dataclasses.dataclass
@@ -42,6 +45,7 @@ class Job:
     drawn: int = 0  # Its new tokens so far.
     reused: int = 0  # The prompt tokens that it skipped, until a report has said so.
     awaits: tuple["Job", int] | None = None  # Another's prefill, and the length that it needs.
+    scores: list[Score] = dataclasses.field(default_factory=list)  # Of its prompt's rows so far.
 
     @property
     def has_automaton(self) -> bool:
@@ -50,12 +54,15 @@ class Job:
     @functools.cached_property
     def level(self) -> Level:
         levels = [Level.of(stack) for stack in self.rules or () if stack.on]
-        return max(levels, default=Level.KEYWORDS if self.has_automaton else Level.NONE)
+        has_texts = self.row.texts is not None and len(self.row.texts) > 0
+        return max(
+            levels, default=Level.KEYWORDS if self.has_automaton or has_texts else Level.NONE
+        )
 
     @property
     def reusable(self) -> np.ndarray:
         """The tokens that it need not run. The last must, for its logits."""
-        return self.shared.tokens[: int(self.row.prompt_len) - 1]
+        return self.shared.tokens[: 0 if self.row.scores_prompt else int(self.row.prompt_len) - 1]
 
     @property
     def positions(self) -> int:
@@ -166,7 +173,7 @@ class Jobs:
         events = [TokenEvent(request_id, -1, Finish.ERROR) for request_id in self.failed]
         logprobs = None
         if self._report != Report():
-            logprobs = [TokenLogprobs.of_error(self._report) for _ in events]
+            logprobs = [TokenLogprobs.blank(self._report, failed=True) for _ in events]
         report = StepReport(events, [], logprobs, error=error)
         self.failed.clear()
         if output is not None:
@@ -178,6 +185,8 @@ class Jobs:
         tokens = output.drawn.token.tolist()
         for slot, job in sorted(self.running.items()):
             prefilled = job.prefill(seq_lens[slot])
+            if job.row.scores_prompt and sum(prefilled):
+                self._record_prompt(job, output, sum(seq_lens[:slot]), sum(prefilled), report)
             decoded, count = seq_lens[slot] - sum(prefilled), counts[slot]
             report.work.append(SlotWork(job.request_id, slot, *prefilled, decoded))
             if decoded > 1:
@@ -185,6 +194,9 @@ class Jobs:
             if job.reused:
                 report.reused[job.request_id], job.reused = job.reused, 0
             first = slot if output.first is None else int(output.first[slot])
+            if count and not job.row.limit:
+                self._end_with_no_token(job, report)
+                continue
             job.drawn += count
             if self.prefixes:
                 self.prefixes.ran(slot, job.positions, tokens[first : first + count])
@@ -202,8 +214,26 @@ class Jobs:
             job.trusted = output.trusted is not None and bool(output.trusted[slot])
             if finish == Finish.ERROR:
                 self._forget(job)
+            if output.stop_index[slot] >= 0:
+                report.stops[job.request_id] = int(job.row.stop_places[output.stop_index[slot]])
             if finish:
                 self.drop(job.request_id)
+
+    def _record_prompt(
+        self, job: Job, output: StepOutput, first: int, count: int, report: StepReport
+    ) -> None:
+        job.scores.append(jax.tree.map(lambda x: x[first : first + count].copy(), output.prompts))
+        if not job.prompt_left:
+            report.prompts[job.request_id] = prompts.whole(job.scores, self._report.top_n)
+            job.scores = []
+
+    def _end_with_no_token(self, job: Job, report: StepReport) -> None:
+        report.events.append(TokenEvent(job.request_id, -1, Finish.LENGTH))
+        if report.logprobs is not None:
+            report.logprobs.append(TokenLogprobs.blank(self._report, failed=False))
+        if self.prefixes and job.slot is not None:
+            self.prefixes.ran(job.slot, job.positions, [])
+        self.drop(job.request_id)
 
     def _forget(self, job: Job) -> None:
         if self.prefixes and job.slot is not None:

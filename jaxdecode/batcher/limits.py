@@ -16,6 +16,7 @@ class Limits(NamedTuple):
     max_stops: int
     max_stop_len: int
     max_draft: int
+    has_vocabulary: bool
     placeholder_id: int  # -1 without an encoder.
     for_constraints: Mapping[str, int]
 

@@ -14,6 +14,7 @@ from jaxdecode.batcher.device import Device
 from jaxdecode.batcher.limits import Limits
 from jaxdecode.batcher.packing import PackedBatch
 from jaxdecode.batcher.program import Shape, run_model
+from jaxdecode.core.checks import Checks
 from jaxdecode.loops.callbacks import Static
 from jaxdecode.loops.eager.program import Program
 
@@ -54,7 +55,7 @@ def _gap(logits: np.ndarray, expected: np.ndarray) -> float:
         return np.inf
     # A head may ban a token with a large negative number, which would swamp the spread.
     spread = np.subtract(*np.percentile(expected[allowed], [84, 16])) / 2 or expected[allowed].std()
-    return float(np.sqrt(np.mean(np.square((logits - expected)[allowed]))) / (spread or 1))
+    return float(np.sqrt(np.mean(np.square(logits[allowed] - expected[allowed]))) / (spread or 1))
 
 
 def _ways(model: "_Model", limits: Limits) -> Iterator[_Way]:
@@ -152,6 +153,11 @@ class _Model:
                 work[0] = start, list(beside[start:end])
             decodes = start > 0 and end == start + 1
             logits = self.step(self.shape_for(Shape.DECODE if decodes else Shape.BUDGET), work)
+            if logits.shape[1] < self._limits.vocab_size:
+                need = f"at most the width of head_fn's logits, {logits.shape[1]}"
+                raise Checks("Batcher.check").error(
+                    "vocab_size", str(self._limits.vocab_size), need
+                )
             if (start := end) == len(tokens):
                 return np.asarray(logits, np.float64)[slot, : self._limits.vocab_size]
             for shape in self._shapes if idles else ():
@@ -176,7 +182,7 @@ class _Model:
         batch = device.upload(PackedBatch(*(arrays + items), decode_only=rows is None, data=data))  # type: ignore[misc]
         self._past_lens += lens
         picks = None if rows is None else batch.seq_lens
-        logits, device.cache = self._programs[shape](
+        logits, device.cache, _ = self._programs[shape](
             Static(device.config), device.model, device.cache, batch, picks
         )
         return logits

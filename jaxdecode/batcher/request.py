@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -15,6 +16,7 @@ from jaxdecode.batcher.slots import Slots
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.rule import Rule
 from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_keywords
+from jaxdecode.loops import text_stops
 from jaxdecode.ops.split_fuse import locate_items
 from jaxdecode.rules.keywords.registry import RequestKeywords
 from jaxdecode.rules.keywords.signatures import with_constraint_fields
@@ -32,7 +34,7 @@ class Request:
 
     Attributes:
         prompt: The token ids, with one placeholder for each token of each item.
-        max_new_tokens: The most tokens to generate, at least 1.
+        max_new_tokens: The most tokens to generate. It may be 0 only with `prompt_logprobs`.
         items: A `(length, payload)` pair for each item, in the prompt's order. The payload is
             anything that the batcher's `ItemEncoder` understands.
         temperature: As for `sample`, like `top_k`, `top_p` and `min_p`.
@@ -41,10 +43,13 @@ class Request:
             `jax_enable_x64` makes it. Token `n` is drawn with `fold_in(key, n)`, as in `generate`.
             The default is the request's id, folded into the batcher's `seed` if it has one.
         eos_ids: An id, or several, that end the request. -1 is padding.
-        stop: Sequences of ids that end the request, ragged or padded with -1.
+        stop: A text, or a list of texts and sequences of ids, that end it as in `generate`.
+            A text needs a batcher with a `vocabulary`.
         bias: What to add to the logits, by token id. -inf bans a token.
         automaton_index: Its automaton in the batcher's stack, or -1 for none.
         cache_salt: Any hashable value. It shares a prefix only with requests whose salt is equal.
+        prompt_logprobs: Whether to score its prompt, into `StepReport.prompts`. It then reuses no
+            prefix.
         data: What the model needs to know about it, such as an adapter's index. It has the
             structure and shapes of the batcher's `data`, and must be equal to share a prefix.
         rules: Its own `Rule`s. They must be of classes that the batcher was given, in that order.
@@ -70,10 +75,11 @@ class Request:
     presence: float = 0.0
     seed: int | jax.Array | None = None
     eos_ids: ArrayLike = ()
-    stop: Sequence[ArrayLike] = ()
+    stop: Sequence[ArrayLike | str] | str = ()
     bias: Mapping[int, float] | None = None
     automaton_index: int = -1
     cache_salt: Hashable = None
+    prompt_logprobs: bool = False
     data: Any = None
     rules: Sequence[Rule | None] = ()
 
@@ -99,10 +105,11 @@ class Request:
             presence: float = 0.0,
             seed: int | jax.Array | None = None,
             eos_ids: ArrayLike = (),
-            stop: Sequence[ArrayLike] = (),
+            stop: Sequence[ArrayLike | str] | str = (),
             bias: Mapping[int, float] | None = None,
             automaton_index: int = -1,
             cache_salt: Hashable = None,
+            prompt_logprobs: bool = False,
             data: Any = None,
             rules: Sequence[Rule | None] = (),
             **constraints: Unpack[RequestKeywords],
@@ -161,7 +168,10 @@ def idle_row(limits: Limits, order: SamplingSettings, data: Any) -> Slots:
         **_settings(check, Request((), 1), order, default_seed=0),
         eos_ids=np.full(limits.max_stops, -1, np.int32),
         stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
+        texts=text_stops.blank(limits.max_stops) if limits.has_vocabulary else None,
+        stop_places=np.full(limits.max_stops, -1, np.int32),
         limit=zero,
+        scores_prompt=np.zeros((), bool),
         first_state=np.full((), FREE, np.int32),
         arrival=zero,
         data=_on_host(check, data),
@@ -184,7 +194,8 @@ def request_row(
     prompt = limits.room.ids(check, "prompt", request.prompt)
     if not prompt.size:
         raise check.error("prompt", "an empty one", "at least one token long")
-    limit = check.static_int("max_new_tokens", request.max_new_tokens, low=1)
+    scores_prompt = check.flag("prompt_logprobs", request.prompt_logprobs)
+    limit = check.static_int("max_new_tokens", request.max_new_tokens, low=int(not scores_prompt))
     if prompt.size + limit > limits.max_len:
         got, need = f"{prompt.size} + {limit} tokens", f"at most max_len = {limits.max_len}"
         raise check.error("the prompt plus max_new_tokens", got, need)
@@ -203,7 +214,8 @@ def request_row(
         item_lens=item_lens,
         **_settings(check, request, idle.sampling, default_seed=seed),
         eos_ids=eos_ids,
-        stop=limits.room.table(check, "stop", request.stop, "max_stops", "max_stop_len"),
+        **_stops(check, request.stop, limits, idle),
+        scores_prompt=np.bool_(scores_prompt),
         limit=np.int32(limit),
         first_state=np.int32(FREE if index < 0 else starts[index]),
         data=_data(check, request.data, idle.data),
@@ -247,7 +259,7 @@ def _settings(
 
 
 def key_data(check: Checks, seed: Any) -> jax.Array:
-    if isinstance(seed, int | np.integer):
+    if isinstance(seed, numbers.Number):
         number = check.static_int("seed", seed, low=-_SEEDS // 2, high=_SEEDS - 1)
         with jax.enable_x64(True):  # Without it, JAX would drop the upper half.
             seed = jax.random.key(jax.device_put(np.uint64(number % _SEEDS)))
@@ -255,6 +267,25 @@ def key_data(check: Checks, seed: Any) -> jax.Array:
     if str(jax.random.key_impl(key)) != jax.config.jax_default_prng_impl:
         raise check.type_error("seed", f"a {key.dtype}", "a key of JAX's default kind")
     return jax.random.key_data(key)
+
+
+def _stops(check: Checks, stop: Any, limits: Limits, idle: Slots) -> dict[str, Any]:
+    """The two tables. An empty sequence is left out of them, so `stop_places` has their places."""
+    stop, texts = text_stops.split_stops(check, stop, limits.has_vocabulary)
+    lists = limits.room.lists(check, "stop", stop)
+    if texts is not None and texts.ndim > 2:
+        raise check.error("stop", "a list of lists of texts", "a list of texts or sequences of ids")
+    for index, ids in enumerate(lists):
+        limits.room.require(check, f"stop[{index}]", ids.size, "max_stop_len")
+    spelt = text_stops.blank(len(lists))
+    spelt = spelt if texts is None else pad_like(texts, spelt)
+    places = [i for i, ids in enumerate(lists) if ids.size or spelt[i, -1] != text_stops.NO_BYTE]
+    limits.room.require(check, "stop", len(places), "max_stops")
+    table = idle.stop[: len(places)].copy()
+    for row, place in zip(table, places, strict=True):
+        row[: lists[place].size] = lists[place]
+    own = None if idle.texts is None else spelt[places if texts is not None else []]
+    return {"stop": table, "texts": own, "stop_places": np.int32(places)}
 
 
 def _data(check: Checks, data: Any, default: Any) -> Any:
@@ -270,7 +301,15 @@ def _data(check: Checks, data: Any, default: Any) -> Any:
 
 def _on_host(check: Checks, data: Any) -> Any:
     """A copy, in the dtypes that JAX would give it."""
-    return jax.tree.map(lambda x: np.array(jax.device_get(check.data("data", x, "*"))), data)
+
+    def copy(x: Any) -> np.ndarray:
+        if jnp.issubdtype(getattr(x, "dtype", int), jax.dtypes.prng_key):
+            raise check.type_error(
+                "data", "a PRNG key", "numbers, so pass jax.random.key_data(key)"
+            )
+        return np.array(jax.device_get(check.data("data", x, "*")))
+
+    return jax.tree.map(copy, data)
 
 
 def _items(

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdecode.batcher.limits import Limits
 from jaxdecode.core.rule import Stack
+from jaxdecode.loops import text_stops
 from jaxdecode.sampling.automaton import FREE
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.settings import SamplingSettings
@@ -30,7 +31,10 @@ class Slots(NamedTuple):
     penalties: Penalties
     eos_ids: Array  # [max_stops]
     stop: Array  # [max_stops, max_stop_len]
+    texts: Array  # [max_stops, LONGEST], or None if the batcher has no vocabulary.
+    stop_places: Array  # [max_stops], in the request's own list.
     limit: Array
+    scores_prompt: Array
     first_state: Array  # In the automaton.
     arrival: Array
     data: Any  # The caller's pytree, for the model.
@@ -52,6 +56,7 @@ class SlotProgress(NamedTuple):
     past_len: Array
     waited: Array
     state: Array  # In the automaton.
+    tail: Array  # Its last bytes, kept only while it has a stop on text.
     draft: Draft | None
 
     @classmethod
@@ -61,7 +66,10 @@ class SlotProgress(NamedTuple):
 
         draft = Draft(full(-1, limits.max_draft), full(0)) if limits.max_draft else None
         output = full(-1, limits.max_len)
-        return cls(np.zeros(slots, bool), output, full(0), full(0), full(0), full(FREE), draft)
+        tail = text_stops.blank(slots) if limits.has_vocabulary else None
+        return cls(
+            np.zeros(slots, bool), output, full(0), full(0), full(0), full(FREE), tail, draft
+        )
 
     def token_or_draft(self, slot: jax.Array, index: jax.Array) -> jax.Array:
         """New token `index` of a `slot`, where its draft stands in for those yet to be drawn."""
@@ -85,6 +93,7 @@ def put_row(
         past_len=past_len,
         waited=0,
         state=row.first_state,
+        tail=None if progress.tail is None else text_stops.blank(),
         draft=draft,
     )
     return jax.tree.map(lambda rows, x: rows.at[slot].set(x), (slots, progress), (row, start))

@@ -9,6 +9,7 @@ import numpy as np
 from jaxdecode.loops.stopping import Finish
 from jaxdecode.ops.step.fused import NextToken
 from jaxdecode.sampling.report import Report
+from jaxdecode.scoring.result import Score
 
 
 class TokenEvent(NamedTuple):
@@ -56,8 +57,8 @@ class TokenLogprobs:
         return cls(own.logprob, own.top_tokens, own.top_logprobs, own.kept, own.kept_count)
 
     @classmethod
-    def of_error(cls, report: Report) -> "TokenLogprobs":
-        fields = report.blank(failed=True)
+    def blank(cls, report: Report, *, failed: bool) -> "TokenLogprobs":
+        fields = report.blank(failed=failed)
         row = [fields.get(field.name) for field in dataclasses.fields(NextToken)]
         return cls.of(NextToken(*jax.tree.map(lambda x: x[None], row)), 0)
 
@@ -68,8 +69,8 @@ class StepReport:
 
     Attributes:
         events: A `(request_id, token, finish)` named tuple for each new token. `finish` is None
-            until a request's last token, and then a `Finish`. `Finish.ERROR` has token -1. With
-            drafts a request may have several, in order.
+            until a request's last token, and then a `Finish`. The token is -1 with `Finish.ERROR`,
+            and for a request of no new tokens. With drafts a request may have several, in order.
         work: A `(request_id, slot, text_tokens, item_tokens, decode_tokens)` named tuple for each
             occupied slot. The counts are all 0 for a request that had to wait. Drafted tokens
             count as decode tokens.
@@ -81,6 +82,10 @@ class StepReport:
         error: What lost the cache, such as an error of the running model. Set a new `cache`.
         reused: By request id, the prompt tokens that it took from a slot and did not run. A request
             is listed on its first step, if it took any.
+        stops: By request id, the place in its `stop` of the one that ended it in this step.
+        prompts: By request id, a `Score` of `[P]` in NumPy, on the last prefill step of a request
+            with `prompt_logprobs`. Entry `i` is for token `i` given those before it, as `score`
+            gives it with `raw=True` and the batcher's `top_n`. Entry 0 and items are padding.
     """
 
     events: list[TokenEvent]
@@ -89,3 +94,5 @@ class StepReport:
     drafts: list[DraftWork] = dataclasses.field(default_factory=list)
     error: BaseException | None = None
     reused: dict[int, int] = dataclasses.field(default_factory=dict)
+    stops: dict[int, int] = dataclasses.field(default_factory=dict)
+    prompts: dict[int, Score] = dataclasses.field(default_factory=dict)

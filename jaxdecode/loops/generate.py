@@ -7,6 +7,7 @@ from typing import Any, Required, TypeVar, Unpack
 import jax
 
 from jaxdecode.automata.automaton import Automaton, check_guide
+from jaxdecode.automata.vocabulary import Vocabulary, check_vocabulary
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids, check_prefill, never_empty
 from jaxdecode.core.rule import Rule
@@ -14,8 +15,9 @@ from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.loops.callbacks import Callback, Processor, StepFn
 from jaxdecode.loops.eager.program import jit_when_eager, on_device
 from jaxdecode.loops.loop import Generation, Loop, States
-from jaxdecode.loops.step import DrawOptions
+from jaxdecode.loops.step import DrawOptions, Texts
 from jaxdecode.loops.stopping import Stops
+from jaxdecode.loops.text_stops import split_stops, with_room
 from jaxdecode.ops.step.fused import Reported, check_report
 from jaxdecode.rules.keywords.registry import LoopKeywords
 from jaxdecode.rules.keywords.signatures import takes_constraints
@@ -30,7 +32,8 @@ class GenerateKeywords(SamplingKeywords, LoopKeywords, total=False):
 
     max_new_tokens: Required[int]
     eos_ids: ArrayLike
-    stop: ArrayLike | None
+    stop: ArrayLike | str | None
+    vocabulary: Vocabulary | None
     token_limits: ArrayLike | None
     prompt_tokens: ArrayLike | None
     repetition: ArrayLike | None
@@ -57,7 +60,8 @@ def check_loop(
     *,
     max_new_tokens: int,
     eos_ids: ArrayLike = (),
-    stop: ArrayLike | None = None,
+    stop: ArrayLike | str | None = None,
+    vocabulary: Vocabulary | None = None,
     token_limits: ArrayLike | None = None,
     prompt_tokens: ArrayLike | None = None,
     repetition: ArrayLike | None = None,
@@ -79,9 +83,16 @@ def check_loop(
     """The loop, its first logits and its processor's state. These keywords are the public ones."""
     logits = check_prefill(check, on_device(logits))
     size = check.static_int("max_new_tokens", max_new_tokens, low=1)
+    stop, table = split_stops(check, () if stop is None else stop, vocabulary is not None)
+    ids, texts = never_empty(check.sequences("stop", stop, "... S L")), None
+    if vocabulary is not None:
+        check_vocabulary(check, vocabulary)
+        if table is not None:
+            ids, padded = with_room(check, ids, table)
+            texts = Texts(padded, vocabulary)
     stops = Stops(
         never_empty(check_eos_ids(check, eos_ids)),
-        never_empty(check.sequences("stop", () if stop is None else stop, "... S L")),
+        ids,
         check.ints("token_limits", size if token_limits is None else token_limits, low=0),
     )
     penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
@@ -101,10 +112,12 @@ def check_loop(
         Callback.of(check, "step_fn", step_fn),
         options,
         stops,
+        texts,
         index,
         check.ints("pad_id", pad_id),
         check.ints("finished_token", finished_token),
         size,
+        tells_stop=vocabulary is not None,
     )
     return loop, logits, processor_state
 
@@ -144,8 +157,10 @@ def generate(
         logits: float[B, V], from the prefill.
         max_new_tokens: The static length N of the output.
         eos_ids: An id, int[E] or int[B, E], padded with -1.
-        stop: int[B, S, L], each row's stop sequences, ragged or padded with -1. They match new
-            tokens only.
+        stop: A text, or a list of texts and sequences of ids, or one such list for each row. As an
+            array it is int[B, S, L], padded with -1. They match new tokens only. A text has up to
+            128 bytes, and ends a row at the token in which it ends, however the tokens spell it.
+        vocabulary: A `Vocabulary`, which a stop on text needs. With it the result has `stop_index`.
         token_limits: int[B], a lower limit than N for some rows.
         prompt_tokens: int[B, P], padded with -1, for `repetition`, the constraints and the rules.
         repetition: As in `apply_penalties`.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdecode.automata.vocabulary import Vocabulary, check_vocabulary
 from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
 from jaxdecode.core.rule import Rule
 from jaxdecode.rules import Epsilon, Eta, SequenceBias, TypicalP
@@ -29,7 +30,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "is_assistant": (False,),
     "max_time": (),
     "remove_invalid_values": (False,),
-    "stop_strings": ([],),
     "token_healing": (False,),
     "watermarking_config": (),
     # Whisper's timestamps, and its second tries at other temperatures.
@@ -48,7 +48,9 @@ _UNSUPPORTED_IN_BEAMS = {
 }
 
 
-def from_generation_config(config: Any, prompt_tokens: ArrayLike) -> dict[str, Any]:
+def from_generation_config(
+    config: Any, prompt_tokens: ArrayLike, *, vocabulary: Vocabulary | None = None
+) -> dict[str, Any]:
     """The keywords that make `generate` or `beam_search` do what transformers would.
 
     What `config` leaves out takes transformers' default: greedy unless `do_sample`, and then
@@ -58,6 +60,7 @@ def from_generation_config(config: Any, prompt_tokens: ArrayLike) -> dict[str, A
         config: A mapping, such as a `generation_config.json` holds, or a `GenerationConfig`.
         prompt_tokens: int[B, P], padded with -1. For an encoder-decoder it is the decoder's prompt.
             `max_length` and `min_length` count its width, P. It may be traced.
+        vocabulary: A `Vocabulary`, which `stop_strings` needs. Beams do not support that setting.
 
     Returns:
         Keywords for `beam_search`, with `num_beams` among them, if that is over 1. Otherwise they
@@ -83,6 +86,15 @@ def from_generation_config(config: Any, prompt_tokens: ArrayLike) -> dict[str, A
     keywords = _mode(read) | _lengths(read, width) | _edits(read, eos_ids)
     if rules := _rules(read, is_sampled="top_k" in keywords):
         keywords["rules"] = rules
+    if (texts := read.given.get("stop_strings", [])) != []:
+        if "num_beams" in keywords:
+            raise read.wrong("stop_strings", "left out, since it is not supported with beams")
+        if vocabulary is None:
+            raise read.wrong("stop_strings", "left out, unless you pass a vocabulary")
+        texts = texts if isinstance(texts, list | tuple) else [texts]
+        if not all(isinstance(text, str) for text in texts):
+            raise read.wrong("stop_strings", "a string, or a list of them")
+        keywords |= {"stop": list(texts), "vocabulary": check_vocabulary(check, vocabulary)}
     keywords |= {"prompt_tokens": prompt_tokens, "eos_ids": eos_ids}
     return keywords | _by_step(read, width, keywords["max_new_tokens"])
 

@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.rows import each_row
+from jaxdecode.loops import text_stops
 from jaxdecode.loops.callbacks import Callback, call_for_logits
 from jaxdecode.loops.carry import while_loop
-from jaxdecode.loops.step import DrawOptions, Output, step
+from jaxdecode.loops.step import DrawOptions, Output, Texts, step
 from jaxdecode.loops.stopping import Finish, Stops
+from jaxdecode.scoring.result import Score
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Generation:
-    """The result of `generate`, or a piece of a `stream`. A field that was not asked for is None.
+    """What `generate`, `stream` and `Batcher.run` give. A field that was not asked for is None.
 
     Attributes:
         tokens: int32[B, N], the new tokens with their EOS or stop sequence, padded with `pad_id`.
@@ -31,6 +33,10 @@ class Generation:
         top_logprobs: float32[B, N, top_n], likewise. Padded with -inf.
         kept: int32[B, N, max_kept], likewise. Padded with -1.
         kept_count: int32[B, N], likewise. Padded with 0.
+        stop_index: int32[B], the place in `stop` of the one that ended each row, or -1. It comes
+            with a `vocabulary`, and from `Batcher.run`.
+        prompt: A `Score` of `[B, P]`, if a request of `Batcher.run` has `prompt_logprobs`. The
+            other rows are padding.
     """
 
     tokens: jax.Array
@@ -43,6 +49,8 @@ class Generation:
     top_logprobs: jax.Array | None = None
     kept: jax.Array | None = None
     kept_count: jax.Array | None = None
+    stop_index: jax.Array | None = None
+    prompt: Score | None = None
 
 
 class States(NamedTuple):
@@ -72,10 +80,12 @@ class Loop:
     model: Callback
     options: DrawOptions
     stops: Stops
+    texts: Texts | None
     automaton_index: jax.Array | None
     pad_id: jax.Array
     finished_token: jax.Array
     size: int = dataclasses.field(metadata={"static": True})
+    tells_stop: bool = dataclasses.field(metadata={"static": True})
 
     def start(self, states: States, logits: jax.Array) -> tuple[States, LoopProgress]:
         """The first draw. With that outside it, the loop ends on a draw, and carries no logits."""
@@ -87,7 +97,14 @@ class Loop:
         if guide is not None and index is not None:
             places = guide.start(jnp.broadcast_to(index, batch))
         zeros = jnp.zeros(batch, jnp.int32)
-        output = Output(jnp.full((batch, self.size), -1, jnp.int32), zeros, finish, places)
+        output = Output(
+            jnp.full((batch, self.size), -1, jnp.int32),
+            zeros,
+            finish,
+            places,
+            tails=self.texts and jnp.asarray(text_stops.blank(batch)),
+            stop_index=zeros - 1 if self.tells_stop else None,
+        )
         reports = {
             name: jnp.full((batch, self.size, *x.shape), x.flat[0])
             for name, x in self.options.report.blank().items()
@@ -120,7 +137,7 @@ class Loop:
         return while_loop(goes_on, advance, (states, progress))
 
     def result(self, states: States, progress: LoopProgress) -> Generation:
-        (tokens, lengths, finish, _), reports = progress.output, dict(progress.reports)
+        (tokens, lengths, finish, *_), reports = progress.output, dict(progress.reports)
         return Generation(
             tokens=jnp.where(tokens >= 0, tokens, self.pad_id.reshape(-1, 1)),
             lengths=lengths,
@@ -128,6 +145,8 @@ class Loop:
             finish=finish,
             state=states.model,
             processor_state=states.processor,
+            stop_index=progress.output.stop_index,
+            prompt=None,
             **reports,
         )
 
@@ -136,7 +155,9 @@ class Loop:
     ) -> tuple[States, LoopProgress]:
         fold_in = jax.vmap(jax.random.fold_in, (0, None)) if self.key.ndim else jax.random.fold_in
         key, stops = fold_in(self.key, last.steps), self._stops(len(logits))
-        output, drawn, own = step(key, logits, last.output, self.options, stops, states.processor)
+        output, drawn, own = step(
+            key, logits, last.output, self.options, stops, states.processor, texts=self.texts
+        )
         new = {name: getattr(drawn, name) for name in last.reports}
         place = jnp.where(output.lengths > last.output.lengths, last.output.lengths, self.size)
         fed = jnp.where(output.finish == Finish.RUNNING.value, drawn.token, self.finished_token)

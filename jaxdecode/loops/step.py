@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.automata.guide import Guide
+from jaxdecode.automata.vocabulary import Vocabulary
 from jaxdecode.core.backend import Backend
 from jaxdecode.core.history import History
 from jaxdecode.core.rows import each_row
+from jaxdecode.loops import text_stops
 from jaxdecode.loops.callbacks import Callback, call_for_logits
 from jaxdecode.loops.carry import replicated
 from jaxdecode.loops.stopping import Finish, Stops
@@ -36,6 +38,13 @@ class DrawOptions:
     backend: Backend = dataclasses.field(metadata={"static": True})
 
 
+class Texts(NamedTuple):
+    """The stops that are text. Each has the place of an empty sequence in `Stops.stop`."""
+
+    table: jax.Array  # uint8[rows, S, LONGEST], or one for all.
+    vocabulary: Vocabulary
+
+
 class Output(NamedTuple):
     """Each row's new tokens. A row takes a step only if `finish` is `RUNNING`."""
 
@@ -43,6 +52,8 @@ class Output(NamedTuple):
     lengths: jax.Array  # [rows]
     finish: jax.Array  # [rows]
     states: jax.Array | None = None  # [rows], in the automaton, if there is one.
+    tails: jax.Array | None = None  # [rows, LONGEST], the last bytes, if any stop is a text.
+    stop_index: jax.Array | None = None  # [rows], if it is wanted.
 
 
 def step(
@@ -54,6 +65,7 @@ def step(
     processor_state: Any = None,
     *,
     bitmask: jax.Array | None = None,
+    texts: Texts | None = None,
     replicate: bool = False,
 ) -> tuple[Output, NextToken, Any]:
     """The longer output, the draw, and the processor's state.
@@ -107,7 +119,13 @@ def step(
     if guide is not None and output.states is not None:
         place = guide.follow(output.states, drawn.token)
     rules_that_stop = (rules, history) if any_has(rules, "stops", "_holds_stops") else None
-    longer = each_row(_append, output, stops, rules_that_stop, drawn.token, place)
+    ends = None
+    if texts is not None:
+        ends = text_stops.match_ends(output.tails, drawn.token, *texts)
+        output = output._replace(
+            tails=text_stops.spell(output.tails, drawn.token, texts.vocabulary)
+        )
+    longer = each_row(_append, output, stops, rules_that_stop, drawn.token, place, ends)
     return longer, drawn, processor_state
 
 
@@ -117,6 +135,7 @@ def _append(
     rules: tuple[Stacks, History] | None,
     token: jax.Array,
     place: Place | None,
+    text_ends: jax.Array | None,
 ) -> Output:
     """Adds a token to one row, unless it has finished."""
     running = row.finish == Finish.RUNNING.value
@@ -127,8 +146,10 @@ def _append(
         history = dataclasses.replace(rules[1], output=tokens, length=row.lengths + 1)
         by_rule, may_stop = stops_by_rule(rules[0], history)
     is_spelt = place is not None and place.ends(stops.eos_ids)
-    reason = stops.reason(tokens, row.lengths + 1, may_stop, by_rule & may_stop | is_spelt)
+    must_stop = by_rule & may_stop | is_spelt
+    reason, index = stops.reason(tokens, row.lengths + 1, may_stop, must_stop, text_ends)
     finish = jnp.where(running, reason, row.finish)
     # A finished row must not stay in a state that has many edges to set at each step.
     state = None if place is None else jnp.where(finish == Finish.RUNNING.value, place.state, DEAD)
-    return Output(tokens, row.lengths + jnp.int32(drew), finish, state)
+    stop_index = None if row.stop_index is None else jnp.where(running, index, row.stop_index)
+    return Output(tokens, row.lengths + jnp.int32(drew), finish, state, row.tails, stop_index)

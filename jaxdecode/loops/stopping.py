@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxdecode.loops.text_stops import NO_END
+
 
 class Finish(enum.IntEnum):
     """Why a row stopped. Results hold these values as int32.
@@ -13,7 +15,7 @@ class Finish(enum.IntEnum):
     Attributes:
         RUNNING: It has not stopped.
         EOS: Its last token is an end-of-sequence id.
-        STOP: It ends in one of its stop sequences, a rule stopped it, or its automaton has ended.
+        STOP: It met one of its stops, a rule stopped it, or its automaton has ended.
         LENGTH: It reached its token limit.
         ERROR: Its logits or its parameters were bad, so no token could be drawn.
 
@@ -38,9 +40,14 @@ class Stops(NamedTuple):
     limits: jax.Array  # [rows], the most tokens that a row may hold.
 
     def reason(
-        self, tokens: jax.Array, length: jax.Array, may_stop: jax.Array, must_stop: jax.Array
-    ) -> jax.Array:
-        """Whether the token just written finishes one row, as the value of a `Finish`.
+        self,
+        tokens: jax.Array,
+        length: jax.Array,
+        may_stop: jax.Array,
+        must_stop: jax.Array,
+        text_ends: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Whether the token just written finishes one row, as a `Finish`, and by which stop or -1.
 
         The first that applies wins: ERROR, EOS, STOP, LENGTH. A limit therefore never hides a stop.
 
@@ -50,6 +57,7 @@ class Stops(NamedTuple):
             length: Counting the newest token.
             may_stop: Whether a stop sequence counts.
             must_stop: Whether a rule or the end of its automaton stops it.
+            text_ends: int32[S], from `match_ends`. A sequence of ids ends at 0.
         """
 
         def from_the_end(distance: jax.Array | int) -> jax.Array:
@@ -59,12 +67,15 @@ class Stops(NamedTuple):
         newest, used = from_the_end(0), self.stop >= 0
         ids_after = used.sum(-1, jnp.int32, keepdims=True) - used.cumsum(-1, jnp.int32)
         matches = ((from_the_end(ids_after) == self.stop) | ~used).all(-1) & used.any(-1)
+        ends = jnp.where(matches, 0, NO_END if text_ends is None else text_ends)
+        matched = may_stop & (ends < NO_END).any()
         reason = jnp.zeros_like(length)
         for applies, finish in (
             (length >= self.limits, Finish.LENGTH),
-            (may_stop & matches.any() | must_stop, Finish.STOP),
+            (matched | must_stop, Finish.STOP),
             ((newest == self.eos_ids).any(), Finish.EOS),
             (newest < 0, Finish.ERROR),
         ):
             reason = jnp.where(applies, finish.value, reason)
-        return reason
+        first = jnp.int32(ends.argmin()) if ends.size else -1
+        return reason, jnp.where(matched & (reason == Finish.STOP.value), first, -1)

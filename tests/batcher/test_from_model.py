@@ -15,6 +15,7 @@ from jaxdecode import Batcher, Finish, Request
 from jaxdecode.demo import sampled
 from jaxdecode.demo.models import attention
 from tests.batcher import cached_model
+from tests.batcher.test_properties import ENCODER
 from tests.demo.util import LLAMA, WEIGHTS
 
 VOCAB, WIDTH, MAX_LEN, SLOTS = 12, 8, 70, 3
@@ -143,6 +144,58 @@ class FromModelTest(parameterized.TestCase):
             from_model(lambda *args: forward(*args)[::-1], check=True)
 
 
+class PromptTest(parameterized.TestCase):
+    @parameterized.parameters(5, 150)
+    def test_each_token_is_scored_given_those_before_it_whatever_the_budget(self, budget):
+        batcher = from_model(token_budget=budget, top_n=2, max_draft=1, decode_shape=False)
+        batcher.warmup()
+        stem = np.random.default_rng(0).integers(VOCAB, size=MAX_LEN).tolist()
+        plain = Request(stem[:30], 9, temperature=0)
+        scored = [
+            Request(stem[:length], new, prompt_logprobs=True, temperature=0)
+            for length, new in ((MAX_LEN, 0), (1, 0), (20, 3), (MAX_LEN - 1, 1))
+        ]
+        with cached_model.compilations() as compiled:
+            result = jax.device_get(batcher.run([plain, *scored, plain]))
+        self.assertEmpty(compiled)
+        self.assertEqual(result.lengths.tolist(), [9, 0, 0, 3, 1, 9])
+        self.assertEqual(set(result.finish.tolist()), {Finish.LENGTH})
+        np.testing.assert_array_equal(result.tokens[0], result.tokens[-1])
+
+        logprobs = oracle(stem)[:-1]
+        own, best = logprobs[range(MAX_LEN - 1), stem[1:]], np.argsort(-logprobs)[:, :2]
+        expected = {
+            "logprob": (own, 0),
+            "raw_logprob": (own, 0),
+            "entropy": (-(np.exp(logprobs) * logprobs).sum(1), 0),
+            "rank": ((logprobs >= own[:, None]).sum(1), 0),
+            "top_tokens": (best, -1),
+            "top_logprobs": (np.take_along_axis(logprobs, best, 1), -np.inf),
+        }
+        for name, (values, padding) in expected.items():
+            table = np.full((6, MAX_LEN, *values.shape[1:]), padding, float)
+            for row, request in enumerate(scored, 1):
+                table[row, 1 : len(request.prompt)] = values[: len(request.prompt) - 1]
+            np.testing.assert_allclose(getattr(result.prompt, name), table, atol=1e-4, err_msg=name)
+
+    def test_items_and_a_padded_head_count_for_nothing(self):
+        def padded(params, hidden):
+            return jnp.pad(hidden, ((0, 0), (0, 3)), constant_values=50)
+
+        batcher = cached_model.make_batcher(head_fn=padded, encoder=ENCODER, decode_shape=False)
+        prompt = [1, 2, *[ENCODER.placeholder_id] * 2, 3]
+        items = [(2, np.int32([4, 5]))]
+        batcher.submit(Request(prompt, 0, items=items, prompt_logprobs=True))
+        report = batcher.step()
+        self.assertEqual(report.events, [(0, -1, Finish.LENGTH)])
+        self.assertEqual((report.prompts[0].rank > 0).tolist(), [False, True, False, False, True])
+        self.assertGreater(report.prompts[0].logprob.min(), -10)
+
+    def test_no_new_tokens_need_a_prompt_to_score(self):
+        with self.assertRaisesRegex(ValueError, "max_new_tokens must be at least 1"):
+            with_data().submit(Request([1], 0))
+
+
 class RunTest(parameterized.TestCase):
     def test_it_returns_what_generate_does_with_the_batchers_seed(self):
         options = {"top_n": 2, "max_kept": 4}
@@ -155,7 +208,7 @@ class RunTest(parameterized.TestCase):
         self.assertIsNone(result.state)
         self.assertLess(expected.lengths.min(), 6)
         for name, value in vars(result).items():
-            if value is not None:
+            if value is not None and name != "stop_index":
                 np.testing.assert_allclose(value, getattr(expected, name), atol=1e-5, err_msg=name)
 
     def test_no_requests_give_no_rows(self):
