@@ -1,6 +1,7 @@
 """Turns a regular expression into transitions over tokens, with outlines-core."""
 
 import collections
+import re
 from types import ModuleType
 from typing import NamedTuple
 
@@ -25,6 +26,10 @@ def outlines() -> ModuleType:
 
 def language(check: Checks, name: str, pattern: str, vocabulary: Vocabulary) -> Language:
     """Every spelling of every text that `pattern` matches whole. `name` is for errors."""
+    unescaped, depth = re.sub(r"\\.|\[(?:\\.|[^]])*\]", "", pattern), 0
+    if any((depth := depth + (c == "(") - (c == ")")) < 0 for c in unescaped):
+        raise check.error(name, f"{pattern!r:.60}", "free of a ) that closes nothing")
+    pattern = pattern.removeprefix(r"\A")
     ids, special = collections.defaultdict(list), set(vocabulary.special)
     for token, piece in enumerate(vocabulary.pieces):
         if piece and token not in special:
@@ -36,7 +41,7 @@ def language(check: Checks, name: str, pattern: str, vocabulary: Vocabulary) -> 
     try:
         index = outlines().Index(rf"\n(?m:{pattern})\z", outlines().Vocabulary(end, dict(ids)))
     except ValueError as error:
-        need = "regular (with no lookaround, backreference or \\b), and spelt by the vocabulary"
+        need = "well formed, regular (no lookaround or backreference), and spelt by the vocabulary"
         why = str(error).rpartition(r"\z'. ")[
             2
         ]  # Without our anchors, and a schema's long pattern.

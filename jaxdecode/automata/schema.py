@@ -42,7 +42,35 @@ _CONSTRAINING = {
 _ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}  # In a schema they cover no other script.
 _UNESCAPED = r'[^"\\\x00-\x1F]'  # What a JSON string may hold as it is.
 # A part of a pattern that may match one character: an escape, a class, a dot or a quote.
-_ATOM = re.compile(r"""\\(?:[pPxu]\{.*?\}|x..|u....|p.|.)|\[(?:\\.|[^]])*\]|[."^$]""")
+_ATOM = re.compile(r"""\\(?:[pPxu]\{.*?\}|x..|u....|p.|.)|\[(?:\\.|[^]])*\]|[."\x00-\x1F]""")
+# outlines-core's own patterns for these can spoil the JSON. They cover the usual forms.
+_HOST = r"[a-z0-9]+(-[a-z0-9]+)*(\.[a-z0-9]+(-[a-z0-9]+)*)*\.[a-z]{2,}"
+_FORMATS = {
+    "time": r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?Z?",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}",
+    "uri": rf"https?://{_HOST}(:\d+)?(/[\w.~/?=+-]*)?",
+}
+_JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "object": (dict,),
+    "array": (list,),
+    "string": (str,),
+    "boolean": (bool,),
+    "integer": (int,),
+    "number": (int, float),
+    "null": (type(None),),
+}
+# The JSON type of each keyword's own value, and then that of the values that a form describes.
+_TAKES = {
+    "properties": "object",
+    **dict.fromkeys(("required", "anyOf", "oneOf", "prefixItems", "enum"), "array"),
+    **dict.fromkeys(("$ref", "pattern", "format"), "string"),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), "integer"),
+}
+_DESCRIBES = {
+    **dict.fromkeys(("properties", "additionalProperties"), "object"),
+    **dict.fromkeys(("prefixItems", "items"), "array"),
+    **dict.fromkeys(("minLength", "maxLength", "pattern", "format"), "string"),
+}
 
 
 def pattern_of(check: Checks, schema: Mapping[str, Any] | str) -> str:
@@ -72,7 +100,14 @@ class _Place(NamedTuple):
     def plain(self, schema: Any) -> dict[str, Any]:
         """`schema` with its references written out, if outlines-core holds values to all of it."""
         form = self._form(schema)
-        value = schema[form]
+        value, types = schema[form], self._types(schema, form)
+        if form == "format" and value in _FORMATS:
+            return {"type": schema.get("type", "string"), "pattern": f"(?:{_FORMATS[value]})"}
+        if form in ("enum", "const"):
+            listed = value if form == "enum" else [value]
+            if not (listed := [x for x in listed if any(_is_a(x, name) for name in types)]):
+                raise self._refusal(f"no value of its type in {form}")
+            return {"enum": listed}
         if form == "$ref":
             return self._referred(value)
         if form == "properties":
@@ -91,7 +126,7 @@ class _Place(NamedTuple):
         elif form in ("items", "additionalProperties"):
             value = self._part(form, value)
         elif form == "pattern":
-            value = _between_quotes(value)
+            value = self._between_quotes(value)
         return {key: schema[key] for key in {"type", *_FORMS[form]} & set(schema)} | {form: value}
 
     def _form(self, schema: Any) -> str:
@@ -103,7 +138,36 @@ class _Place(NamedTuple):
             raise self._refusal(
                 f"{min(ignored)}{beside} (remove it, or list the values in an enum)"
             )
+        for key in _TAKES.keys() & schema.keys():
+            if not _is_a(schema[key], _TAKES[key]):
+                raise self._refusal(f"{key} of {schema[key]!r:.40}, which is no JSON {_TAKES[key]}")
         return form
+
+    def _types(self, schema: dict[str, Any], form: str) -> list[str]:
+        types = schema.get("type", list(_JSON_TYPES))
+        types = types if isinstance(types, list) else [types]
+        if not all(isinstance(name, str) and name in _JSON_TYPES for name in types):
+            raise self._refusal(f"the unknown type {schema['type']!r:.40}")
+        is_ignored = form in ("anyOf", "oneOf", "$ref") and "type" in schema
+        if is_ignored or (form in _DESCRIBES and _DESCRIBES[form] not in types):
+            raise self._refusal(f"the type {schema['type']} beside {form} (remove one)")
+        return types
+
+    def _between_quotes(self, pattern: str) -> str:
+        """outlines-core would let it match a quote or a newline, and so spoil the JSON."""
+
+        def unescaped(atom: re.Match[str]) -> str:
+            return _UNESCAPED if atom[0] == "." else f"[{atom[0]}&&{_UNESCAPED}]"
+
+        bare = _ATOM.sub(lambda atom: "." * len(atom[0]), pattern)  # With only true anchors left.
+        ends = r"^\^|\$$" if "(" in bare else r"(?<![^|])\^|\$(?![^|])"
+        anchors = {anchor.start() for anchor in re.finditer(ends, bare)}
+        if len(anchors) < bare.count("^") + bare.count("$"):
+            raise self._refusal("^ or $ inside its pattern (keep them at the ends)")
+        pattern = _ATOM.sub(
+            unescaped, "".join(c for i, c in enumerate(pattern) if i not in anchors)
+        )
+        return f"(?:{pattern})"
 
     def _referred(self, reference: str) -> dict[str, Any]:
         if reference in self.followed:
@@ -128,10 +192,5 @@ def _escaped(name: str) -> str:
     return json.dumps(name, ensure_ascii=False)[1:-1]
 
 
-def _between_quotes(pattern: str) -> str:
-    """outlines-core would let it match a quote or a newline, and so spoil the JSON."""
-
-    def unescaped(atom: re.Match[str]) -> str:
-        return {"^": "", "$": "", ".": _UNESCAPED}.get(atom[0], f"[{atom[0]}&&{_UNESCAPED}]")
-
-    return f"(?:{_ATOM.sub(unescaped, pattern)})"
+def _is_a(value: Any, json_type: str) -> bool:
+    return type(value) in _JSON_TYPES[json_type]

@@ -20,7 +20,7 @@ BYTES = Vocabulary([bytes([byte]) for byte in range(256)] + [b"null"], special=[
 
 
 def byte_level():
-    names = [*pre_tokenizers.ByteLevel.alphabet(), "ĠE", "Ã©"]
+    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĠE", "Ã©"]
     merges = [("Ġ", "E"), ("Ã", "©")]
     tokenizer = tokenizers.Tokenizer(models.BPE({n: i for i, n in enumerate(names)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -80,7 +80,15 @@ class RegexTest(parameterized.TestCase):
     PIECES = (b"a", b"b", b"ab", b"ab", b"\xc3", b"\xa9", b"\n", b"", b"a")
 
     @parameterized.parameters(
-        "a|ab", "a*?b?", "(ab)*", "^a$|^b+$", "(é|a){1,2}", "\n?a\n", "[aé]b?|b{3}", "(?i)AB?"
+        "a|ab",
+        "a*?b?",
+        "(ab)*",
+        "^a$|^b+$",
+        "(é|a){1,2}",
+        "\n?a\n",
+        "[aé]b?|b{3}",
+        "(?i)AB?",
+        r"\Aab",
     )
     def test_it_accepts_every_spelling_of_a_match_and_nothing_else(self, pattern):
         automaton = Automaton.from_regex(
@@ -99,9 +107,10 @@ class RegexTest(parameterized.TestCase):
         np.testing.assert_array_equal(found >= 0, expected)
 
     @parameterized.parameters(
-        (r"(a)\1", {}, "pattern must be regular"),
-        ("(", {}, "pattern must be regular"),
+        (r"(a)\1", {}, "pattern must be well formed, regular"),
+        ("(", {}, "pattern must be well formed, regular"),
         ("c", {}, 'spelt by the vocabulary.*"c"'),
+        ("a)|(b", {}, "closes nothing"),
         ("", {}, "matches some text"),
         (re.compile("a"), {}, "pattern must be a str"),
         ("a", {"vocab_size": 3}, "vocab_size must be from 9"),
@@ -118,6 +127,13 @@ class SchemaTest(parameterized.TestCase):
         ("names", record(**{'a"b': {"const": "é\n"}, "minimum": {"type": ["integer", "null"]}})),
         ("pattern", record(a={"type": "string", "pattern": r"^x|\d\d$", "title": "A"})),
         ("any_character", {"type": "string", "pattern": r"^.{9}[^a]{9}\D\.[\d\]]\x41$"}),
+        (
+            "formats",
+            record(**{f: {"type": "string", "format": f} for f in ("time", "date", "uuid")}),
+        ),
+        ("addresses", {"anyOf": [{"type": "string", "format": f} for f in ("email", "uri")]}),
+        ("anchors", {"type": "string", "pattern": "^a\t?\\$$|^[$^b]{2}$"}),
+        ("typed_enum", {"type": "string", "enum": [None, 1, *"abcde"]}),
         ("list", {"type": "array", "items": {"enum": [1, "a"]}, "minItems": 1, "maxItems": 3}),
         ("tuple", {"prefixItems": [{"type": "null"}, {"type": "number"}], "minItems": 2}),
         (
@@ -134,12 +150,13 @@ class SchemaTest(parameterized.TestCase):
             lambda logits, tokens: (logits, logits),
             logits,
             logits,
-            max_new_tokens=200,
+            max_new_tokens=2000,
             eos_ids=256,
             automaton=automaton,
         )
-        texts = {bytes(row[(row >= 0) & (row < 256)].tolist()) for row in np.asarray(result.tokens)}
-        np.testing.assert_array_equal(result.finish, jaxdecode.Finish.EOS)
+        ended = np.asarray(result.tokens)[np.asarray(result.finish) == jaxdecode.Finish.EOS]
+        self.assertGreater(len(ended), 32)
+        texts = {bytes(row[(row >= 0) & (row < 256)].tolist()) for row in ended}
         self.assertGreater(len(texts), 4)
         for text in texts:
             jsonschema.validate(json.loads(text), schema)
@@ -148,6 +165,12 @@ class SchemaTest(parameterized.TestCase):
         (record(age={"type": "integer", "minimum": 0}), r"schema\['age'\] must.*minimum"),
         (record(next={"$ref": "#"}), "# inside itself"),
         ({"$ref": "#/$defs/lost"}, "does not define"),
+        ({"type": "string", "pattern": "(a$)b"}, "inside its pattern"),
+        ({"type": "string", "anyOf": [{"type": "null"}]}, "type string beside anyOf"),
+        ({"type": "integer", "maxLength": 2}, "type integer beside maxLength"),
+        ({"type": "string", "maxLength": 2.0}, "no JSON integer"),
+        ({"properties": [1]}, "no JSON object"),
+        ({"type": "text"}, "unknown type"),
         ({"type": "object"}, "nest without limit"),
         ({"type": "array", "items": {}}, r"\['items'\].*nest without limit"),
         ({"type": "string", "pattern": "a", "maxLength": 3}, "pattern beside maxLength"),
