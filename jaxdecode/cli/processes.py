@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection
@@ -72,6 +73,7 @@ class _Worker:
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or each takes 75% of a GPU's memory.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     while True:
         try:
             job = pipe.recv()
@@ -81,3 +83,10 @@ def _serve(pipe: Connection) -> None:
             pipe.send(job())
         except Exception as error:
             pipe.send(Failure(f"FAILED: {one_line(error)}"))
+
+
+def _end_with_parent() -> None:
+    """Or a job that hangs would keep its GPU's memory for good."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
