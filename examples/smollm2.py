@@ -90,6 +90,13 @@ def model_fn(
     return forward(weights, cache, batch.tokens, batch.slots, batch.positions)
 
 
+def one_sequence(
+    weights: Weights, cache: Cache, tokens: jax.Array, start: jax.Array | int
+) -> tuple[jax.Array, Cache]:
+    """For `Batcher.from_model`, with a cache of one slot."""
+    return forward(weights, cache, tokens, 0 * tokens, start + jnp.arange(len(tokens)))
+
+
 def step_fn(weights: Weights, state: State, tokens: jax.Array) -> tuple[jax.Array, State]:
     """For `generate` and `beam_search`."""
     cache, positions = state

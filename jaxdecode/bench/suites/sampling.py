@@ -22,6 +22,7 @@ from jaxdecode.bench.suites.sample import (
 
 _DRAFTS = 4
 _GENERATED = 16
+_STOP_TEXTS = [f"</tool_call_{n}>" for n in range(8)]
 
 
 def penalize(logits: jax.Array, prompt: jax.Array, output: jax.Array) -> jax.Array:
@@ -41,11 +42,11 @@ def free_model(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Arr
 
 
 def generate(setup: Setup) -> Iterator[Case]:
-    """The loop's own cost, and that of its logprobs, over the draws that it makes."""
-    batch, dtype = setup.one_batch, setup.dtypes[0]
+    """The loop's own cost, with its logprobs, over the draws that it makes; and that of text stops."""
+    batch, dtype = max(setup.batches), setup.dtypes[0]
 
-    def run(key: jax.Array, logits: jax.Array, params: dict[str, Any]) -> Any:
-        options = {"max_new_tokens": _GENERATED, "eos_ids": [0], **params}
+    def run(key: jax.Array, logits: jax.Array, params: dict[str, Any], **stops: Any) -> Any:
+        options = {"max_new_tokens": _GENERATED, "eos_ids": [0], **params, **stops}
         result = jaxdecode.generate(
             key, free_model, logits, logits, implementation=setup.implementation, **options
         )
@@ -58,15 +59,13 @@ def generate(setup: Setup) -> Iterator[Case]:
 
         return jax.lax.scan(step, logits, jax.random.split(key, _GENERATED))[1]
 
-    yield Case(
-        "generate",
-        f"{_GENERATED} tokens k={TOP_K} p={TOP_P}",
-        batch,
-        dtype,
-        run,
-        sample_inputs((batch, setup.vocab), dtype, top_k=TOP_K, top_p=TOP_P),
-        [Rival("a scan of sample", draws_alone)],
-    )
+    made = sample_inputs((batch, setup.vocab), dtype, top_k=TOP_K, top_p=TOP_P)
+    name = f"{_GENERATED} tokens k={TOP_K} p={TOP_P}"
+    yield Case("generate", name, batch, dtype, run, made, [Rival("a scan of sample", draws_alone)])
+    vocabulary = jaxdecode.Vocabulary(f" {token}".encode() for token in range(setup.vocab))
+    stopped = partial(run, stop=_STOP_TEXTS, vocabulary=vocabulary)
+    name = f"{name}, {len(_STOP_TEXTS)} stop texts"
+    yield Case("generate", name, batch, dtype, stopped, made, [Rival("no stop", run)])
 
 
 def draft(setup: Setup) -> Iterator[Case]:
