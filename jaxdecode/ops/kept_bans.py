@@ -37,19 +37,24 @@ def with_bans(
     settings: SamplingSettings,
     backend: Backend,
     reranked: jax.Array | None = None,
+    grammar: jax.Array | None = None,
 ) -> jax.Array:
     """`kept`, for a draw with `count` survivors from `logits` under these edits.
 
     A row is `reranked` if something else changed its logits too. Where its bans would then have
-    ranked is unknown, so they all count.
+    ranked is unknown, so they all count. `grammar` is the caller's own bitmask, if that of `edits`
+    has other bans too.
     """
     if settings.greedy or not jax.tree.leaves((edits.bitmask, edits.banned_ids, edits.bias)):
         return kept
+    if grammar is None and jax.tree.leaves((edits.banned_ids, edits.bias)):
+        grammar = edits.bitmask
     operands = (
         logits,
         kept,
         count,
         reranked,
+        grammar,
         edits,
         penalties,
         SamplingSettings(temperature=settings.temperature),
@@ -62,6 +67,7 @@ def _rows_with_bans(
     kept: jax.Array,
     count: jax.Array,
     reranked: jax.Array | None,
+    grammar: jax.Array | None,
     edits: Edits,
     penalties: Penalties,
     settings: SamplingSettings,
@@ -95,10 +101,10 @@ def _rows_with_bans(
         if reranked is not None:
             needs_mask |= reranked & (values[:, -1] != -jnp.inf)
         listed = jnp.roll(jnp.where(values == -jnp.inf, -1, best), 1, axis=1)
-        if edits.bitmask is not None and jax.tree.leaves((edits.banned_ids, edits.bias)):
+        if grammar is not None:
             # A grammar's bans may fill the list, and a trainer who has only its mask would then
             # pass the test. The last place then goes to the best of the others, if they matter.
-            is_other = unpack(edits.bitmask, ids.shape[1], vocabulary) & (bans > -jnp.inf)
+            is_other = unpack(grammar, ids.shape[1], vocabulary) & (bans > -jnp.inf)
             others = jnp.where(is_other, weights, 0.0)
             other = largest(others, 1, backend).indices[:, 0]
             matters = needs_mask & (vocabulary.sum(others.sum(1)) > _NEGLIGIBLE * cutoff.mass)
@@ -142,7 +148,7 @@ def _finite_bits(logits: jax.Array, *, vocabulary: VocabularySplit = WHOLE) -> j
 bitmask_of = Op("bitmask_of", "logits[V]", _finite_bits, sharded=_finite_bits)
 _with_bans = Op(
     "kept_bans",
-    "logits[V] kept[K] count[] reranked[] edits[ids] penalties[] settings[]",
+    "logits[V] kept[K] count[] reranked[] grammar[W] edits[ids] penalties[] settings[]",
     _rows_with_bans,
     sharded=_rows_with_bans,
     shares=True,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.history import History
 from jaxdecode.core.rule import Rule
-from jaxdecode.rules.numbers import check_number
+from jaxdecode.rules.numbers import check_number, entropy_of
 
 
 class Eta(Rule):
@@ -29,7 +29,6 @@ class Eta(Rule):
         check_number(self, "cutoff", 0, 1)
 
     def keeps(self, history: History, ids: jax.Array, logprobs: jax.Array) -> jax.Array:
-        entropy = -jnp.where(logprobs > -jnp.inf, jnp.exp(logprobs) * logprobs, 0).sum()
         log_cutoff = jnp.log(self.cutoff)
         # The best always reaches it, since its logprob is at least minus the entropy.
-        return logprobs >= jnp.minimum(log_cutoff, log_cutoff / 2 - entropy)
+        return logprobs >= jnp.minimum(log_cutoff, log_cutoff / 2 - entropy_of(logprobs))

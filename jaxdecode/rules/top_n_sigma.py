@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.history import History
 from jaxdecode.core.rule import Rule
-from jaxdecode.rules.numbers import check_number
+from jaxdecode.rules.numbers import check_number, sum_and_count
 
 
 class TopNSigma(Rule):
@@ -30,6 +30,7 @@ class TopNSigma(Rule):
         check_number(self, "n", 0)
 
     def logits(self, history: History, logits: jax.Array) -> jax.Array:
-        finite = logits > -jnp.inf
-        below = logits - logits.max()
-        return jnp.where(below >= -self.n * below.std(where=finite), logits, -jnp.inf)
+        row = jax.lax.stop_gradient(logits)
+        total, count = sum_and_count(row, row > -jnp.inf)
+        squares, _ = sum_and_count((row - total / count) ** 2, row > -jnp.inf)
+        return jnp.where(row >= row.max() - self.n * jnp.sqrt(squares / count), logits, -jnp.inf)

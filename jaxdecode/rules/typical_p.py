@@ -4,16 +4,31 @@ A token's distance is that of its surprisal from the entropy. Bisection narrows 
 which the mass is reached, until so few tokens are in doubt that a top-k can put them in order.
 """
 
+import functools
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.history import History
 from jaxdecode.core.rule import Rule
 from jaxdecode.ops.top_k import top_k
-from jaxdecode.rules.numbers import check_number
+from jaxdecode.rules.numbers import NO_MASS, check_number, entropy_of, sum_and_count
 
 _LISTED = 1024
-_NO_MASS = 104.0  # A token of a larger surprisal has a probability of 0 in float32.
+
+
+class _End(NamedTuple):
+    """Of the bracket. The tokens within its near end fall short of the mass."""
+
+    distance: Any
+    mass: Any
+    tokens: Any
+
+
+def _between(near: _End, far: _End) -> jax.Array:
+    """Halfway, but for the first few probes: the answer is seldom over a few nats."""
+    return jnp.minimum((near.distance + far.distance) / 2, 2 * near.distance + 6)
 
 
 class TypicalP(Rule):
@@ -36,31 +51,24 @@ class TypicalP(Rule):
         check_number(self, "mass", 0, 1)
 
     def keeps(self, history: History, ids: jax.Array, logprobs: jax.Array) -> jax.Array:
-        probs = jnp.exp(logprobs)
-        entropy = -jnp.where(probs > 0, probs * logprobs, 0).sum()
-        distances = jnp.abs(logprobs + entropy)
+        probs, distances = jnp.exp(logprobs), jnp.abs(logprobs + entropy_of(logprobs))
 
-        # The `inside` tokens up to `near` fall short of the mass. Those up to `far` reach it.
-        def is_wide(bracket: tuple[jax.Array, ...]) -> jax.Array:
-            near, far, _, inside, outside = bracket
-            middle = (near + far) / 2
-            return (outside - inside > _LISTED) & (near < middle) & (middle < far)
+        def is_wide(ends: tuple[_End, _End]) -> jax.Array:
+            near, far = ends
+            can_halve = (near.distance < _between(*ends)) & (_between(*ends) < far.distance)
+            return can_halve & (far.tokens - near.tokens > _LISTED)
 
-        def halved(bracket: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            near, far, mass, inside, outside = bracket
-            middle = (near + far) / 2
-            own, count = (
-                jnp.where(distances <= middle, probs, 0).sum(),
-                (distances <= middle).sum(dtype=jnp.float32),
-            )
-            short = (middle, far, own, count, outside)
-            enough = (near, middle, mass, inside, count)
-            return jax.tree.map(lambda a, b: jnp.where(own < self.mass, a, b), short, enough)
+        def halved(ends: tuple[_End, _End]) -> tuple[_End, _End]:
+            near, far = ends
+            distance = _between(near, far)
+            middle = _End(distance, *sum_and_count(probs, distances <= distance))
+            pick = functools.partial(jnp.where, middle.mass < self.mass)
+            return jax.tree.map(pick, (middle, far), (near, middle))
 
-        start = tuple(jnp.full_like(entropy, x) for x in (-1, _NO_MASS, 0, 0, len(ids)))
-        near, _, mass, *_ = jax.lax.while_loop(is_wide, halved, start)
-        negated, places = top_k(
-            jnp.where(distances > near, -distances, -jnp.inf), min(len(ids), _LISTED)
-        )
-        needed = (mass + probs[places].cumsum() < self.mass).sum()
-        return (distances <= -negated[jnp.minimum(needed, len(places) - 1)]) | (self.mass >= 1)
+        ends = _End(-1.0, 0.0, 0.0), _End(NO_MASS, 1.0, len(ids))
+        ends = jax.tree.map(lambda x: jnp.full_like(probs, x, shape=()), ends)
+        near, _ = jax.lax.while_loop(is_wide, halved, ends)
+        beyond = jnp.where(distances > near.distance, -distances, -jnp.inf)
+        negated, places = top_k(beyond, min(len(ids), _LISTED))
+        last = (near.mass + probs[places].cumsum() < self.mass).sum().clip(max=len(places) - 1)
+        return (distances <= -negated[last]) | (self.mass >= 1)

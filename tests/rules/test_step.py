@@ -138,6 +138,14 @@ class StepTest(parameterized.TestCase):
         self.assertEqual(np.isnan(replayed[3]), not fits[3])  # Too many of its bans matter.
 
     @pytest.mark.ci
+    def test_a_trainer_with_only_the_grammars_mask_gets_nan(self):
+        logits, odd = np.linspace(9, 0, VOCAB, dtype=np.float32), np.full(10, 0xAAAAAAAA, np.uint32)
+        logits[::2] += 20  # So the grammar's bans fill the list.
+        step = jaxdecode.next_token(KEY, logits, bitmask=odd, rules=[Xtc(1.0, 0.03)], max_kept=4)
+        masked = jaxdecode.apply_token_mask(logits, odd)
+        self.assertTrue(np.isnan(jaxdecode.logprobs(masked, step.token, kept=step.kept)))
+
+    @pytest.mark.ci
     def test_any_batch_shape_and_a_gradient(self):
         keys, rules = jax.random.split(KEY, ROWS), [Noisy(1.0), TypicalP(0.8)]
         step = functools.partial(jaxdecode.next_token, rules=rules, top_k=9, max_kept=9)

@@ -115,12 +115,13 @@ def with_bans_listed(
     penalties: Penalties,
     backend: Backend,
     reranked: jax.Array | None = None,
+    grammar: jax.Array | None = None,
 ) -> NextToken:
     """Completes the `kept` of a `draw`, for a replay on `logits` that lack the bans in `edits`."""
     if drawn.kept is None or drawn.kept_count is None:
         return drawn
     kept = with_bans(
-        drawn.kept, drawn.kept_count, logits, edits, penalties, settings, backend, reranked
+        drawn.kept, drawn.kept_count, logits, edits, penalties, settings, backend, reranked, grammar
     )
     return dataclasses.replace(drawn, kept=kept)
 

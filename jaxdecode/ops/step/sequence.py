@@ -89,7 +89,10 @@ def draw_under(
             bans = dataclasses.replace(bans, bitmask=_both(spared, bans.bitmask))
     if forced is not None:
         drawn = forced.override(drawn, raw, logits, settings, *unmade, report, backend)
-    return with_bans_listed(drawn, model_logits, settings, bans, penalties, backend, reranked)
+    grammar = None if bans.bitmask is edits.bitmask else edits.bitmask
+    return with_bans_listed(
+        drawn, model_logits, settings, bans, penalties, backend, reranked, grammar
+    )
 
 
 def _both(bitmask: jax.Array, other: jax.Array | None) -> jax.Array:
