@@ -109,7 +109,7 @@ def _jobs(model: Model) -> list[Job]:
         try:
             if request.num_beams or request.images:
                 raise InputError("the serving benchmark takes neither beams nor images.")
-            jobs.append(model.prepare(index, request))
+            jobs.append(model.prepare(index, dataclasses.replace(request, stop=())))
         except InputError as error:
             raise InputError(f"request {index + 1}: {error}") from None
     return jobs

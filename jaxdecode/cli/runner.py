@@ -8,7 +8,7 @@ from jaxdecode.demo import beams
 from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models.layers import Params
 from jaxdecode.demo.result import Result
-from jaxdecode.demo.sampled import SampledRequests
+from jaxdecode.demo.sampled import SampledRequests, batches
 
 # The jobs' results, by position in the config, and the batching loop's steps.
 Served = tuple[dict[int, Result], list[jaxdecode.StepReport]]
@@ -17,7 +17,7 @@ Served = tuple[dict[int, Result], list[jaxdecode.StepReport]]
 def serve(model: Model, params: Params, jobs: Sequence[Job]) -> Served:
     results: dict[int, Result] = {}
     steps = []
-    if sampled := [job for job in jobs if not job.request.num_beams]:
+    for sampled in batches([job for job in jobs if not job.request.num_beams]):
         most_tokens = sum(len(job.ids) + job.request.max_new_tokens for job in sampled)
         with progress(f"Generating for {_count(len(sampled))}", most_tokens) as advance:
             requests = SampledRequests(model, params, sampled)

@@ -146,7 +146,6 @@ def _result(
     filled = [(row[:n].tolist(), s) for row, n, s in zip(tokens, lengths, scores, strict=True) if n]
     if not (ok and filled):
         return Result(finish="error", error=BAD_LOGITS, beams=[])
-    text = model.text(job)
-    beams = [Beam(ids, text.read(ids, ended=True)[0], float(score)) for ids, score in filled]
+    beams = [Beam(ids, model.text(job, ids), float(score)) for ids, score in filled]
     finish = "eos" if beams[0].tokens[-1] in job.eos_ids else "stop" if job.choices else "length"
     return Result(beams[0].tokens, beams[0].text, finish, beams=beams)

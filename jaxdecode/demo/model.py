@@ -1,6 +1,7 @@
 """The model that a config names, and the prompts that it is given."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -16,7 +17,7 @@ from jaxdecode.demo.models.layers import Weights
 from jaxdecode.demo.models.llama import Llama
 from jaxdecode.demo.request import ID_LISTS, THINKING, RequestConfig
 from jaxdecode.demo.table import SHOWN_CHARS
-from jaxdecode.demo.text import Text, Thinking
+from jaxdecode.demo.text import before_stop, settled
 
 if TYPE_CHECKING:
     from jaxdecode.demo.models.pretrained import Pretrained
@@ -26,6 +27,7 @@ Prompt = tuple[Sequence[int], Sequence[np.ndarray]]  # Its ids, and its images' 
 _CACHE_STEP = 16  # Cache lengths are rounded up to this, which keeps rows aligned for vector loads.
 _PROMPT_END = 1024  # Enough of a prompt to hold text, after an image's placeholders.
 _MAX_TOKENS = 1 << 24  # In a request, whatever its model allows.
+_MAX_STOP_BYTES = 128  # The library's limit, checked here so that it need not wait for weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Job:
     tiles: Sequence[np.ndarray]
     eos_ids: tuple[int, ...] = ()
     choices: Sequence[Sequence[int]] = ()
+    in_stops: tuple[str, ...] = ()  # The special tokens that its stops hold. Others have no text.
 
     @property
     def context(self) -> Sequence[int]:
@@ -116,6 +119,8 @@ class Model:
                 f"raise token_budget from {self.config.token_budget} to at least that."
             )
         job = Job(index, request, ids, tiles, self._eos_ids(request))
+        if request.stop:
+            return dataclasses.replace(job, in_stops=self._in_stops(request.stop, name("stop")))
         choices = [self._choice_ids(job, choice, name) for choice in request.choices]
         return dataclasses.replace(job, choices=choices)
 
@@ -164,20 +169,21 @@ class Model:
         assert self.pretrained  # Only a checkpoint gives a job tiles.
         return self.pretrained.encode_tile(tile, self.config.dtype)
 
-    def text(self, job: Job) -> Text:
-        """Reads the job's tokens as text, without an EOS. Random weights have no text."""
-
-        def decode(tokens: Sequence[int], keep: Sequence[str]) -> str:
-            if tokens and tokens[-1] in job.eos_ids:
-                tokens = tokens[:-1]
-            return (
-                self.pretrained.decode(tokens, keep, after=job.context) if self.pretrained else ""
-            )
-
-        special_tokens = self.pretrained.special_tokens.values() if self.pretrained else ()
-        request = job.request
-        thinking = Thinking.of(job.ids, request.thinking_start, request.thinking_end)
-        return Text(decode, special_tokens, request.stop, request.min_new_tokens, thinking)
+    def text(
+        self, job: Job, tokens: Sequence[int], *, ended: bool = True, stopped: bool = False
+    ) -> str:
+        """The text that no later token can change, without an EOS. Random weights have none."""
+        if not self.pretrained:
+            return ""
+        decode = functools.partial(self.pretrained.decode, keep=job.in_stops, after=job.context)
+        text = decode(tokens[:-1] if tokens and tokens[-1] in job.eos_ids else tokens)
+        if stopped:
+            text = before_stop(text, decode(tokens[:-1]), job.request.stop)
+        elif not ended:
+            text = settled(text, job.request.stop)
+        for token in job.in_stops:
+            text = text.replace(token, "")
+        return text
 
     def check_length(self, prompt_len: int, max_new_tokens: int) -> None:
         if prompt_len == 0:
@@ -187,6 +193,17 @@ class Model:
                 f"too long for the model: the prompt's {prompt_len} tokens and max_new_tokens = "
                 f"{max_new_tokens} must add up to at most {self.context_len}."
             )
+
+    def _in_stops(self, stops: Sequence[str], name: str) -> tuple[str, ...]:
+        assert self.pretrained  # The config reader refuses stops for random weights.
+        if (size := max(len(stop.encode()) for stop in stops)) > _MAX_STOP_BYTES:
+            raise InputError(
+                f"a text in {name} has {size} bytes in UTF-8; shorten it to {_MAX_STOP_BYTES}."
+            )
+        if not self.pretrained.pieces:
+            raise InputError(f"{name} needs a byte-level or SentencePiece tokenizer; leave it out.")
+        special = self.pretrained.special_tokens.values()
+        return tuple(token for token in special if any(token in stop for stop in stops))
 
     def _choice_ids(self, job: Job, choice: str, name: Callable[[str], str]) -> list[int]:
         assert self.pretrained  # The config reader refuses choices for random weights.

@@ -40,6 +40,12 @@ def model_functions(llama: Llama, budget: int) -> tuple[Callable[..., Any], Call
     return model_fn, llama.logits
 
 
+def batches(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Groups that can share a batcher, in whose vocabulary a special token has text or has none."""
+    kinds = dict.fromkeys(job.in_stops for job in jobs)
+    return [[job for job in jobs if job.in_stops == kind] for kind in kinds]
+
+
 def new_batcher(
     model: Model,
     params: Params,
@@ -61,6 +67,10 @@ def new_batcher(
             width=llama.hidden_size,
             max_items=model.room(max_tiles),
         )
+    stops = max(len(job.request.stop) for job in jobs)
+    vocabulary = (
+        model.pretrained.vocabulary(jobs[0].in_stops) if model.pretrained and stops else None
+    )
     model_fn, head_fn = model_functions(llama, budget)
     return jaxdecode.Batcher(
         model_fn,
@@ -74,7 +84,8 @@ def new_batcher(
         encoder=encoder,
         copy_fn=attention.copy_slot if shares_prefixes and len(jobs) > 1 else None,
         max_draft=max_draft,
-        max_stops=max(1, *(len(job.eos_ids) for job in jobs)),
+        vocabulary=vocabulary,
+        max_stops=max(1, model.room(stops), *(len(job.eos_ids) for job in jobs)),
         **_room_for([job.request for job in jobs]),
         rules=jobs[0].request.rules,
         min_p_first=config.min_p_first,
@@ -114,7 +125,6 @@ class SampledRequests:
     ) -> None:
         self.results = {job.index: Result() for job in jobs}
         self._model, self._streams = model, streams
-        self._texts = {job.index: model.text(job) for job in jobs}
         self._batcher = new_batcher(model, params, jobs, model.config)
         self._batcher.automaton, indices = model.automaton(jobs)
         self._jobs: dict[int, Job] = {}
@@ -128,7 +138,7 @@ class SampledRequests:
         while self._batcher.pending:
             report = step(self._batcher)
             for request_id, token, finish in report.events:
-                self._record(request_id, token, finish)
+                self._record(self._jobs[request_id], token, finish)
             yield report
 
     def _request(self, job: Job, automaton_index: int) -> jaxdecode.Request:
@@ -142,22 +152,18 @@ class SampledRequests:
             rules=request.rules,
             seed=request.seed,
             eos_ids=job.eos_ids,
+            stop=request.stop,
             automaton_index=automaton_index,
         )
 
-    def _record(self, request_id: int, token: int, finish: jaxdecode.Finish | None) -> None:
-        job = self._jobs[request_id]
+    def _record(self, job: Job, token: int, finish: jaxdecode.Finish | None) -> None:
         result = self.results[job.index]
-        if result.finish:  # Its text stopped in the middle of a draft.
-            return
         if finish == jaxdecode.Finish.ERROR:
             result.finish, result.error = "error", BAD_LOGITS
         else:
             result.tokens.append(token)
             result.finish = "" if finish is None else finish.name.lower()
-        if finish is None and not (job.request.stop or self._streams):
-            return
-        result.text, stopped = self._texts[job.index].read(result.tokens, ended=finish is not None)
-        if stopped:
-            result.finish = "stop"
-            self._batcher.cancel(request_id)
+        if result.finish or self._streams:
+            stopped = result.finish == "stop" and not job.choices
+            ended = bool(result.finish)
+            result.text = self._model.text(job, result.tokens, ended=ended, stopped=stopped)

@@ -193,13 +193,27 @@ class SampledTest(DemoTestCase):
         self.assertEqual(results[0]["tokens"], [*"bcé.xy".encode(), EOS])
         self.assertEqual(results[1]["tokens"], list("bcé.".encode()))
 
+    def test_a_stop_past_the_limit_is_refused_and_the_rest_run(self):
+        self.checkpoint()
+        requests = [greedy("a", 2, stop=[stop]) for stop in ("é" * 64 + "!", "é" * 64)]
+        outcome = main("run", self.config(requests), "--json")
+        self.assertEqual([result["finish"] for result in outcome.results], ["refused", "length"])
+        self.assertIn("stop has 129 bytes in UTF-8; shorten it to 128", outcome.stderr)
+
+    def test_only_a_stop_needs_the_bytes_of_the_tokens(self):
+        path = self.checkpoint() / "tokenizer.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"decoder": None}))
+        self.generate([greedy("a", 2)])
+        outcome = main("run", "--model", path.parent, "--prompt", "a", "--stop", "b")
+        self.assert_one_line(outcome, "--stop needs a byte-level or SentencePiece tokenizer")
+
     def test_a_stop_that_holds_a_special_token(self):
         self.checkpoint()
-        stops = [["<s>"], ["a<s>b"], ["<s>x"], ["ab"]]
+        stops = [["<s>"], ["a<s>b"], ["<s>x"], ["ab"], ["s"]]
         requests = [greedy("abc", forced_tokens=[*b"a", BOS, *b"bcde"], stop=s) for s in stops]
         self.assertEqual(
             [(r["text"], r["finish"]) for r in self.generate(requests, **BUDGET).results],
-            [("a", "stop"), ("", "stop"), ("abcde", "length"), ("", "stop")],
+            [("a", "stop"), ("", "stop"), ("abcde", "length"), ("", "stop"), ("abcde", "length")],
         )
 
     @pytest.mark.ci
@@ -295,8 +309,8 @@ class DraftTest(DemoTestCase):
         outcome = self.generate([request], "--trace", max_draft=2**31 - 1)
         wanted = {"tokens": list(b"bcdefg"), "text": "bcdef", "finish": "stop"}
         self.assertEqual(outcome.results, [wanted])
-        rows = "slot 0      T.\n  drafted    8\n  accepted   8\n"
-        self.assertIn(f"{rows}\n{LEGEND}\n8 of 8 drafted tokens accepted", outcome.stderr)
+        rows = "slot 0      T.\n  drafted    8\n  accepted   4\n"  # The stop ends the draft.
+        self.assertIn(f"{rows}\n{LEGEND}\n4 of 8 drafted tokens accepted", outcome.stderr)
 
 
 class BeamTest(DemoTestCase):

@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 from absl.testing import absltest
 
-from jaxdecode.demo.text import Text
+from jaxdecode.demo.text import before_stop, settled
 
 
-def decode(tokens, keep):
+def decode(tokens):
     return b"".join(tokens).decode(errors="replace")
 
 
@@ -24,15 +24,16 @@ class TextTest(absltest.TestCase):
             data = word(12).encode()
             cuts = sorted({0, len(data), *rng.integers(len(data), size=15)})
             tokens = [data[a:b] for a, b in itertools.pairwise(cuts)]
-            reader, before = Text(decode, [], stops, 0), ""
+            before = ""
             for count in range(1, len(tokens) + 1):
                 whole = b"".join(tokens[:count]).decode(errors="ignore")
-                ended = count == len(tokens)
                 starts = [whole.index(stop) for stop in stops if stop in whole]
                 openings = [s[:n] for s in stops for n in range(len(s)) if whole.endswith(s[:n])]
-                held = 0 if ended else max(map(len, openings), default=0)
+                held = max(map(len, openings), default=0)
                 wanted = whole[: min(starts, default=len(whole) - held)]
-                self.assertEqual(reader.read(tokens[:count], ended=ended), (wanted, bool(starts)))
+                text, earlier = decode(tokens[:count]), decode(tokens[: count - 1])
+                shown = before_stop(text, earlier, stops) if starts else settled(text, stops)
+                self.assertEqual(shown, wanted)
                 self.assertStartsWith(wanted, before)
                 before = wanted
                 if starts:

@@ -95,7 +95,8 @@ def byte_tokenizer():
     tokenizers = pytest.importorskip("tokenizers")
     model = tokenizers.models.BPE({f"<0x{i:02X}>": i for i in range(256)}, [], byte_fallback=True)
     tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    decoders = tokenizers.decoders
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
     return tokenizer
 

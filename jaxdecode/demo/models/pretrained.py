@@ -1,5 +1,6 @@
 """A checkpoint with its tokenizer, chat template and image processor, which transformers runs."""
 
+import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
+import jaxdecode
 from jaxdecode.demo.errors import InputError, explained
 from jaxdecode.demo.models.checkpoint import Checkpoint
 from jaxdecode.demo.models.images import read_image
@@ -65,6 +67,19 @@ class Pretrained:
     @property
     def has_chat_template(self) -> bool:
         return bool(self._templated.chat_template)
+
+    @functools.cached_property
+    def pieces(self) -> list[bytes]:
+        """The bytes of each id, or none if they cannot be known."""
+        try:
+            return jaxdecode.Vocabulary.from_tokenizer(self._tokenizer).pieces
+        except ValueError:
+            return []
+
+    def vocabulary(self, keep: Sequence[str]) -> jaxdecode.Vocabulary:
+        """It spells what `decode` does, so no stop matches inside a token that is not shown."""
+        hidden = {i for i, token in self.special_tokens.items() if token not in keep}
+        return jaxdecode.Vocabulary(b"" if i in hidden else p for i, p in enumerate(self.pieces))
 
     def encode(
         self, prompt: str, images: Sequence[str] = (), *, chat: bool, system: str | None = None
