@@ -26,7 +26,7 @@ A: <calc>31+9</calc>[40] It is 40.
 Q: {}
 A:"""
 QUESTIONS = ["What is 37 times 19?", "What is 458 plus 267?"]
-GROUP, MAX_LEN, TURN, TEMPERATURE = 2, 112, 14, 0.7
+GROUP, MAX_LEN, TURN, TEMPERATURE = 2, 128, 14, 0.7
 
 
 class Rollouts(NamedTuple):

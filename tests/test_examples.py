@@ -118,6 +118,13 @@ class ExamplesTest(absltest.TestCase):
             pytest.skip(str(error))
 
     @pytest.mark.model
+    def test_tool_calls_stop_at_their_tag_and_replay(self):
+        _, rollouts = self.run_example("tool_calls.py", "roll_out", "QUESTIONS")
+        self.assertIn("<calc>37*19</calc>[703] It is 703.", "".join(rollouts.texts))
+        self.assertGreater(np.count_nonzero(rollouts.drawn), 40)
+        np.testing.assert_allclose(rollouts.replayed, rollouts.drawn, atol=1e-3)
+
+    @pytest.mark.model
     def test_retrieval_finds_distinct_names_of_the_catalogue(self):
         example, answers = self.run_example("retrieval.py", "retrieve", "PROMPTS")
         for found in answers:

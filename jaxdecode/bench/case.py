@@ -10,8 +10,6 @@ from jaxdecode.core.backend import Implementation
 
 USUAL_VOCAB = 151936  # That of Qwen 2 and 3.
 DTYPES = ("float32", "bfloat16", "float16")
-# A CPU takes seconds to sort a larger batch, so a run would take too long.
-_CPU_BATCH = 8
 
 Inputs: TypeAlias = Callable[[], tuple[Any, ...]]
 
@@ -31,11 +29,6 @@ class Setup:
     batches: tuple[int, ...]
     dtypes: tuple[str, ...]
     implementation: Implementation
-
-    @property
-    def one_batch(self) -> int:
-        """The batch for slow cases that run at one size."""
-        return min(max(self.batches), _CPU_BATCH) if self.platform == "cpu" else max(self.batches)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -103,22 +103,29 @@ def _match_ends(
     tails: jax.Array, tokens: jax.Array, texts: jax.Array, vocabulary: Vocabulary
 ) -> jax.Array:
     counts = byte_counts(vocabulary, tokens)[:, None, None]
-    wanted, mask = _words(texts), _words(jnp.where(texts == NO_BYTE, 0, np.uint8(0xFF)))
-    is_text = mask[..., -1:] != 0
 
-    def search(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        done, found = state
-        offsets = done + np.arange(1 - LONGEST, _TURN, dtype=np.int32)
+    def search(done: jax.Array, size: int) -> jax.Array:
+        """In the `_TURN` bytes after those that are `done`, for the last `size` of each text."""
+        last = texts[..., -size:]
+        wanted, mask = _words(last), _words(jnp.where(last == NO_BYTE, 0, np.uint8(0xFF)))
+        offsets = done + np.arange(1 - size, _TURN, dtype=np.int32)
         window = _window(tails, tokens, vocabulary, offsets[None])
-        seen = _words(jnp.stack([window[:, i : i + LONGEST] for i in range(_TURN)], axis=1))
+        seen = _words(jnp.stack([window[:, i : i + size] for i in range(_TURN)], axis=1))
         differs = ((seen[:, None] ^ wanted[:, :, None]) & mask[:, :, None]).max(-1)
         ends = done + np.arange(1, _TURN + 1, dtype=np.int32)[None, None] - counts
-        ends = jnp.where((differs == 0) & is_text & (ends <= 0), ends, NO_END).min(-1)
-        return done + _TURN, jnp.minimum(found, ends)
+        is_text = mask[..., -1:] != 0
+        return jnp.where((differs == 0) & is_text & (ends <= 0), ends, NO_END).min(-1)
 
-    # The first turn is outside, as the loop of a GPU waits for the host at each.
-    state = search((jnp.int32(0), jnp.int32(NO_END)))
-    return lax.while_loop(lambda state: state[0] < counts.max(), search, state)[1]
+    # On most steps, the last word of each text shows that none can match.
+    hint = search(jnp.int32(0), _WORD)
+    turns = jnp.where(
+        (hint < NO_END).any() | (counts.max() > _TURN), (counts.max() + _TURN - 1) // _TURN, 0
+    )
+
+    def turn(index: jax.Array, found: jax.Array) -> jax.Array:
+        return jnp.minimum(found, search(index * _TURN, LONGEST))
+
+    return lax.fori_loop(jnp.int32(0), turns, turn, jnp.maximum(hint, NO_END))
 
 
 def _words(x: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ import pytest
 from absl.testing import parameterized
 
 import jaxdecode
+from jaxdecode.demo import sampled
 from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.models import attention
 from tests.demo.util import DemoTestCase, main
@@ -101,6 +102,33 @@ class SmolLM2Test(RealModelTestCase):
         rollout, scored = roll_out_and_score(params)
         self.assertBetween(int((rollout.kept_count > 16).sum()), 1, steps - 1)
         np.testing.assert_allclose(scored.logprob, rollout.logprobs, atol=2e-4)
+
+    def batcher(self, dtype, budget, **keywords):
+        files = checkpoint.Checkpoint(self.MODEL)
+        return jaxdecode.Batcher(
+            *sampled.model_functions(files.llama, budget),
+            files.llama.params(files.language_weights(), dtype),
+            files.llama.new_cache(2, 48, dtype),
+            max_slots=2,
+            max_len=48,
+            token_budget=budget,
+            vocab_size=files.llama.vocab_size,
+            decode_shape=False,
+            **keywords,
+        )
+
+    @parameterized.named_parameters(("in_chunks", 5), ("whole", 32))
+    @pytest.mark.full("whole")
+    def test_a_prompts_logprobs(self, budget):
+        recorded = load_json("prompt_logprobs.json")
+        request = jaxdecode.Request(recorded["ids"], 0, prompt_logprobs=True)
+        [logprobs] = self.batcher("float32", budget).run([request]).prompt.logprob
+        np.testing.assert_allclose(logprobs, [0, *recorded["logprobs"]], atol=2e-4)
+
+    @parameterized.named_parameters((dtype, dtype) for dtype in ("float32", "bfloat16"))
+    @pytest.mark.full
+    def test_it_keeps_the_rules_of_the_cache(self, dtype):
+        self.batcher(dtype, 16, copy_fn=attention.copy_slot, max_draft=2).check()
 
     def test_prompt(self):
         outcome = main("run", "--prompt", "What is the capital of France?")

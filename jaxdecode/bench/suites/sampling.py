@@ -42,7 +42,7 @@ def free_model(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Arr
 
 
 def generate(setup: Setup) -> Iterator[Case]:
-    """The loop's own cost, with its logprobs, over the draws that it makes; and that of text stops."""
+    """What the loop and its logprobs add to its draws, and what stops on text add to that."""
     batch, dtype = max(setup.batches), setup.dtypes[0]
 
     def run(key: jax.Array, logits: jax.Array, params: dict[str, Any], **stops: Any) -> Any:
