@@ -59,8 +59,8 @@ def exact_sum(weights: jax.Array) -> jax.Array:
     for _ in range(_DIGITS):
         digits.append(jnp.floor(rest * _BASE))
         rest = rest * _BASE - digits[-1]
-    sums = jnp.stack(digits).astype(jnp.uint32).sum(-1, jnp.uint32).astype(jnp.float32)
-    total = functools.reduce(lambda low, high: high + low / _BASE, reversed(list(sums))) / _BASE
+    sums = [x.astype(jnp.uint32).sum(-1, jnp.uint32).astype(jnp.float32) for x in digits]
+    total = functools.reduce(lambda low, high: high + low / _BASE, reversed(sums)) / _BASE
     return differentiated_as(lambda x: x.sum(-1), total, weights)
 
 

@@ -34,15 +34,16 @@ def _replayed_rows(
 ) -> tuple[jax.Array, jax.Array | None]:
     logits, cutoff, settings = lax.stop_gradient((logits, cutoff, settings))
     scaled = scaled_logits(cutoff, settings, jnp.where(kept >= 0, logits, -jnp.inf), kept)
-    listed, fits = normalised(scaled, exact_sum(weigh(scaled)[0])[:, None]), kept[:, 0] >= 0
+    own = jnp.where(kept == token[:, None], scaled, 0.0).sum(1)
+    mass, fits = exact_sum(weigh(scaled)[0]), kept[:, 0] >= 0
 
     def replaced(old: jax.Array, new: jax.Array, where: jax.Array) -> jax.Array:
         return differentiated_as(lambda x: x, jnp.where(where, new, old), old)
 
     if top is not None:
-        best = jnp.pad(listed, ((0, 0), (0, top.shape[1])), constant_values=-jnp.inf)
-        top = replaced(top, best[:, : top.shape[1]], fits[:, None])
-    return replaced(logprob, jnp.where(kept == token[:, None], listed, 0.0).sum(1), fits), top
+        best = jnp.pad(scaled, ((0, 0), (0, top.shape[1])), constant_values=-jnp.inf)
+        top = replaced(top, normalised(best[:, : top.shape[1]], mass[:, None]), fits[:, None])
+    return replaced(logprob, normalised(own, mass), fits), top
 
 
 _replayed = Op(

@@ -23,6 +23,8 @@ def check_per_token(check: Checks, tokens: jax.Array, per_token: tuple[Any, ...]
 
     def aligned(path: Any, value: Any) -> jax.Array:
         name = "per_token" + jax.tree_util.keystr(path)
+        if jnp.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+            raise check.type_error(name, "PRNG keys", "numbers: draw them before the call")
         x = Checks(check.op).data(name, value, "...")
         x = x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
         if any(own not in (1, size) for own, size in zip(x.shape, shape, strict=False)):

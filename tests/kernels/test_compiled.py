@@ -256,6 +256,18 @@ class OneGpuTest(CompiledTestCase):
         )
         self.assertLess(program.scratch, 4e9)
 
+    @pytest.mark.ci
+    def test_a_teacher_adds_only_a_chunk_of_its_logits(self):
+        def objective(hidden, head, tokens, teacher):
+            options = {"teacher": teacher, "beta": 0.5, "temperature": 0.7}
+            return jaxdecode.token_loss(lambda s: s.divergence, hidden, head, tokens, **options)[0]
+
+        shapes = ((2**17, 2048), BF16), ((2048, ALIGNED), BF16), ((2**17,), I32)
+        operands = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+        teacher = jaxdecode.Teacher(*operands[:2])
+        program = compiled.describe(jax.value_and_grad(objective, (0, 1)), *operands, teacher)
+        self.assertLess(program.scratch, 6e9)
+
     @cases([ALIGNED, ODD])
     def test_the_gradient_is_lean_on_the_xla_path_too(self, width):
         def objective(logits, tokens):

@@ -187,6 +187,7 @@ class TokenLossTest(LossTestCase):
             (lambda s, m: s.logprob * m / m.sum(), (mask,), "values alone.*reduce_sum over tokens"),
             (lambda s, a: s.logprob * jax.nn.standardize(a), (mask,), "values alone"),
             (lambda s, a: s.logprob, (np.ones(2),), r"per_token\[0\] must be .* \(2, 3\)"),
+            (lambda s, a: s.logprob, (jax.random.key(0),), "must be numbers"),
             (HIDDEN, (), "loss_fn must be a function"),
         ):
             with self.assertRaisesRegex((ValueError, TypeError), f"token_loss: .*{message}"):

@@ -92,7 +92,15 @@ class LoweredTest(parameterized.TestCase):
         def objective(hidden, head, kept):
             scored = jaxdecode.score(hidden, head, kept[:, 0], kept=kept, bitmask=kept)
             several = jaxdecode.score(hidden[:, None], head, kept)
-            return (scored.logprob + scored.entropy).sum() + several.logprob.sum()
+            total = (scored.logprob + scored.entropy).sum() + several.logprob.sum()
+            for teacher in (
+                jaxdecode.Teacher(hidden, head),
+                jaxdecode.Teacher.from_top(kept, hidden[:, :64]),
+            ):
+                options = {"teacher": teacher, "beta": 0.5, "raw": True, "top_n": 5}
+                loss = jaxdecode.token_loss(lambda s: s.divergence, hidden, head, 0, **options)
+                total += loss[0] + jax.lax.stop_gradient(loss[1].top_logprobs).sum()
+            return total
 
         shapes = ((2**17, 512), jnp.bfloat16), ((512, WIDTH), jnp.bfloat16), ((2**17, 64), "i4")
         operands = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
