@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
@@ -42,6 +41,7 @@ from jaxdecode.batcher.results import generation_of
 from jaxdecode.batcher.rules import Level, idle_rules, request_rules
 from jaxdecode.batcher.slots import SlotProgress, Slots
 from jaxdecode.batcher.step_report import StepReport
+from jaxdecode.batcher.watched import Watched
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.rule import Rule
@@ -213,7 +213,7 @@ class Batcher:
             self._device.vocabulary = self._device.upload(check_vocabulary(check, vocabulary))
         for shape in self._shapes:
             self._device.trace_model(shape, self._items.blank(self._device))
-        self._watch(params)
+        self._watched = Watched(params, self._device.model.params)
         self._prefixes = None if copy_fn is None else Prefixes(max_slots, max_len)
         self._jobs = Jobs(max_slots, config.report, self._prefixes)
         self._unread: StepOutput | None = None  # Of a step that has run, until it is reported.
@@ -273,12 +273,12 @@ class Batcher:
     @property
     def params(self) -> Any:
         """The weights. Between steps, set them or any leaf, keeping their shapes and dtypes."""
-        return self._params
+        self._notice_edits()
+        return self._watched.shown
 
     @params.setter
     def params(self, params: Any) -> None:
-        self._use(params)
-        self._watch(jax.tree.map(lambda x: x, self._device.model.params))
+        self._use(params, params)
 
     @property
     def cache(self) -> Any:
@@ -525,18 +525,13 @@ class Batcher:
     def _keys_after(self, row: Slots, drawn: int) -> jax.Array:
         return next_keys(*jax.device_put((row.key_data, np.int32(drawn))), self._limits.max_draft)
 
-    def _watch(self, params: Any) -> None:
-        """The caller may edit `params` in place, so the device has containers of its own."""
-        self._params, self._seen = params, jax.tree.flatten(params)
-
     def _notice_edits(self) -> None:
-        (leaves, tree), (seen, old_tree) = jax.tree.flatten(self._params), self._seen
-        if operator.ne(tree, old_tree) or any(map(operator.is_not, leaves, seen)):
-            self._use(self._params)
-            self._watch(self._params)
+        if edits := self._watched.edits():
+            self._use(*edits)
 
-    def _use(self, params: Any) -> None:
+    def _use(self, given: Any, params: Any) -> None:
         self._device.set_params(params)
+        self._watched = Watched(given, self._device.model.params)
         self._forget_prefixes()
         for job in self._jobs.running.values():
             job.encoded.clear()

@@ -59,14 +59,20 @@ class Callback:
         return cls([x if isinstance(x, arrays) else Static(x) for x in leaves], structure)
 
     @property
+    def is_jitted(self) -> bool:
+        return is_jitted(self._rebuilt())
+
+    @property
     def holds_its_arrays(self) -> bool:
-        """Whether it is jitted or has arrays among its leaves, as a function with weights must
-        if an old trace of it is to serve."""
-        return any(not isinstance(x, Static) or is_jitted(x.value) for x in self.leaves)
+        """Whether it is jitted or has arrays among its leaves, so that an old trace may serve."""
+        return self.is_jitted or not all(isinstance(x, Static) for x in self.leaves)
+
+    def _rebuilt(self) -> Callable[..., Any]:
+        leaves = [x.value if isinstance(x, Static) else x for x in self.leaves]
+        return jax.tree.unflatten(self.structure, leaves)
 
     def __call__(self, *args: Any) -> Any:
-        leaves = [x.value if isinstance(x, Static) else x for x in self.leaves]
-        fn = jax.tree.unflatten(self.structure, leaves)
+        fn = self._rebuilt()
         return _call_jitted(fn, *args) if is_jitted(fn) else fn(*args)
 
 

@@ -69,12 +69,16 @@ class SharingTest(parameterized.TestCase):
         self.assertEqual(run.reused, dict.fromkeys(ids[1:], len(PROMPT) - 1))
         self.assertEmpty(compiled)
 
-    @parameterized.parameters("attribute", "given")
+    @parameterized.parameters("attribute", "given", "set")
     def test_weights_that_are_edited_in_place_meet_no_old_prefix(self, where):
         given = jax.device_put(cached_model.random_params())
         run = Run(params=given)
         run.reuse_of(PROMPT)
-        params = given if where == "given" else run.batcher.params
+        if where == "set":
+            run.batcher.params = given = cached_model.random_params()
+            with self.assertRaises(TypeError):  # Those on the device cannot be written to.
+                run.batcher.params["by_token"][:] = 0
+        params = run.batcher.params if where == "attribute" else given
         for seed in (1, 2):
             params.update(cached_model.random_params(seed))
             run.batcher.submit(Request(PROMPT, 4, temperature=0))

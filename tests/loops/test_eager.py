@@ -1,6 +1,7 @@
 """An eager loop sees today's weights, wherever its callbacks keep them, and compiles once."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import types
@@ -133,6 +134,33 @@ class EagerTest(parameterized.TestCase):
         step_fn = Partial(model, unused)
         self.assert_follows(lambda: loop(step_fn), lambda w: setattr(model, "weights", w))
 
+    def test_whatever_else_may_change_is_traced_again(self, loop):
+        @dataclasses.dataclass(frozen=True)
+        class Config:
+            weights: object = dataclasses.field(default=None, compare=False)
+
+        def through_config(config, _, state, tokens):
+            return config.weights[tokens], state
+
+        def update(weights):
+            model.weights = GLOBALS.weights = vars(config)["weights"] = weights
+
+        model, config, unused = Callable(), Config(), jnp.zeros(1)
+        for step_fn in (
+            Partial(through_config, config, unused),
+            Partial(lambda *args: model(*args), unused),
+            Partial(lambda _, *args: reads_a_global(*args), jax.nn.silu),
+        ):
+            self.assert_follows(lambda: loop(step_fn), update)  # noqa: B023
+
+    @pytest.mark.quick
+    def test_a_high_level_primitive_compiles_once(self, loop):
+        def step_fn(state, tokens):
+            return model.weights[jnp.nonzero(model.weights[tokens[0]], size=1)[0]], state
+
+        model = types.SimpleNamespace()
+        self.assert_follows(lambda: loop(step_fn), lambda w: setattr(model, "weights", w))
+
     @pytest.mark.quick
     def test_new_functions_of_equal_code_compile_nothing(self, loop):
         for wrap in WRAPPERS:
@@ -142,10 +170,10 @@ class EagerTest(parameterized.TestCase):
     @pytest.mark.quick
     def test_a_jitted_function_or_a_pytree_is_traced_once(self, loop):
         def step_fn(weights, state, tokens):
-            traces.append(None)
+            GLOBALS.traces.append(None)
             return weights[tokens], state
 
-        traces = []
+        GLOBALS.traces = traces = []
         self.assertEqual(loop(Partial(step_fn, says(1))), 1)
         traces.clear()
         self.assertEqual((loop(Partial(step_fn, says(2))), traces), (2, []))
@@ -275,16 +303,23 @@ class WeightsOfTheMomentTest(parameterized.TestCase):
         with counting_compiles() as events:
             self.assertEqual((list(map(first_token, batchers)), events), ([1, 2, 3], []))
 
-    @parameterized.parameters(*WRAPPERS)
+    def test_a_batchers_pytree_too_reads_the_others_when_it_is_built(self):
+        GLOBALS.weights = says(1)
+        batcher = batcher_of(Partial(lambda _, *args: reads_a_global(*args), jnp.zeros(1)))
+        GLOBALS.weights = says(2)
+        self.assertEqual(first_token(batcher), 1)
+
+    @pytest.mark.quick
+    @parameterized.parameters(*WRAPPERS, calls_a_jitted_closure)
     def test_a_stream_copies_numpy_weights(self, wrap):
-        # JAX would use an array in place if it is aligned like this one.
-        room = np.zeros(64, np.float32)
-        weights = room[-room.ctypes.data % 64 // 4 :][:25].reshape(5, 5)
-        weights[:] = says(1)
+        # JAX would use an array in place if it is as large and as aligned as this one.
+        room = np.zeros(5016, np.float32)
+        weights = room[-room.ctypes.data % 64 // 4 :][:5000].reshape(-1, 5)
+        weights[:] = says(1)[0]
         step_fn = wrap(weights)
         pieces = jaxdecode.stream(KEY, step_fn, None, LOGITS, max_new_tokens=3, temperature=0)
         next(pieces)
-        weights[:] = says(2)
+        weights[:] = says(2)[0]
         self.assertEqual(list(pieces)[-1].tokens.tolist(), [[0, 1, 1]])
 
 

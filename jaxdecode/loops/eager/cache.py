@@ -23,6 +23,7 @@ MAX_PROGRAMS = 64
 
 # These carry rules for transformations, which are new objects in every trace, and never run here.
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "checkpoint")
+_SMALL = 2**16  # Bytes. A program may outlive a function whose NumPy constants are no larger.
 _CONSTANTS = (int, float, str, bytes, types.NoneType, enum.Enum, np.dtype)
 
 
@@ -56,12 +57,12 @@ class Key:
             return self._describe(x.value)
         if isinstance(x, np.ndarray | np.generic):
             return x.dtype, x.shape, hashlib.blake2b(x.tobytes()).digest()
-        if isinstance(x, type | types.FunctionType | jax.Array) or is_jitted(x):
+        is_plain = isinstance(x, types.FunctionType) and x.__closure__ is None
+        if is_plain or is_jitted(x) or isinstance(x, type | jax.Array):
             return self._address(x)
-        if dataclasses.is_dataclass(x) and not callable(x):
+        if dataclasses.is_dataclass(x) and not callable(x) and _is_ours(type(x)):
             fields = [getattr(x, field.name) for field in dataclasses.fields(x) if field.compare]
-            if vars(type(x)).get("__hash__") is not None:
-                return self._describe((type(x), *fields))
+            return self._describe((type(x), *fields))
         self.is_whole = False
         # What a trace's equations hold besides is JAX's own: types, shardings and the like.
         return self._address(x) if callable(x) else Static(x)
@@ -75,7 +76,9 @@ class Key:
             return self._jaxprs[id(x)]
         self._jaxprs[id(x)] = len(self._jaxprs)
         jaxpr, consts = (x.jaxpr, x.consts) if isinstance(x, ClosedJaxpr) else (x, ())
-        if any(isinstance(const, jax.Array) for const in consts):
+        if any(
+            isinstance(const, jax.Array) or getattr(const, "nbytes", 0) > _SMALL for const in consts
+        ):
             # A jitted function has closed over these, so the program will hold them. It must go
             # when that function does, which alone keeps this trace.
             self.mortals.append(x)
@@ -102,6 +105,11 @@ class Key:
             *map(equation, jaxpr.eqns),
             *map(name, jaxpr.outvars),
         )
+
+
+def _is_ours(cls: type) -> bool:
+    """Our static records are frozen, and their fields are all that they hold."""
+    return cls.__module__.startswith("jaxdecode.")
 
 
 @dataclasses.dataclass

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 
@@ -23,9 +24,8 @@ class Executable:
     ) -> None:
         self._lock = threading.RLock()
         self._callbacks: list[Any] = []  # Those of the call in progress.
-        if callbacks:
-            relays = (functools.partial(_relay, self._callbacks, i) for i in range(len(callbacks)))
-            jaxpr = _with_callbacks(jaxpr, dict(zip(map(id, callbacks), relays, strict=True)))
+        relays = (functools.partial(_relay, self._callbacks, i) for i in range(len(callbacks)))
+        jaxpr = detached(jaxpr, dict(zip(map(id, callbacks), relays, strict=True)))
 
         def run(consts: Sequence[Any], *operands: Any) -> list[Any]:
             return jax.core.eval_jaxpr(jaxpr, consts, *operands)
@@ -49,21 +49,28 @@ def _relay(callbacks: list[Any], index: int, *args: Any) -> Any:
     return callbacks[index](*args)
 
 
-def _with_callbacks(x: Any, others: dict[int, Any]) -> Any:
-    """A jaxpr or one of its parameters, with `others` in place of the callbacks at their ids."""
+def detached(x: Any, others: dict[int, Any]) -> Any:
+    """A jaxpr or one of its parameters, with copies of the NumPy arrays that are compiled into it.
+
+    A program would go on reading the caller's. `others` has what to put in place of each object,
+    such as a host callback, by its id. It gains each jaxpr, since layers often share one.
+    """
 
     def equation(e: Any) -> Any:
-        params = {name: _with_callbacks(value, others) for name, value in e.params.items()}
+        params = {name: detached(value, others) for name, value in e.params.items()}
         return e if all(params[k] is e.params[k] for k in params) else e.replace(params=params)
 
-    if isinstance(x, Jaxpr):
-        eqns = list(map(equation, x.eqns))
-        return x if _same(eqns, x.eqns) else x.replace(eqns=eqns)
-    if isinstance(x, ClosedJaxpr):
-        jaxpr = _with_callbacks(x.jaxpr, others)
-        return x if jaxpr is x.jaxpr else x.replace(jaxpr=jaxpr)
+    if isinstance(x, Jaxpr | ClosedJaxpr) and id(x) not in others:
+        jaxpr, old = (x.jaxpr, x.consts) if isinstance(x, ClosedJaxpr) else (x, ())
+        eqns = list(map(equation, jaxpr.eqns))
+        consts = [np.array(const) if isinstance(const, np.ndarray) else const for const in old]
+        others[id(x)] = x
+        if not (_same(eqns, jaxpr.eqns) and _same(consts, old)):
+            jaxpr = jaxpr.replace(eqns=eqns)
+            is_open = isinstance(x, Jaxpr) and not consts  # From JAX 0.12, the two are one class.
+            others[id(x)] = jaxpr if is_open else ClosedJaxpr(jaxpr, consts)
     if isinstance(x, tuple | list):
-        parts = [_with_callbacks(part, others) for part in x]
+        parts = [detached(part, others) for part in x]
         return x if _same(parts, x) else getattr(x, "_make", type(x))(parts)
     return others.get(id(x), x)
 

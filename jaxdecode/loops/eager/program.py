@@ -3,7 +3,7 @@
 `jit` itself would keep each callback alive, with whatever it closed over at its first call. Here
 the function is traced, the arrays that it read become arguments, and the cache has the compiled
 program of any equal trace. The trace is skipped only if every callback is jitted, or is a pytree
-of arrays over plain functions.
+of arrays over plain functions, which are those that close over nothing.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from jaxdecode.core.checks import Checks
 from jaxdecode.core.launch import Tree
 from jaxdecode.loops.callbacks import Callback, Static
 from jaxdecode.loops.eager import cache
-from jaxdecode.loops.eager.executable import Executable
+from jaxdecode.loops.eager.executable import Executable, detached
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ def jit_when_eager(loop: Callable[..., T]) -> Callable[..., T]:
 def pinned(check: Checks, name: str, fn: Callable[..., Any]) -> Callback:
     """A callback that keeps the arrays which it closes over when it is first traced."""
     callback = Callback.of(check, name, fn)
-    if callback.holds_its_arrays and cache.Key(jax.tree.structure(callback)).is_whole:
+    if callback.is_jitted:
         return callback
     return Callback.of(check, name, jax.tree_util.Partial(_Pinned(), callback))
 
@@ -114,12 +114,13 @@ class _Pinned:
     """Traced once for arguments of some types, however many programs call it."""
 
     def __init__(self) -> None:
-        self._traces: dict[Hashable, tuple[Any, list[Any], Tree]] = {}
+        self._traces: dict[Hashable, tuple[Any, ...]] = {}
 
     def __call__(self, callback: Callback, *args: Any) -> Any:
         leaves, tree = jax.tree.flatten((callback, *args))
         if (key := (tree, *map(jax.typeof, leaves))) not in self._traces:
-            self._traces[key] = _trace(_call, tree, leaves)
+            jaxpr, *rest = _trace(_call, tree, leaves)
+            self._traces[key] = detached(jaxpr, {}), *rest
         jaxpr, consts, results = self._traces[key]
         return results.unflatten(jax.core.eval_jaxpr(jaxpr, consts, *leaves))
 
@@ -129,6 +130,10 @@ def _trace(fn: Callable[..., Any], tree: Tree, leaves: list[Any]) -> tuple[Any, 
     # JAX's caches keep the structure of the arguments, and a trace for as long as its function.
     trace = jax.make_jaxpr(lambda *leaves: fn(*tree.unflatten(leaves)), return_shape=True)
     traced, shapes = trace(*leaves)
+    if getattr(traced, "is_high", False) and not has_tracers([leaves, traced.consts]):
+        # JAX 0.12's high-level primitives, such as `nonzero`, are new objects in every trace.
+        high = functools.partial(jax.core.eval_jaxpr, traced.jaxpr, traced.consts)
+        traced = jax.jit(high).trace(*leaves).lojax.jaxpr
     with jax.ensure_compile_time_eval():
         consts = on_device(list(traced.consts))
     without_consts = traced.jaxpr.replace(constvars=traced.jaxpr.constvars)
