@@ -2,7 +2,7 @@
 
 import dataclasses
 import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,15 +15,16 @@ from jaxdecode.core.backend import Implementation
 
 _OURS, _OUR_XLA = "jaxdecode", "jaxdecode, XLA"
 _H100_FIGURES = ("launches", "loops", "host_reads", "scratch", "registers", "spills", "widest_load")
-_H100_HEADING = """\
-Compiled by JAX {version} for the {device}, V = {vocab}. Nothing was run.
+_WIDTHS = {"scratch": len("999,999,999"), "code": len("999,999")}  # Wider than their names.
+_H100_HEADING = f"""\
+Compiled by JAX {{jax}} for the {compiled.H100.name}, V = {{vocab}}. Nothing was run.
 launches: kernels, fusions and copies. host reads: branches and loops whose predicate XLA reads on
 the host. Each counts one inside a loop once. scratch: bytes.
 registers, spills, widest load and code (the last three in bytes): the most of any Pallas kernel.
 seconds: to trace, lower and compile here. Programs reuse the work of those before them."""
 _TPU_FIGURES = ("longest_sort", "longest_top_k", "partial_gathers")
-_TPU_HEADING = """\
-Lowered by JAX {version} for a {device}, V = {vocab}. Nothing was compiled or run.
+_TPU_HEADING = f"""\
+Lowered by JAX {{jax}} for a {lowered.TPU.device_kind}, V = {{vocab}}. Nothing was compiled or run.
 longest sort, longest top k: in entries of a row. A top k of integers counts as a sort.
 partial gathers: those of part of an axis, each of which a TPU runs as a loop."""
 
@@ -32,9 +33,8 @@ class Target(NamedTuple):
     """A device to describe programs for."""
 
     platform: str
-    device: str
     heading: str
-    columns: Mapping[str, int]  # Each figure, and the least width of its column.
+    columns: Sequence[str]
     figures: Callable[..., dict[str, float | None]]  # Of a function and its arguments.
 
 
@@ -53,12 +53,7 @@ class Row:
     figures: dict[str, float | None]
 
     def cells(self) -> dict[str, str]:
-        names = {
-            "op": self.op,
-            "batch": str(self.batch),
-            "dtype": self.dtype,
-            "program": self.program,
-        }
+        names = {name: str(getattr(self, name)) for name in ("op", "batch", "dtype", "program")}
         known = {name: value for name, value in self.figures.items() if value is not None}
         return names | {name.replace("_", " "): f"{value:,}" for name, value in known.items()}
 
@@ -90,15 +85,11 @@ def describe(program: Program, target: Target) -> Row:
     return Row(case.name, case.batch, case.dtype, name, target.figures(fn, *_arguments(case)))
 
 
-def heading(vocab: int, target: Target) -> str:
-    return target.heading.format(version=jax.__version__, device=target.device, vocab=vocab)
-
-
 def table_for(programs: Sequence[Program], target: Target) -> Table:
     return Table(
         {"op": max(len(p.case.name) for p in programs), "batch": 0, "dtype": len("bfloat16")}
         | {"program": max(len(p.name) for p in programs)}
-        | {name.replace("_", " "): width for name, width in target.columns.items()}
+        | {name.replace("_", " "): _WIDTHS.get(name, 0) for name in target.columns}
     )
 
 
@@ -121,12 +112,5 @@ def _tpu_figures(fn: Callable[..., Any], *args: Any) -> dict[str, float | None]:
     return {figure: getattr(program, figure) for figure in _TPU_FIGURES}
 
 
-_H100_COLUMNS = dict.fromkeys(_H100_FIGURES, 0) | {
-    "scratch": len("999,999,999"),
-    "code": len("999,999"),
-    "seconds": 0,
-}
-H100 = Target("gpu", compiled.H100.name, _H100_HEADING, _H100_COLUMNS, _h100_figures)
-TPU = Target(
-    "tpu", lowered.TPU.device_kind, _TPU_HEADING, dict.fromkeys(_TPU_FIGURES, 0), _tpu_figures
-)
+H100 = Target("gpu", _H100_HEADING, (*_H100_FIGURES, "code", "seconds"), _h100_figures)
+TPU = Target("tpu", _TPU_HEADING, _TPU_FIGURES, _tpu_figures)

@@ -1,13 +1,13 @@
 """Synthetic logits that are shaped like a language model's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.bench.case import Inputs
+from jaxdecode.bench.case import Case, Inputs, Rival
 
 
 class _Kind(NamedTuple):
@@ -43,6 +43,20 @@ def each_kind(
         return arguments(logits(kind, shape, dtype))
 
     return {kind: functools.partial(make, kind) for kind in KINDS}
+
+
+def reading_once(
+    op: str,
+    setting: str,
+    shape: tuple[int, ...],
+    dtype: str,
+    fn: Callable[..., Any],
+    arguments: Callable[[np.ndarray], tuple[Any, ...]],
+    rivals: Sequence[Rival],
+) -> Case:
+    """The case of an op that must read its logits once, on `each_kind` of them."""
+    made, size = each_kind(shape, dtype, arguments), size_in_bytes(shape, dtype)
+    return Case(op, setting, shape[0], dtype, fn, made, rivals, bytes_moved=size)
 
 
 def size_in_bytes(shape: tuple[int, ...], dtype: str) -> int:

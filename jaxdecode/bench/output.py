@@ -1,8 +1,12 @@
 """Prints results as they come, so that a run which is cut short has still reported its work."""
 
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from jaxdecode.bench.case import Case
 
 
 class Table:
@@ -22,43 +26,51 @@ class Table:
         )
 
 
-class Text:
-    """Prints the text, and drops the records."""
+class Report:
+    """Prints text, or one JSON object: `about`, records under `name`, a line each, and failures.
+
+    It goes on after a case fails, since time on a GPU may be short.
+    """
+
+    def __init__(self, about: Mapping[str, Any], name: str, *, as_json: bool) -> None:
+        self.failures: list[dict[str, Any]] = []
+        self._as_json, self._separator = as_json, ""
+        self._json(json.dumps({**about, name: []}).removesuffix("]}"))
 
     def text(self, text: str) -> None:
-        print(text, flush=True)
+        if not self._as_json:
+            print(text, flush=True)
 
-    def record(self, record: Mapping[str, Any]) -> None:
-        pass
-
-    def section(self, name: str) -> None:
-        pass
-
-    def close(self, failures: Sequence[Mapping[str, Any]]) -> None:
-        pass
-
-
-class Json(Text):
-    """Prints one JSON object: `about`, the records under `name`, a line each, and the failures."""
-
-    def __init__(self, about: Mapping[str, Any], name: str) -> None:
-        print(json.dumps({**about, name: []}).removesuffix("]}"), flush=True)
-        self._separator = ""
-
-    def text(self, text: str) -> None:
-        pass
-
-    def record(self, record: Mapping[str, Any]) -> None:
-        print(self._separator + json.dumps(record), flush=True)
+    def attempt(self, case: Case, work: Callable[..., Any], *args: Any) -> Any:
+        """Records and returns the dataclass that `work(*args)` gives, or None if it raises."""
+        try:
+            result = work(*args)
+        except Exception as error:
+            why = one_line(error)
+            print(f"FAILED: {case.name}, batch {case.batch}, {case.dtype}: {why}", file=sys.stderr)
+            where = {name: getattr(case, name) for name in ("op", "setting", "batch", "dtype")}
+            self.failures.append(where | {"error": why})
+            return None
+        self._json(self._separator + json.dumps(dataclasses.asdict(result)))
         self._separator = ","
+        return result
 
     def section(self, name: str) -> None:
         """The records from here on go under `name`."""
-        print(f"], {json.dumps(name)}: [", flush=True)
+        self._json(f"], {json.dumps(name)}: [")
         self._separator = ""
 
-    def close(self, failures: Sequence[Mapping[str, Any]]) -> None:
-        print(f'], "failures": {json.dumps(failures)}}}', flush=True)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.failures:
+            self.text(f"{len(self.failures)} FAILED, and are missing above.")
+        self._json(f'], "failures": {json.dumps(self.failures)}}}')
+
+    def _json(self, line: str) -> None:
+        if self._as_json:
+            print(line, flush=True)
 
 
 def one_line(error: Exception) -> str:

@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from jaxdecode.demo.model import Job, Model
 from jaxdecode.demo.models import attention
 from jaxdecode.demo.models.layers import Params, Weights
 from jaxdecode.demo.result import Timeline
-from jaxdecode.demo.sampled import new_batcher, step
+from jaxdecode.demo.sampled import new_batcher, steps
 
 NO_DRAFTS, NO_SHARING = "jaxdecode, no drafts", "jaxdecode, no shared prefixes"
 _SCHEDULER_SLOTS = 64
@@ -49,7 +50,9 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
         batchers[NO_DRAFTS] = functools.partial(packed, dataclasses.replace(config, max_draft=0))
     batchers[NO_SHARING] = functools.partial(packed, config, shares_prefixes=False)
     batchers["jaxdecode, from_model"] = functools.partial(_ordinary, model, params, jobs)
-    engines = {name: _engine(make, jobs) for name, make in batchers.items()}
+    for make in batchers.values():
+        make().warmup()
+    engines = {name: functools.partial(_serve, make, jobs) for name, make in batchers.items()}
     devices = dict.fromkeys(engines, jax.devices()[0].device_kind)
     versions, not_run = {"jaxdecode": jaxdecode.__version__, "jax": jax.__version__}, {}
     try:
@@ -57,7 +60,7 @@ def measure(config: Config, rounds: int, note: Callable[[str], None]) -> dict[st
     except ImportError as error:
         not_run["transformers"] = first_line(error)
     else:
-        engines["transformers"] = lambda: peer.serve(jobs, config.max_slots)
+        engines["transformers"] = functools.partial(peer.serve, jobs, config.max_slots)
         devices["transformers"] = peer.device_name
         versions |= peer.versions
 
@@ -150,23 +153,15 @@ def _ordinary(model: Model, params: Params, jobs: Sequence[Job]) -> jaxdecode.Ba
     )
 
 
-def _engine(
-    batcher: Callable[[], jaxdecode.Batcher], jobs: Sequence[Job]
-) -> Callable[[], Timeline]:
-    """A function that serves `jobs`, with its programs compiled."""
-    batcher().warmup()
-    return lambda: _serve(batcher(), jobs)
-
-
-def _serve(batcher: jaxdecode.Batcher, jobs: Sequence[Job]) -> Timeline:
+def _serve(make: Callable[[], jaxdecode.Batcher], jobs: Sequence[Job]) -> Timeline:
+    batcher = make()
     jax.block_until_ready(batcher.cache)
     timeline = Timeline([[] for _ in jobs], [[] for _ in jobs])
     drafted = accepted = reused = 0
     start = time.perf_counter()
     for job in jobs:
         batcher.submit(_greedy(job.ids, job.request.max_new_tokens))
-    while batcher.pending:
-        report = step(batcher)
+    for report in steps(batcher):
         drafted += sum(work.drafted for work in report.drafts)
         accepted += sum(work.accepted for work in report.drafts)
         reused += sum(report.reused.values())
@@ -218,10 +213,5 @@ def _scheduler_share(model: Model, params: Params) -> dict[str, Any]:
 
 
 def _median_seconds(function: Callable[[], Any], calls: int) -> float:
-    function()  # The first call compiles.
-    seconds = []
-    for _ in range(calls):
-        start = time.perf_counter()
-        function()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    seconds = timeit.repeat(function, number=1, repeat=1 + calls)
+    return statistics.median(seconds[1:])  # The first call compiles.

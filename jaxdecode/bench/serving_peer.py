@@ -2,8 +2,8 @@
 
 import copy
 import time
+import types
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -57,7 +57,10 @@ class Transformers:
         ids = torch.tensor(
             [[-1] * (width - len(p)) + list(p) for p in prompts], device=self._device
         )
-        clock = _Clock()
+        times: list[float] = []  # When each step's tokens arrive.
+        clock = types.SimpleNamespace(
+            put=lambda _: times.append(time.perf_counter()), end=lambda: None
+        )
         output = self._model.generate(
             ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
@@ -65,17 +68,4 @@ class Transformers:
             do_sample=False,
             streamer=clock,
         )
-        return output[:, width:].tolist(), clock.times[1:]  # The prompts are streamed first.
-
-
-class _Clock:
-    """A streamer that notes when each step's tokens arrive."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        """`generate` calls this when it is done."""
+        return output[:, width:].tolist(), times[1:]  # The prompts are streamed first.

@@ -6,25 +6,23 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jax
 
 import jaxdecode
-from jaxdecode.bench import compile_only, compiled, output, timing, wording
-from jaxdecode.bench.case import DTYPES, USUAL_VOCAB, Case, Setup, cores
+from jaxdecode.bench import compile_only, compiled, lowered, timing, wording
+from jaxdecode.bench.case import DTYPES, USUAL_VOCAB, Setup, cores
 from jaxdecode.bench.measure import Result, measure
+from jaxdecode.bench.output import Report
 from jaxdecode.bench.suites import DEFAULT, SUITES
 from jaxdecode.cli import serving
-from jaxdecode.core.backend import Backend
-from jaxdecode.core.checks import Checks
+from jaxdecode.cli.errors import path_of
 from jaxdecode.demo.errors import InputError
 
 _CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 128), (32,)
 _QUICK = timing.Effort(rounds=1, turn_seconds=0.01, cache_bytes=1 << 16)
-_FAILED, _USAGE_ERROR = 1, 2
 _EXAMPLES = """\
 examples:
   jaxdecode bench sample --batch 32
@@ -67,9 +65,9 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_suites(args: argparse.Namespace) -> int:
-    if problem := _problem(args):
-        print(f"jaxdecode bench: {problem}", file=sys.stderr)
-        return _USAGE_ERROR
+    for name in args.suites:
+        if name not in SUITES:
+            raise InputError(f"there is no suite {name!r}. Choose from: {', '.join(SUITES)}")
     backend = "gpu" if args.compile_only else jax.default_backend()
     batches = _CPU_BATCHES if backend == "cpu" else _ACCELERATOR_BATCHES
     setup = Setup(
@@ -87,109 +85,63 @@ def _run_suites(args: argparse.Namespace) -> int:
 
 
 def _compile(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
-    def describe_for(target: compile_only.Target, run: _Run) -> None:
-        run.out.text(compile_only.heading(setup.vocab, target))
+    def describe_for(target: compile_only.Target) -> None:
+        out.text(target.heading.format(jax=jax.__version__, vocab=setup.vocab))
         for name in names:
             programs = compile_only.programs(name, setup, target)
             table = compile_only.table_for(programs, target)
-            run.out.text(f"\n{table.header()}")
+            out.text(f"\n{table.header()}")
             for program in programs:
-                work = partial(compile_only.describe, program, target)
-                if row := run.attempt(program.case, work):
-                    run.out.text(table.rows([row.cells()]))
+                if row := out.attempt(program.case, compile_only.describe, program, target):
+                    out.text(table.rows([row.cells()]))
 
-    about = _about(setup) | {"device": compiled.H100.name, "tpu": compile_only.TPU.device}
-    with _Run(output.Json(about, "programs") if args.json else output.Text()) as run:
+    about = _about(setup) | {"device": compiled.H100.name, "tpu": lowered.TPU.device_kind}
+    with Report(about, "programs", as_json=args.json) as out:
         if reason := compiled.unavailable():
             print(f"jaxdecode bench: {reason}", file=sys.stderr)
         else:
-            describe_for(compile_only.H100, run)
-            run.out.text("")
-        run.out.section("tpu_programs")
-        describe_for(compile_only.TPU, run)
-    return run.status
+            describe_for(compile_only.H100)
+            out.text("")
+        out.section("tpu_programs")
+        describe_for(compile_only.TPU)
+    return 1 if out.failures else 0
 
 
 def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
+    path = path_of(setup.implementation)
+    draw = _plotter(args.plot) if args.plot else None
     effort = _QUICK if args.quick else timing.Effort()
     bandwidth = timing.copy_bandwidth(effort)
-    about = _about(setup) | {
-        "path": Backend.resolve(Checks("bench"), setup.implementation).path,
-        "copy_bytes_per_second": bandwidth,
-    }
+    about = _about(setup) | {"path": path, "copy_bytes_per_second": bandwidth}
     results: list[Result] = []
-    with _Run(output.Json(about, "results") if args.json else output.Text()) as run:
-        run.out.text(wording.heading(about))
+    with Report(about, "results", as_json=args.json) as out:
+        out.text(wording.heading(about))
         for name in names:
             cases = list(SUITES[name](setup))
             table = wording.table_for(cases, chained=setup.platform != "cpu")
-            run.out.text(f"\n{table.header()}")
+            out.text(f"\n{table.header()}")
             for case in cases:
-                if result := run.attempt(
-                    case, partial(measure, case, effort, bandwidth, args.peers)
-                ):
-                    run.out.text(table.rows(wording.rows(result)))
+                if result := out.attempt(case, measure, case, effort, bandwidth, args.peers):
+                    out.text(table.rows(wording.rows(result)))
                     results.append(result)
-        run.out.text(f"\n{wording.summary(results)}")
-    if args.plot:
-        from jaxdecode.bench import plot
-
-        if not plot.draw(results, f"{about['device']}, V = {setup.vocab}", args.plot):
-            print("jaxdecode bench: no plot, as nothing had a baseline", file=sys.stderr)
-            return run.status or _USAGE_ERROR
-    return run.status
+        out.text(f"\n{wording.summary(results)}")
+    title = f"{about['device']}, V = {setup.vocab}"
+    if draw and not draw(results, title, args.plot) and not out.failures:
+        raise InputError("no plot, as nothing had a baseline.")
+    return 1 if out.failures else 0
 
 
-class _Run:
-    """Goes on after a case fails, since time on a GPU may be short."""
-
-    def __init__(self, out: output.Text) -> None:
-        self.out, self.status = out, 0
-        self._failures: list[dict[str, Any]] = []
-
-    def attempt(self, case: Case, work: Callable[[], Any]) -> Any:
-        """Records and returns the dataclass that `work` gives, or None if it raises."""
-        try:
-            result = work()
-        except Exception as error:
-            why, self.status = output.one_line(error), _FAILED
-            print(f"FAILED: {case.name}, batch {case.batch}, {case.dtype}: {why}", file=sys.stderr)
-            where = {name: getattr(case, name) for name in ("op", "setting", "batch", "dtype")}
-            self._failures.append(where | {"error": why})
-            return None
-        self.out.record(dataclasses.asdict(result))
-        return result
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._failures:
-            self.out.text(f"{len(self._failures)} FAILED, and are missing above.")
-        self.out.close(self._failures)
-
-
-def _problem(args: argparse.Namespace) -> str | None:
-    """What would spoil the run, found before its minutes are spent."""
-    for name in args.suites:
-        if name not in SUITES:
-            return f"there is no suite {name!r}. Choose from: {', '.join(SUITES)}"
-    if args.compile_only:
-        return None
+def _plotter(path: Path) -> Callable[[list[Result], str, Path], bool]:
+    """Finds what would spoil the plot before the run's minutes are spent."""
     try:
-        Backend.resolve(Checks("bench"), args.implementation)
-    except ValueError as error:
-        return str(error)
-    if args.plot:
-        try:
-            from jaxdecode.bench import plot
-        except ImportError:
-            return "--plot needs matplotlib: pip install matplotlib"
-        if args.plot.suffix[1:].lower() not in plot.FORMATS:
-            return f"--plot needs a name that ends in one of: {', '.join(plot.FORMATS)}"
-        if not os.access(args.plot.parent, os.W_OK) or args.plot.is_dir():
-            return f"--plot cannot write {args.plot}"
-    return None
+        from jaxdecode.bench import plot
+    except ImportError:
+        raise InputError("--plot needs matplotlib: pip install matplotlib") from None
+    if path.suffix[1:].lower() not in plot.FORMATS:
+        raise InputError(f"--plot needs a name that ends in one of: {', '.join(plot.FORMATS)}")
+    if not os.access(path.parent, os.W_OK) or path.is_dir():
+        raise InputError(f"--plot cannot write {path}")
+    return plot.draw
 
 
 def _about(setup: Setup) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 import jax
 
 from jaxdecode.cli.terminal import note
+from jaxdecode.core.backend import Backend
+from jaxdecode.core.checks import Checks
 from jaxdecode.demo.errors import InputError, first_line
 
 _DEMO_MODULES = ("huggingface_hub", "jinja2", "PIL", "safetensors", "transformers")
@@ -16,6 +18,14 @@ _BAD_INPUT = 2
 # As a shell reports a program that these signals killed.
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
+
+
+def path_of(implementation: str) -> str:
+    """Which one runs here. Ask before any long work, since perhaps none can."""
+    try:
+        return Backend.resolve(Checks(f"--implementation {implementation}"), implementation).path
+    except (ValueError, RuntimeError) as error:
+        raise InputError(str(error)) from None
 
 
 def exit_status(command: Callable[[], int]) -> int:

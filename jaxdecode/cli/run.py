@@ -12,10 +12,10 @@ import jax
 import jaxdecode
 from jaxdecode.cli import flags, formats, prompt, runner
 from jaxdecode.cli.cache import keep_compiled_programs
+from jaxdecode.cli.errors import path_of
 from jaxdecode.cli.terminal import Stopwatch, note
 from jaxdecode.cli.trace import draw_trace
-from jaxdecode.core.backend import IMPLEMENTATIONS, Backend
-from jaxdecode.core.checks import Checks
+from jaxdecode.core.backend import IMPLEMENTATIONS
 from jaxdecode.demo import config
 from jaxdecode.demo.errors import InputError
 from jaxdecode.demo.model import Job, Model
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
             "A prompt of several words needs quotes."
         )
     if prompt_flags:
-        _path_of(args.implementation)
+        path_of(args.implementation)
         model, job = prompt.prepare(given, args.model, args.dtype, args.implementation)
         streams = not (args.json or job.request.num_beams)
         return _serve(model, [job.request], [job], {}, args, streams=streams)
@@ -96,7 +96,7 @@ def _run_config(path: Path, args: argparse.Namespace) -> int:
     if "op" in table:
         run_ops(table, as_json=args.json, implementation=args.implementation)
         return 0
-    _path_of(args.implementation)
+    path_of(args.implementation)
     model = Model(config.parse_config(table, path.parent), args.implementation)
     jobs, refused = [], {}
     for index, request in enumerate(model.config.requests):
@@ -126,10 +126,7 @@ def _serve(
         params = model.llama.params(weights, model.config.dtype)
         del weights  # Random ones are a second copy of the model.
         with Stopwatch() as watch:
-            if streams:
-                served, steps = runner.stream(model, params, jobs[0])
-            else:
-                served, steps = runner.serve(model, params, jobs)
+            served, steps = runner.serve(model, params, jobs, streams=streams)
         results = results | served
 
     for index, request in enumerate(requests):
@@ -156,14 +153,6 @@ def _serve(
     return 2 if "refused" in finishes else 1 if "error" in finishes else 0
 
 
-def _path_of(implementation: str) -> str:
-    """Which one runs here. Ask before a download, since perhaps none can."""
-    try:
-        return Backend.resolve(Checks(f"--implementation {implementation}"), implementation).path
-    except (ValueError, RuntimeError) as error:
-        raise InputError(str(error)) from None
-
-
 def _note_error(index: int, result: Result) -> None:
     if result.error:
         verb = "was refused" if result.finish == "refused" else "failed"
@@ -174,6 +163,6 @@ def _describe_speed(tokens: int, watch: Stopwatch, implementation: str) -> str:
     running = max(watch.seconds - watch.compile_seconds, 1e-3)
     return (
         f"{tokens} tokens in {running:.1f} s on {jax.devices()[0].device_kind} "
-        f"({_path_of(implementation)}): "
+        f"({path_of(implementation)}): "
         f"{tokens / running:.1f} tokens per second, plus {watch.compile_seconds:.1f} s to compile"
     )

@@ -106,64 +106,50 @@ def _room_for(requests: Sequence[RequestConfig]) -> dict[str, Any]:
     }
 
 
-def step(batcher: jaxdecode.Batcher) -> jaxdecode.StepReport:
-    """A step of a run that ends if the model fails."""
-    report = batcher.step()
-    if report.error:
-        raise report.error
-    return report
+def steps(batcher: jaxdecode.Batcher) -> Iterator[jaxdecode.StepReport]:
+    """The steps of a run that ends if the model fails."""
+    while batcher.pending:
+        if (report := batcher.step()).error:
+            raise report.error
+        yield report
 
 
-class SampledRequests:
-    """Runs jobs to their end. `results`, by position in the config, fills as `steps` runs.
+def generate(
+    model: Model, params: Params, jobs: Sequence[Job], results: dict[int, Result]
+) -> Iterator[jaxdecode.StepReport]:
+    """Runs one group from `batches`. Each step adds to `results`, by position in the config."""
+    batcher = new_batcher(model, params, jobs, model.config)
+    batcher.automaton, indices = model.automaton(jobs)
+    submitted: dict[int, Job] = {}
+    for job, index in zip(jobs, indices, strict=True):
+        results[job.index] = Result()
+        try:
+            submitted[batcher.submit(_request(model, job, index))] = job
+        except ValueError as error:
+            results[job.index] = Result(finish="refused", error=str(error))
+    for report in steps(batcher):
+        for request_id, token, finish in report.events:
+            job = submitted[request_id]
+            result = results[job.index]
+            if finish == jaxdecode.Finish.ERROR:
+                result.error = BAD_LOGITS
+            else:
+                result.tokens.append(token)
+            if finish is not None:
+                result.finish = finish.name.lower()
+                result.text = model.text(job, result.tokens, stopped=request_id in report.stops)
+        yield report
 
-    With `streams`, a result's text grows with each step, by what no later token can change.
-    """
 
-    def __init__(
-        self, model: Model, params: Params, jobs: Sequence[Job], *, streams: bool = False
-    ) -> None:
-        self.results = {job.index: Result() for job in jobs}
-        self._model, self._streams = model, streams
-        self._batcher = new_batcher(model, params, jobs, model.config)
-        self._batcher.automaton, indices = model.automaton(jobs)
-        self._jobs: dict[int, Job] = {}
-        for job, index in zip(jobs, indices, strict=True):
-            try:
-                self._jobs[self._batcher.submit(self._request(job, index))] = job
-            except ValueError as error:
-                self.results[job.index] = Result(finish="refused", error=str(error))
-
-    def steps(self) -> Iterator[jaxdecode.StepReport]:
-        while self._batcher.pending:
-            report = step(self._batcher)
-            for request_id, token, finish in report.events:
-                self._record(self._jobs[request_id], token, finish)
-            yield report
-
-    def _request(self, job: Job, automaton_index: int) -> jaxdecode.Request:
-        request = job.request
-        return jaxdecode.Request(
-            job.ids,
-            max_new_tokens=request.max_new_tokens,
-            items=[(self._model.tokens_per_tile, tile) for tile in job.tiles],
-            **request.changed(["temperature", *FILTERS, "bias", *CONSTRAINTS]),
-            **{name: getattr(request, key) for name, key in PENALTIES.items()},
-            rules=request.rules,
-            seed=request.seed,
-            eos_ids=job.eos_ids,
-            stop=request.stop,
-            automaton_index=automaton_index,
-        )
-
-    def _record(self, job: Job, token: int, finish: jaxdecode.Finish | None) -> None:
-        result = self.results[job.index]
-        if finish == jaxdecode.Finish.ERROR:
-            result.finish, result.error = "error", BAD_LOGITS
-        else:
-            result.tokens.append(token)
-            result.finish = "" if finish is None else finish.name.lower()
-        if result.finish or self._streams:
-            stopped = result.finish == "stop" and not job.choices
-            ended = bool(result.finish)
-            result.text = self._model.text(job, result.tokens, ended=ended, stopped=stopped)
+def _request(model: Model, job: Job, automaton_index: int) -> jaxdecode.Request:
+    request = job.request
+    return jaxdecode.Request(
+        job.ids,
+        max_new_tokens=request.max_new_tokens,
+        items=[(model.tokens_per_tile, tile) for tile in job.tiles],
+        **request.changed(["temperature", *FILTERS, "bias", "stop", "rules", *CONSTRAINTS]),
+        **{name: getattr(request, key) for name, key in PENALTIES.items()},
+        seed=request.seed,
+        eos_ids=job.eos_ids,
+        automaton_index=automaton_index,
+    )

@@ -1,8 +1,5 @@
 """`jaxdecode bench`: its structure and its output, but never its times."""
 
-import argparse
-import contextlib
-import io
 import json
 import sys
 import tempfile
@@ -18,17 +15,13 @@ from absl.testing import parameterized
 from jaxdecode.bench import compiled
 from jaxdecode.bench.case import Case, Setup
 from jaxdecode.cli import bench as command
+from tests.demo.util import main
 
 TINY = ("--quick", "--vocab", "300", "--dtype", "float32", "--batch", "1", "2")
 
 
 def bench(*arguments):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = command.run(parser.parse_args(arguments))
-    return status, out.getvalue(), err.getvalue()
+    return main("bench", *arguments)
 
 
 class CommandTest(parameterized.TestCase):
@@ -76,9 +69,10 @@ class CommandTest(parameterized.TestCase):
     def test_compile_only(self):
         if reason := compiled.unavailable():
             self.skipTest(reason)
-        status, out, _ = bench("min_p_filter", "--compile-only", "--json", *TINY[:-1])
+        status, out, err = bench("min_p_filter", "--compile-only", "--json", *TINY[:-1])
+        self.assertEqual(status, 0, err)
         ours, stock, _, xla = (program["figures"] for program in json.loads(out)["programs"])
-        self.assertEqual((status, ours["launches"], ours["code"] % 16), (0, 2, 0))
+        self.assertEqual((ours["launches"], ours["code"] % 16), (2, 0))
         self.assertGreater(min(ours["code"], ours["seconds"]), 0)
         self.assertEqual((stock["code"], xla["code"]), (None, None))
 
@@ -105,7 +99,9 @@ class CommandTest(parameterized.TestCase):
         sampling.top_k_top_p_sampling_from_logits.assert_called_once_with("logits", 1000, 0.9)
 
     def test_a_missing_peer_is_reported_and_the_rest_runs(self):
-        with mock.patch.dict(sys.modules, torch=None):
+        # `mock.patch.dict` would also unload whatever JAX imports meanwhile.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "torch", None)
             status, out, _ = bench("top_k", "--peers", *TINY)
         self.assertEqual(status, 0)
         self.assertIn("Not run: torch.topk (ModuleNotFoundError", out)

@@ -64,10 +64,8 @@ def next_token(setup: Setup) -> Iterator[Case]:
             ("every edit, raw", raw, True, TOP_K, plain),
             (f"p={TOP_P} max_kept={_KEPT}", keeping, False, 0, plain),
         ):
-            shape = (batch, setup.vocab)
-            made = inputs.each_kind(shape, dtype, partial(arguments, edited=edited, k=k))
-            size = inputs.size_in_bytes(shape, dtype)
-            yield Case("next_token", name, batch, dtype, fn, made, rivals, bytes_moved=size)
+            shape, make = (batch, setup.vocab), partial(arguments, edited=edited, k=k)
+            yield inputs.reading_once("next_token", name, shape, dtype, fn, make, rivals)
 
 
 def replay(setup: Setup) -> Iterator[Case]:

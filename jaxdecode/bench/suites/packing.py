@@ -17,8 +17,6 @@ _MEAN_SEQUENCE = 16
 _CHUNKS, _ITEMS, _ITEM_LEN = 100, 50, 64
 _SLOTS, _MANY_SLOTS = 64, 1024
 _ITEMS_PER_SLOT = 4
-# SmolLM2-135M: its layers, and the sizes of each one's matrices.
-_LAYERS, _WIDTH, _QKV_WIDTH, _MLP_WIDTH = 30, 576, 960, 1536
 
 
 def rebuild_padding(setup: Setup) -> Iterator[Case]:
@@ -29,19 +27,12 @@ def rebuild_padding(setup: Setup) -> Iterator[Case]:
         return packed.astype(jnp.dtype(dtype)), seq_lens.astype(np.int32)
 
     dtype = setup.dtypes[0]
+    ours = partial(jaxdecode.rebuild_padding, implementation=setup.implementation)
+    launch = Rival("one launch", lambda _, seq_lens: baselines.one_launch(seq_lens))
+    rivals = [Rival("cumsum, take, where", baselines.rebuild_padding), launch]
     for batch in setup.batches:
-        yield Case(
-            "rebuild_padding",
-            f"width={_HIDDEN}",
-            batch,
-            dtype,
-            partial(jaxdecode.rebuild_padding, implementation=setup.implementation),
-            {"mixed lengths": partial(make, batch, dtype)},
-            [
-                Rival("cumsum, take, where", baselines.rebuild_padding),
-                Rival("one launch", lambda _, seq_lens: baselines.one_launch(seq_lens)),
-            ],
-        )
+        made = {"mixed lengths": partial(make, batch, dtype)}
+        yield Case("rebuild_padding", f"width={_HIDDEN}", batch, dtype, ours, made, rivals)
 
 
 def split_fuse(setup: Setup) -> Iterator[Case]:
@@ -61,6 +52,8 @@ def split_fuse(setup: Setup) -> Iterator[Case]:
 
 
 def schedule_step(setup: Setup) -> Iterator[Case]:
+    """The serving benchmark sets it against a step of a real model."""
+
     def plan(*slots: jax.Array) -> Any:
         return jaxdecode.schedule_step(*slots, token_budget=len(slots[0]))
 
@@ -73,27 +66,7 @@ def schedule_step(setup: Setup) -> Iterator[Case]:
         state = (prompt_lens, past_lens, rng.permutation(slots), np.zeros(slots))
         return tuple(x.astype(np.int32) for x in (*state, starts, np.full_like(starts, _ITEM_LEN)))
 
-    model = Rival("SmolLM2's layer matmuls", _matmuls, inputs=_matmul_inputs)
     fewer = Rival(f"{_SLOTS} slots", plan, inputs=partial(make, _SLOTS))
-    for slots, rival in ((_SLOTS, model), (_MANY_SLOTS, fewer)):
+    for slots, rivals in ((_SLOTS, []), (_MANY_SLOTS, [fewer])):
         mixed = {"mixed": partial(make, slots)}
-        yield Case("schedule_step", f"budget={slots}", slots, "int32", plan, mixed, [rival])
-
-
-def _matmuls(x: jax.Array, weights: tuple[jax.Array, ...]) -> jax.Array:
-    """Less than a real step: no attention, no output layer, and one layer's weights for all."""
-    qkv, out, gate, up, down = weights
-
-    def layer(x: jax.Array, _: None) -> tuple[jax.Array, None]:
-        heads = x @ qkv
-        x += (heads[:, :_WIDTH] + heads[:, -_WIDTH:]) @ out
-        return jnp.tanh(x + ((x @ gate) * (x @ up)) @ down), None
-
-    return jax.lax.scan(layer, x, length=_LAYERS)[0]
-
-
-def _matmul_inputs() -> tuple[Any, ...]:
-    rng = np.random.default_rng(0)
-    shapes = [(_WIDTH, n) for n in (_QKV_WIDTH, _WIDTH, _MLP_WIDTH, _MLP_WIDTH)]
-    weights = [rng.standard_normal(s, np.float32) / _WIDTH for s in (*shapes, shapes[-1][::-1])]
-    return rng.standard_normal((_SLOTS, _WIDTH), np.float32), tuple(weights)
+        yield Case("schedule_step", f"budget={slots}", slots, "int32", plan, mixed, rivals)

@@ -45,15 +45,8 @@ def reads(setup: Setup) -> Iterator[Case]:
         shape = (batch, setup.vocab)
         # Always of float32, since XLA takes longer to read 16 bits on a CPU.
         floats = inputs.each_kind(shape, "float32", lambda x: (x,))["peaked"]
+        rivals = [Rival("max of float32", baselines.one_read, inputs=floats)]
         for index, (op, setting) in enumerate(_CALLS):
-            yield Case(
-                op,
-                label(**setting),
-                batch,
-                dtype,
-                functions[op],
-                inputs.each_kind(shape, dtype, partial(arguments, op=op, setting=setting)),
-                [Rival("max of float32", baselines.one_read, inputs=floats)],
-                warm=True,
-                first_call=index == 0,
-            )
+            name, fn = label(**setting), functions[op]
+            made = inputs.each_kind(shape, dtype, partial(arguments, op=op, setting=setting))
+            yield Case(op, name, batch, dtype, fn, made, rivals, warm=True, first_call=index == 0)

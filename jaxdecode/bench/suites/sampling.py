@@ -86,16 +86,9 @@ def draft(setup: Setup) -> Iterator[Case]:
         return jax.random.key(0), logits, drafts, row_params(logits.shape[:1], **setting)
 
     settings: list[dict[str, Any]] = [{"top_k": TOP_K, "top_p": TOP_P}, {}]
-    dtype = setup.dtypes[0]
+    dtype, rivals = setup.dtypes[0], [Rival("sample of the same rows", sample_all)]
     for batch, setting, drawn in itertools.product(setup.batches, settings, (False, True)):
         shape = (batch, _DRAFTS + 1, setup.vocab)
-        yield Case(
-            "verify_draft",
-            f"{_DRAFTS} drafts {label(**setting)}" + ", draft_probs" * drawn,
-            batch,
-            dtype,
-            verify,
-            inputs.each_kind(shape, dtype, partial(arguments, drawn=drawn, **setting)),
-            [Rival("sample of the same rows", sample_all)],
-            bytes_moved=inputs.size_in_bytes(shape, dtype),
-        )
+        name = f"{_DRAFTS} drafts {label(**setting)}" + ", draft_probs" * drawn
+        make = partial(arguments, drawn=drawn, **setting)
+        yield inputs.reading_once("verify_draft", name, shape, dtype, verify, make, rivals)

@@ -11,9 +11,8 @@ import numpy as np
 import jaxdecode
 from jaxdecode.bench import baselines, inputs, peers
 from jaxdecode.bench.case import Case, Rival, Setup
+from jaxdecode.bench.suites.sample import MIN_P, TOP_K
 
-_TOP_K = 50
-_MIN_P = 0.05
 _REQUESTS, _BEAMS = 8, 4
 _BEAM_COUNTS = (1, 4, 16, 64)
 _WIDE_BEAMS, _SMALL_VOCAB = 512, 256  # As in a search of a catalogue.
@@ -22,57 +21,41 @@ _EOS = 0
 
 
 def top_k(setup: Setup) -> Iterator[Case]:
-    k = min(_TOP_K, setup.vocab)
-    rivals = [
-        Rival("lax.top_k", partial(baselines.top_k, k=k)),
-        *_other_top_ks(setup, "", partial(baselines.top_k, k=k), lambda fn: partial(fn, k=k)),
-    ]
+    k = min(TOP_K, setup.vocab)
+    ours = partial(jaxdecode.top_k, k=k, implementation=setup.implementation)
+    rivals = _top_ks(setup, "", partial(baselines.top_k, k=k), lambda fn: partial(fn, k=k))
     for dtype, batch in itertools.product(setup.dtypes, setup.batches):
         shape = (batch, setup.vocab)
-        yield Case(
-            "top_k",
-            f"k={k}",
-            batch,
-            dtype,
-            partial(jaxdecode.top_k, k=k, implementation=setup.implementation),
-            inputs.each_kind(shape, dtype, lambda logits: (logits,)),
-            rivals,
-            bytes_moved=inputs.size_in_bytes(shape, dtype),
-        )
+        yield inputs.reading_once("top_k", f"k={k}", shape, dtype, ours, lambda x: (x,), rivals)
 
 
 def beam_top_k(setup: Setup) -> Iterator[Case]:
     def cases(beams: int, vocab: int, name: str) -> Iterator[Case]:
         k, shape = 2 * beams, (_REQUESTS, beams, vocab)
-        stock = partial(baselines.beam_top_k, k=k)
-        peer = partial(peers.beam_top_k, k=k)
-        rivals = [
-            Rival("log_softmax, lax.top_k", stock),
-            *_other_top_ks(setup, "log_softmax, ", stock, lambda fn: partial(peer, select=fn)),
-        ]
         ours = partial(jaxdecode.beam_top_k, k=k, implementation=setup.implementation)
+        stock, peer = partial(baselines.beam_top_k, k=k), partial(peers.beam_top_k, k=k)
+        rivals = _top_ks(setup, "log_softmax, ", stock, lambda fn: partial(peer, select=fn))
         for dtype in setup.dtypes:
-            made = inputs.each_kind(shape, dtype, lambda logits: (logits, _beam_scores(beams)))
-            size = inputs.size_in_bytes(shape, dtype)
-            yield Case("beam_top_k", name, _REQUESTS, dtype, ours, made, rivals, bytes_moved=size)
+            yield inputs.reading_once("beam_top_k", name, shape, dtype, ours, _with_scores, rivals)
 
     yield from cases(_BEAMS, setup.vocab, f"beams={_BEAMS}")
-    name = f"beams={_WIDE_BEAMS} V={_SMALL_VOCAB}"
-    yield from cases(_WIDE_BEAMS, _SMALL_VOCAB, name)
+    yield from cases(_WIDE_BEAMS, _SMALL_VOCAB, f"beams={_WIDE_BEAMS} V={_SMALL_VOCAB}")
 
 
-def _other_top_ks(
+def _top_ks(
     setup: Setup, prefix: str, stock: Callable[..., Any], with_peer: Callable[..., Any]
-) -> Iterator[Rival]:
-    yield Rival(prefix + "torch.topk", with_peer(peers.torch_top_k), peer=True)
+) -> list[Rival]:
+    rivals = [Rival(prefix + "lax.top_k", stock)]
+    rivals.append(Rival(prefix + "torch.topk", with_peer(peers.torch_top_k), peer=True))
     if setup.platform == "gpu":
-        yield Rival(prefix + "FlashInfer", with_peer(peers.flashinfer_top_k), peer=True)
+        rivals.append(Rival(prefix + "FlashInfer", with_peer(peers.flashinfer_top_k), peer=True))
         if baselines.HAS_UNSTABLE_TOP_K:
-            yield Rival(prefix + "unstable lax.top_k", partial(stock, stable=False))
+            rivals.append(Rival(prefix + "unstable lax.top_k", partial(stock, stable=False)))
+    return rivals
 
 
-def _beam_scores(num_beams: int) -> np.ndarray:
-    return np.tile(np.linspace(-1, -2, num_beams, dtype=np.float32), (_REQUESTS, 1))
+def _with_scores(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return logits, np.tile(np.linspace(-1, -2, logits.shape[1], dtype=np.float32), (_REQUESTS, 1))
 
 
 def beam_step(setup: Setup) -> Iterator[Case]:
@@ -98,35 +81,21 @@ def beam_step(setup: Setup) -> Iterator[Case]:
         rivals = [Rival("log_softmax, lax.top_k", stock)]
         if fewer is not None:
             rivals.append(Rival(f"beams={fewer}", step, inputs=partial(make, fewer)))
-        yield Case(
-            "beam_step",
-            f"beams={num_beams}",
-            _REQUESTS,
-            dtype,
-            step,
-            {"peaked": partial(make, num_beams)},
-            rivals,
-            bytes_moved=inputs.size_in_bytes((_REQUESTS, num_beams, setup.vocab), dtype),
-        )
+        name, made = f"beams={num_beams}", {"peaked": partial(make, num_beams)}
+        size = inputs.size_in_bytes((_REQUESTS, num_beams, setup.vocab), dtype)
+        yield Case("beam_step", name, _REQUESTS, dtype, step, made, rivals, bytes_moved=size)
 
 
 def min_p_filter(setup: Setup) -> Iterator[Case]:
     def make(shape: tuple[int, int], dtype: str) -> tuple[Any, ...]:
         probs = jax.nn.softmax(inputs.logits("peaked", shape, "float32")).astype(dtype)
-        return probs, np.full(shape[:1], _MIN_P, np.float32)
+        return probs, np.full(shape[:1], MIN_P, np.float32)
 
+    name = f"min_p={MIN_P}"
+    ours = partial(jaxdecode.min_p_filter, implementation=setup.implementation)
+    copy = Rival("one copy", lambda probs, _: baselines.one_copy(probs))
+    rivals = [Rival("max, where", baselines.min_p_filter), copy]
     for dtype, batch in itertools.product(setup.dtypes, setup.batches):
         shape = (batch, setup.vocab)
-        yield Case(
-            "min_p_filter",
-            f"min_p={_MIN_P}",
-            batch,
-            dtype,
-            partial(jaxdecode.min_p_filter, implementation=setup.implementation),
-            {"peaked": partial(make, shape, dtype)},
-            [
-                Rival("max, where", baselines.min_p_filter),
-                Rival("one copy", lambda probs, _: baselines.one_copy(probs)),
-            ],
-            bytes_moved=2 * inputs.size_in_bytes(shape, dtype),
-        )
+        made, size = {"peaked": partial(make, shape, dtype)}, 2 * inputs.size_in_bytes(shape, dtype)
+        yield Case("min_p_filter", name, batch, dtype, ours, made, rivals, bytes_moved=size)
