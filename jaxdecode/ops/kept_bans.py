@@ -141,7 +141,7 @@ def _finite_bits(logits: jax.Array, *, vocabulary: VocabularySplit = WHOLE) -> j
     bits = jnp.uint32(1) << lax.broadcasted_iota(jnp.uint32, finite.shape, 3)
     words = jnp.where(finite, bits, 0).sum(-1, jnp.uint32).mT
     # Shards that share a word set different bits of it.
-    return vocabulary.sum(among_all_groups(words, 0, vocabulary, width)).mT.reshape(len(logits), -1)
+    return lax.collapse(vocabulary.sum(among_all_groups(words, 0, vocabulary, width)).mT, 1)
 
 
 # The bitmask that allows the tokens whose logits are above -inf.

@@ -154,6 +154,7 @@ class StepTest(parameterized.TestCase):
             step(keys.reshape(2, 2), LOGITS.reshape(2, 2, -1)).token.ravel(), rows.token
         )
         assert_array_equal(jax.vmap(step)(keys, LOGITS).token, rows.token)
+        self.assertEqual(step(KEY, LOGITS[:0]).kept.shape, (0, 9))
         gradient = jax.grad(lambda x: step(keys[0], x).logprob)(LOGITS[0])
         self.assertCountEqual(np.flatnonzero(gradient), set(rows.kept[0].tolist()) - {-1})
         self.assertAlmostEqual(gradient[rows.token[0]], 1 - np.exp(rows.logprob[0]), 5)
