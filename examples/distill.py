@@ -4,7 +4,7 @@
     python examples/distill.py [TEACHER STUDENT]
 
 The two models are hub names or folders, and must share a tokenizer. Only the head learns, so that
-a CPU takes a minute or two.
+a CPU takes about a minute.
 """
 
 import sys

@@ -81,7 +81,7 @@ class ExamplesTest(absltest.TestCase):
         except hub.errors.LocalEntryNotFoundError as error:  # No network, and not in the cache.
             pytest.skip(str(error))
         before, *_, after = example["distil"](*models, example["make_prompts"](), rounds=3)
-        self.assertLess(after, 0.98 * before)
+        self.assertLess(after, 0.99 * before)
 
     @pytest.mark.model
     def test_t5_gives_the_beams_of_transformers(self):

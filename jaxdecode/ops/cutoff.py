@@ -1,9 +1,8 @@
 """The cut that `sample` draws from, for the ops that report on its distribution."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
@@ -59,8 +58,16 @@ def exact_sum(weights: jax.Array) -> jax.Array:
     for _ in range(_DIGITS):
         digits.append(jnp.floor(rest * _BASE))
         rest = rest * _BASE - digits[-1]
-    sums = [x.astype(jnp.uint32).sum(-1, jnp.uint32).astype(jnp.float32) for x in digits]
-    total = functools.reduce(lambda low, high: high + low / _BASE, reversed(sums)) / _BASE
+    # As one reduction, since a CPU stores the operand of each plain one.
+    sums = jax.lax.reduce(
+        [x.astype(jnp.uint32) for x in digits],
+        [np.uint32(0)] * _DIGITS,
+        lambda a, b: list(map(jnp.add, a, b)),
+        (weights.ndim - 1,),
+    )
+    total = jnp.float32(0)
+    for digit in reversed(sums):
+        total = (total + digit.astype(jnp.float32)) / _BASE
     return differentiated_as(lambda x: x.sum(-1), total, weights)
 
 
