@@ -1,5 +1,7 @@
 """The cut that `sample` draws from, for the ops that report on its distribution."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +30,10 @@ def scaled_logits(
     kept = cut.keeps(logit_ordinal(jax.lax.stop_gradient(logits)), ids) & ~jnp.isnan(top)
     # Masked before the product too, or a banned token would put NaN in the gradient.
     below = jnp.where(kept, logits.astype(jnp.float32) - top, 0.0)
-    scaled = below * jnp.asarray(settings.scale(), jnp.float32).reshape(-1, 1)
+    # A GPU's division is approximate, so a constant that XLA folded could round unlike a draw's.
+    temperature = jax.lax.optimization_barrier(settings.temperature)
+    scale = dataclasses.replace(settings, temperature=temperature).scale()
+    scaled = below * jnp.asarray(scale, jnp.float32).reshape(-1, 1)
     return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
 
 
