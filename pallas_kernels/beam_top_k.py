@@ -2,6 +2,9 @@
 
 The block gets each beam's log-softmax normaliser from the summary, and selects over all the
 beams at once. So it rereads about k groups of 128 for a request, not k for each beam.
+
+That block takes its beams in turn, at about 2 us each on an H100. So many short rows, as in a search
+of a catalogue, are scored by XLA instead, and the top-k kernel selects from those scores.
 """
 
 import functools
@@ -14,18 +17,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdecode.sampling.beams import beam_offset, continuation
-from jaxdecode.sampling.ranking import ABSENT, MIN_ORDINAL, from_ordinal, to_ordinal
+from jaxdecode.sampling.ranking import ABSENT, MAX_WIDTH, MIN_ORDINAL, from_ordinal, to_ordinal
 from pallas_kernels import threads, threshold, tiles
 from pallas_kernels.order import Order
 from pallas_kernels.overlay import Overlay
 from pallas_kernels.selector import Selector, launch_selection
 from pallas_kernels.summary import load_summary, summarise, summarise_edited
 from pallas_kernels.sweep import Rows
-from pallas_kernels.tiles import THREADS, Ref, largest, total
+from pallas_kernels.tiles import THREADS, WORD, Ref, largest, total
+from pallas_kernels.top_k import top_k
 
 # The threshold is guessed from one tile, which takes the best of all the beams at each place. Beams
 # favour the same groups, so each is turned by this many threads from the last, to hide fewer.
 _TURN = 37
+# From this many beams, and up to this width, storing the scores costs less than the turns do.
+_MANY_BEAMS, _SHORT_ROW = 32, 4096
 
 
 class _Beams(Rows):
@@ -55,6 +61,8 @@ def beam_top_k(
     normalize: bool,
 ) -> tuple[jax.Array, ...]:
     requests, beams, width = logits.shape
+    if beams >= _MANY_BEAMS and width <= _SHORT_ROW and beams * width <= MAX_WIDTH:
+        return _from_stored_scores(logits, beam_scores, bitmask, shifts, k, normalize)
     x = tiles.at_least_a_block(logits.reshape(requests * beams, width), -jnp.inf)
     overlay, whole = Overlay(), None  # `whole` is the summary that the log-softmax needs.
     if bitmask is not None:
@@ -127,3 +135,31 @@ def beam_top_k(
         segments=beams,
         blocks=blocks,
     )(x, maxima, (beam_scores, shifts, whole, overlay))
+
+
+def _from_stored_scores(
+    logits: jax.Array,
+    beam_scores: jax.Array,
+    bitmask: jax.Array | None,
+    shifts: jax.Array | None,
+    k: int,
+    normalize: bool,
+) -> tuple[jax.Array, ...]:
+    (requests, _, width), x = logits.shape, logits.astype(jnp.float32)
+    top, log_mass = to_ordinal(x).max(-1), jnp.zeros_like(beam_scores)
+    if normalize:
+        shifts = from_ordinal(top)
+        log_mass = jnp.log(jnp.exp(x - shifts[..., None]).sum(-1))
+    elif shifts is None:
+        shifts = jnp.zeros_like(beam_scores)
+    offsets, bad = beam_offset(beam_scores, top, log_mass)
+    scores = continuation(x, shifts[..., None], offsets[..., None])
+    if bitmask is not None:
+        bits = bitmask[..., None] >> jnp.arange(WORD, dtype=bitmask.dtype)[None, None, None] & 1
+        scores = jnp.where(bits.reshape(*x.shape[:2], -1)[..., :width] == 1, scores, -jnp.inf)
+    scores = scores.reshape(requests, -1)
+    scores = jnp.pad(scores, ((0, 0), (0, max(k - scores.shape[1], 0))), constant_values=-jnp.inf)
+    scores, ids = top_k(scores, k=k, flush=False)
+    bad = bad.any(1, keepdims=True)
+    places = (jnp.where((scores > -jnp.inf) & ~bad, part, -1) for part in jnp.divmod(ids, width))
+    return jnp.where(bad, jnp.nan, scores), *places

@@ -107,6 +107,12 @@ def _beams(x: jax.Array, **how: Any) -> Any:
     return jaxdecode.beam_top_k(x.reshape(-1, 2, x.shape[1]), [-1.5, 0.0], 8, **how)
 
 
+def _many_beams(x: jax.Array, **how: Any) -> Any:
+    """They take another route. The second request has the bad row."""
+    beams = jnp.stack([jnp.resize(x[:-1], (32, x.shape[1])), jnp.resize(x, (32, x.shape[1]))])
+    return jaxdecode.beam_top_k(beams, np.linspace(0, -3, 32), 64, **how)
+
+
 def _top_k(k: int, x: jax.Array, **how: Any) -> Any:
     return jaxdecode.top_k(x, min(k, x.shape[1]), **how)
 
@@ -167,6 +173,7 @@ CHECKS = {
     "replay": Check(_replay, _close, _STEP_WIDTHS),
     "python_top_k": Check(_python_top_k, widths=_STEP_WIDTHS),
     "greedy": Check(_greedy, widths=_SAMPLER_WIDTHS),
+    "many_beams": Check(_many_beams, _close, (151936, 1000)),
     "top_k": Check(partial(_top_k, 50)),
     "long_top_k": Check(partial(_top_k, 1000), widths=_SAMPLER_WIDTHS),
     "shard_summary": Check(_shard, widths=_SAMPLER_WIDTHS, has_native=False),

@@ -5,10 +5,8 @@ from typing import Any
 import jax
 
 from jaxdecode.sampling.edits import Edits
-from jaxdecode.sampling.ranking import MAX_K
+from jaxdecode.sampling.ranking import MAX_K, MAX_WIDTH
 
-# A block keeps the summary of its row in registers, 64 to a thread at this width.
-_MAX_WIDTH = 2**20
 # The patch's bitmask and its prefix sums then fit in the least shared memory, an L4's.
 _MAX_PATCHED_WIDTH = 9 * 2**15
 _MAX_BIASES = 1024  # The patch compares them all with all.
@@ -16,8 +14,8 @@ _MAX_BIASES = 1024  # The patch compares them all with all.
 
 def too_wide(x: jax.Array, *_: jax.Array, k: int = 1, **__: Any) -> str | None:
     """Why a kernel cannot select `k` from the rows of `x`, if it cannot."""
-    if x.shape[-1] > _MAX_WIDTH:
-        return f"the kernel covers rows of up to {_MAX_WIDTH} entries, not {x.shape[-1]}"
+    if x.shape[-1] > MAX_WIDTH:
+        return f"the kernel covers rows of up to {MAX_WIDTH} entries, not {x.shape[-1]}"
     if k > MAX_K:
         return f"the kernel covers k up to {MAX_K}, not {k}"
     return None

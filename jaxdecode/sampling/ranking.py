@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 GROUP = 128  # Tokens per entry of a row's summary: one for each thread of a block.
 MAX_K = 1024  # The most tokens that a kernel returns in order.
+MAX_WIDTH = 2**20  # Of a kernel's row. A block keeps its summary in registers, 64 to a thread.
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 INF_ORDINAL = 0x7F800000

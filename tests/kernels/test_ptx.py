@@ -159,7 +159,7 @@ class KernelsTest(parameterized.TestCase):
         [(1001, BF16, 3, 8, True)],
         [
             (1, F32, 2, 2, True),
-            (129, F16, 64, 256, True),
+            (129, F16, 31, 256, True),
             (1000, F32, 1, 5, False),
             (8192, BF16, 64, 128, False),
             (50257, F32, 4, 8, True),

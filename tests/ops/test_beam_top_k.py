@@ -77,6 +77,20 @@ class BeamTopKTest(parameterized.TestCase):
         logits[1, 2, 256] = np.nan
         self.assert_matches(logits, [[-20.0, 9.0, 0.0]] * 2, 7, implementation, normalize=False)
 
+    @each_implementation
+    @pytest.mark.ci("interpret", "xla")
+    def test_enough_short_beams_for_the_kernels_to_store_their_scores(self, implementation):
+        rng, logits = np.random.default_rng(9), awkward_logits(9, 4 * 32, 40).reshape(4, 32, 40)
+        (allowed, words), scores = random_masks(rng, logits.shape), -rng.random((4, 32), np.float32)
+        logits[0, 0], scores[0, 0], logits[0, 1] = np.nan, -np.inf, -np.inf
+        logits[1, 31, 39], scores[2, 1:], logits[3], scores[3] = np.nan, -np.inf, 1.0, 0.0
+        self.assert_matches(logits, scores, 50, implementation, normalize=False)
+        got = masked_beams(logits, scores, words, 50, implementation)
+        for i in range(len(logits)):
+            expected = oracle.beam_top_k(logits[i], scores[i], 50, allowed=allowed[i])
+            np.testing.assert_allclose(got.scores[i], expected[0], atol=2e-5)
+            np.testing.assert_array_equal((got.parents[i], got.tokens[i]), expected[1:])
+
     @parameterized.named_parameters(("xla", "xla"), ("native", "native"))
     def test_many_beams_of_few_tokens(self, implementation):
         rng = np.random.default_rng(7)
