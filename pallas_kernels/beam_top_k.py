@@ -3,8 +3,8 @@
 The block gets each beam's log-softmax normaliser from the summary, and selects over all the
 beams at once. So it rereads about k groups of 128 for a request, not k for each beam.
 
-That block takes its beams in turn, at about 2 us each on an H100. So many short rows, as in a search
-of a catalogue, are scored by XLA instead, and the top-k kernel selects from those scores.
+That block takes its beams in turn, at about 2 us each on an H100. So XLA scores many short rows, as
+in a search of a catalogue, and the top-k kernel selects from those scores.
 """
 
 import functools
