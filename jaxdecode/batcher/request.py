@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -259,7 +258,9 @@ def _settings(
 
 
 def key_data(check: Checks, seed: Any) -> jax.Array:
-    if isinstance(seed, numbers.Number):
+    if isinstance(seed, float | str):
+        raise check.type_error("seed", repr(seed), "a PRNG key or an int")
+    if isinstance(seed, int | np.integer):
         number = check.static_int("seed", seed, low=-_SEEDS // 2, high=_SEEDS - 1)
         with jax.enable_x64(True):  # Without it, JAX would drop the upper half.
             seed = jax.random.key(jax.device_put(np.uint64(number % _SEEDS)))
