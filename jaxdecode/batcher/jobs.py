@@ -228,11 +228,16 @@ class Jobs:
             job.scores = []
 
     def _end_with_no_token(self, job: Job, report: StepReport) -> None:
-        report.events.append(TokenEvent(job.request_id, -1, Finish.LENGTH))
+        failed = bool(np.isnan(np.asarray(report.prompts[job.request_id].logprob)).any())
+        report.events.append(
+            TokenEvent(job.request_id, -1, Finish.ERROR if failed else Finish.LENGTH)
+        )
         if report.logprobs is not None:
-            report.logprobs.append(TokenLogprobs.blank(self._report, failed=False))
+            report.logprobs.append(TokenLogprobs.blank(self._report, failed=failed))
         if self.prefixes and job.slot is not None:
             self.prefixes.ran(job.slot, job.positions, [])
+        if failed:
+            self._forget(job)
         self.drop(job.request_id)
 
     def _forget(self, job: Job) -> None:

@@ -191,6 +191,15 @@ class PromptTest(parameterized.TestCase):
         self.assertEqual((report.prompts[0].rank > 0).tolist(), [False, True, False, False, True])
         self.assertGreater(report.prompts[0].logprob.min(), -10)
 
+    def test_a_prompt_with_bad_logits_ends_in_an_error(self):
+        requests = [
+            Request([1, VOCAB - 1, 2], 0, prompt_logprobs=True, data={"adapter": 0, "shift": shift})
+            for shift in (1, 0)
+        ]
+        result = with_data().run(requests)
+        self.assertEqual(result.finish.tolist(), [Finish.ERROR, Finish.LENGTH])
+        self.assertEqual(np.isfinite(result.prompt.logprob).all(1).tolist(), [False, True])
+
     def test_no_new_tokens_need_a_prompt_to_score(self):
         with self.assertRaisesRegex(ValueError, "max_new_tokens must be at least 1"):
             with_data().submit(Request([1], 0))
