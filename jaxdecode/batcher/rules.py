@@ -40,7 +40,7 @@ def idle_rules(check: Checks, limits: Limits, rules: object) -> SlotRules:
             return array
         return np.full([max(size, 1) for size in array.shape], pad, array.dtype)
 
-    given = jax.device_get(checked_rules(check, rules, stacks=False))
+    given = _on_host(check, rules)
     ours = [rule.idle(limits.room) for rule in KEYWORD_RULES]
     return tuple(Stack(rule, _OFF) for rule in (*ours, *(map_fields(emptied, x) for x in given)))
 
@@ -54,13 +54,25 @@ def request_rules(request: Request, limits: Limits, idle: SlotRules) -> SlotRule
         if any(fields[name] is not x for name, x in cls.request_defaults().items()):
             own[place] = cls.of_request(check, fields, limits.room)
     place = len(KEYWORD_RULES) - 1
-    for rule in jax.device_get(checked_rules(check, request.rules, stacks=False)):
+    for rule in _on_host(check, request.rules):
+        for name, low, high in rule._ranges:
+            check.reals(f"{name_of(rule)}.{name}", getattr(rule, name), "", low=low, high=high)
         place, fitted = _placed(check, rule, idle, place + 1)
         own[place] = fitted
     if all(rule is None for rule in own.values()):
         return None
     rules = map(own.get, range(len(idle)))
     return tuple(off if x is None else Stack(x, _ON) for x, off in zip(rules, idle, strict=True))
+
+
+def _on_host(check: Checks, rules: object) -> list[Rule]:
+    def fetched(name: str, pad: object, array: jax.Array) -> np.ndarray:
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            need = "numbers: give jax.random.key_data(key), and use wrap_key_data in the method"
+            raise check.type_error(name, "a PRNG key", need)
+        return jax.device_get(array)
+
+    return [map_fields(fetched, rule) for rule in checked_rules(check, rules, stacks=False)]
 
 
 def _placed(check: Checks, rule: Rule, idle: SlotRules, start: int) -> tuple[int, Rule]:

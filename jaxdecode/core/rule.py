@@ -1,7 +1,9 @@
 """`Rule`, which users subclass to edit, filter or stop, and the arrays that its fields become."""
 
+import abc
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
@@ -14,9 +16,20 @@ from jaxdecode.core.history import History
 
 R = TypeVar("R", bound="Rule")
 
+_METHODS = ("bans", "biases", "amounts", "forces", "logits", "keeps", "stops")
+_FITS = "within int32, or else of dtype uint32 in every row (use np.uint32) with no negative pad"
+
+
+class _RuleType(abc.ABCMeta):
+    def __setattr__(cls, name: str, value: Any) -> None:
+        # A second pass of `dataclass` would drop the fields' metadata.
+        if name == "__dataclass_params__" and name in vars(cls):
+            raise TypeError(f"{cls.__name__}: a Rule is a dataclass already. Remove @dataclass.")
+        super().__setattr__(name, value)
+
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-class Rule:
+class Rule(metaclass=_RuleType):
     """A way to edit, filter or stop. Subclass it, declare fields, and override what you need.
 
     A subclass is a frozen dataclass and a pytree. Its methods see one row, and must be traceable by
@@ -37,8 +50,13 @@ class Rule:
     """
 
     _is_keyword: ClassVar[bool] = False  # Whether it is one of ours, made from a loop's keywords.
+    # Of a ready-made rule: each bounded field, with its least and greatest value.
+    _ranges: ClassVar[tuple[tuple[str, float, float], ...]] = ()
 
     def __init_subclass__(cls) -> None:
+        for name in inspect.get_annotations(cls):
+            if name in _METHODS:
+                raise TypeError(f"{cls.__name__}: `{name}` is a method of Rule. Rename the field.")
         _register(dataclasses.dataclass(frozen=True)(cls))
 
     def bans(self, history: History) -> ArrayLike:
@@ -101,10 +119,16 @@ class Rule:
         rows = [first if rule is None else next(others) for rule in rules]
 
         def stacked(name: str, pad: Any, *values: Any) -> Any:
-            if pad is None and len(shapes := {np.shape(x) for x in values}) > 1:
+            shapes = {np.shape(x) for x in values}
+            if pad is None and len(shapes) > 1:
                 need = 'of one shape in every row, or have a "pad" in its metadata'
                 raise check.error(name, f"shapes {sorted(shapes)}", need)
-            return _joined(values, pad)
+            if any(all(shape) and len(shape) < max(map(len, shapes)) for shape in shapes):
+                raise check.error(name, f"shapes {sorted(shapes)}", "of one rank in every row")
+            try:
+                return _joined(values, pad)
+            except OverflowError as error:
+                raise check.error(name, str(error), _FITS) from None
 
         return Stack(
             map_fields(stacked, *rows or [first]), np.array([x is not None for x in rules])
@@ -196,7 +220,10 @@ def checked_rules(
         if isinstance(rule, Stack):
             if not stacks:
                 raise check.error(name, "the result of Rule.stack", "one row's rule")
-            check.array(f"{name}, a stack of {name_of(rule)},", np.empty(np.shape(rule.on)), "...")
+            check.array(f"{name}, a stack of {name_of(rule)},", np.zeros(np.shape(rule.on)), "...")
+        elif not has(rule, *_METHODS):
+            need = f"a rule that overrides at least one of {', '.join(_METHODS)}"
+            raise check.error(name, name_of(rule), need)
         checked.append(rule if isinstance(rule, Stack) else _with_arrays(check, rule))
     return checked
 
@@ -247,6 +274,8 @@ def _with_arrays(check: Checks, rule: R) -> R:
         try:
             as_array = functools.partial(_as_array, pad=pad)
             values[name] = jax.tree.map(as_array, values[name], is_leaf=is_array)
+        except OverflowError as error:
+            raise check.error(f"{name_of(rule)}.{name}", str(error), _FITS) from None
         except (TypeError, ValueError):
             need = 'an array of numbers. Its metadata may give a "pad" or say "static": True'
             raise check.type_error(
@@ -257,18 +286,37 @@ def _with_arrays(check: Checks, rule: R) -> R:
 
 def _as_array(value: Any, pad: Any) -> Any:
     if isinstance(value, jax.Array):
-        return value
+        return _holding(value, pad)
     if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float, bool}:
         return _joined([_as_array(part, pad) for part in value], pad)
     array = np.array(value)
     if not array.size and not isinstance(value, np.ndarray):
-        array = array.astype(type(pad or 0))
+        array = array.astype(int if pad is None else type(pad))
     if array.dtype.kind in "OSU":
         raise TypeError
-    if array.dtype == np.int64:  # It saturates, so that none wraps to a valid id.
-        return array.clip(-(2**31), 2**31 - 1).astype(np.int32)
+    array = _holding(array, pad)
+    narrow = {"int64": np.int32, "uint64": np.uint32, "float64": np.float32}
     with np.errstate(over="ignore"):  # float64's most negative value is a common "banned".
-        return array.astype(np.float32) if array.dtype == np.float64 else array
+        return _cast(array, narrow.get(array.dtype.name, array.dtype))
+
+
+def _holding(array: Any, pad: Any) -> Any:
+    """In a dtype that holds `pad`. A float pad makes whole numbers floats."""
+    if pad is None or not (jnp.issubdtype(array.dtype, np.integer) or array.dtype == bool):
+        return array
+    if isinstance(pad, float | np.floating):
+        return array.astype(np.float32)
+    return array if np.array(pad).astype(array.dtype) == pad else _cast(array, np.int32)
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    """Raises OverflowError where an integer would wrap, or on the device if one might."""
+    if array.size and np.dtype(dtype).kind in "iu" and not np.can_cast(array.dtype, dtype):
+        if isinstance(array, jax.Array):
+            raise OverflowError(f"a JAX array of {array.dtype}, which needs .astype('int32')")
+        if (wrapped := array[array.astype(dtype) != array]).size:
+            raise OverflowError(wrapped[0])
+    return array.astype(dtype)
 
 
 def _joined(arrays: Sequence[Any], pad: Any) -> Any:
@@ -278,12 +326,13 @@ def _joined(arrays: Sequence[Any], pad: Any) -> Any:
         return xp.stack(arrays)
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(*[x.dtype for x in arrays if x.size] or [arrays[0].dtype])
+    arrays = [_cast(x, dtype) for x in arrays]
     if pad is not None:
         rank = max(x.ndim for x in arrays)
         arrays = [x if x.size or x.ndim == rank else x.reshape([0] * rank) for x in arrays]
         shape = [max(sizes) for sizes in zip(*(x.shape for x in arrays), strict=True)]
-        arrays = [padded(x.astype(dtype), shape, pad) for x in arrays]
-    return xp.stack([x.astype(dtype) for x in arrays])
+        arrays = [padded(x, shape, pad) for x in arrays]
+    return xp.stack(arrays)
 
 
 def padded(array: Any, shape: Sequence[int], pad: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Ready-made rules. Each is written as a user would write one, so any is an example to copy."""
+"""Ready-made rules. Each overrides one method of `Rule`, as a user's would."""
 
 from jaxdecode.rules.epsilon import Epsilon
 from jaxdecode.rules.eta import Eta

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.history import History
 from jaxdecode.core.rule import Rule
-from jaxdecode.rules.numbers import check_number
+from jaxdecode.rules.numbers import check_numbers
 
 
 class Epsilon(Rule):
@@ -24,8 +24,10 @@ class Epsilon(Rule):
 
     cutoff: float | jax.Array
 
+    _ranges = (("cutoff", 0, 1),)
+
     def __post_init__(self) -> None:
-        check_number(self, "cutoff", 0, 1)
+        check_numbers(self)
 
     def keeps(self, history: History, ids: jax.Array, logprobs: jax.Array) -> jax.Array:
         return logprobs >= jnp.minimum(jnp.log(self.cutoff), logprobs.max())

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.history import History
 from jaxdecode.core.rule import Rule
-from jaxdecode.rules.numbers import check_number, entropy_of
+from jaxdecode.rules.numbers import check_numbers, entropy_of
 
 
 class Eta(Rule):
@@ -25,8 +25,10 @@ class Eta(Rule):
 
     cutoff: float | jax.Array
 
+    _ranges = (("cutoff", 0, 1),)
+
     def __post_init__(self) -> None:
-        check_number(self, "cutoff", 0, 1)
+        check_numbers(self)
 
     def keeps(self, history: History, ids: jax.Array, logprobs: jax.Array) -> jax.Array:
         log_cutoff = jnp.log(self.cutoff)

@@ -1,4 +1,4 @@
-"""What the ready-made rules share: the check of a field, and two sums over a row."""
+"""What the ready-made rules share: the check of their fields, and two sums over a row."""
 
 import math
 import numbers
@@ -13,19 +13,20 @@ NO_MASS = 104.0  # A token of a larger surprisal has a probability of 0 in float
 _BLOCK = 128  # Summing in two stages keeps the rounding small.
 
 
-def check_number(rule: Rule, name: str, low: float, high: float = math.inf) -> None:
-    """Makes the field a float. A JAX array's range is not checked, since that would sync."""
-    value, where = getattr(rule, name), f"{type(rule).__name__}: {name}"
-    if np.ndim(value) or not isinstance(value, numbers.Real | np.ndarray | jax.Array):
-        raise TypeError(
-            f"{where} must be one number (for one a row, use Rule.stack); got {value!r}."
-        )
-    if isinstance(value, jax.Array):
-        value = value.astype(np.float32)
-    elif not (low <= (value := float(value)) <= high and math.isfinite(value)):
-        need = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
-        raise ValueError(f"{where} must be {need}; got {value}.")
-    object.__setattr__(rule, name, value)
+def check_numbers(rule: Rule) -> None:
+    """Makes its bounded fields floats. A JAX array's range is left to the step, to spare a sync."""
+    for name, low, high in rule._ranges:
+        value, where = getattr(rule, name), f"{type(rule).__name__}: {name}"
+        if np.ndim(value) or not isinstance(value, numbers.Real | np.ndarray | jax.Array):
+            raise TypeError(
+                f"{where} must be one number (for one a row, use Rule.stack); got {value!r}."
+            )
+        if isinstance(value, jax.Array):
+            value = value.astype(np.float32)
+        elif not (low <= (value := float(value)) <= high and math.isfinite(value)):
+            need = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
+            raise ValueError(f"{where} must be {need}; got {value}.")
+        object.__setattr__(rule, name, value)
 
 
 def entropy_of(logprobs: jax.Array) -> jax.Array:

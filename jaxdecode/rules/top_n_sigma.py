@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.history import History
 from jaxdecode.core.rule import Rule
-from jaxdecode.rules.numbers import check_number, sum_and_count
+from jaxdecode.rules.numbers import check_numbers, sum_and_count
 
 
 class TopNSigma(Rule):
@@ -26,8 +26,10 @@ class TopNSigma(Rule):
 
     n: float | jax.Array
 
+    _ranges = (("n", 0, jnp.inf),)
+
     def __post_init__(self) -> None:
-        check_number(self, "n", 0)
+        check_numbers(self)
 
     def logits(self, history: History, logits: jax.Array) -> jax.Array:
         row = jax.lax.stop_gradient(logits)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxdecode.core.history import History
 from jaxdecode.core.rule import Rule
 from jaxdecode.ops.top_k import top_k
-from jaxdecode.rules.numbers import NO_MASS, check_number, entropy_of, sum_and_count
+from jaxdecode.rules.numbers import NO_MASS, check_numbers, entropy_of, sum_and_count
 
 _LISTED = 1024
 
@@ -47,8 +47,10 @@ class TypicalP(Rule):
 
     mass: float | jax.Array
 
+    _ranges = (("mass", 0, 1),)
+
     def __post_init__(self) -> None:
-        check_number(self, "mass", 0, 1)
+        check_numbers(self)
 
     def keeps(self, history: History, ids: jax.Array, logprobs: jax.Array) -> jax.Array:
         probs, distances = jnp.exp(logprobs), jnp.abs(logprobs + entropy_of(logprobs))

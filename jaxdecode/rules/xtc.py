@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxdecode.core.history import History
 from jaxdecode.core.rule import Rule
-from jaxdecode.rules.numbers import check_number
+from jaxdecode.rules.numbers import check_numbers
 
 
 class Xtc(Rule):
@@ -26,9 +26,10 @@ class Xtc(Rule):
     probability: float | jax.Array
     threshold: float | jax.Array
 
+    _ranges = (("probability", 0, 1), ("threshold", 0, 1))
+
     def __post_init__(self) -> None:
-        check_number(self, "probability", 0, 1)
-        check_number(self, "threshold", 0, 1)
+        check_numbers(self)
 
     def keeps(self, history: History, ids: jax.Array, logprobs: jax.Array) -> jax.Array:
         assert history.key is not None

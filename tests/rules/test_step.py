@@ -199,6 +199,9 @@ class Table(Rule):
     values: jax.Array
     name: tuple = dataclasses.field(default=(), metadata={"static": True})
 
+    def bans(self, history):
+        return self.values
+
 
 class ErrorTest(parameterized.TestCase):
     @parameterized.parameters(

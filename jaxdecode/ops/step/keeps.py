@@ -153,6 +153,9 @@ def _narrowed(
         ~kept.any(), lambda: seen.argmax().astype(jnp.int32), jnp.full_like(log_mass, -1, jnp.int32)
     )
     kept |= left & (jnp.arange(len(ids), dtype=jnp.int32) == best)
+    for name, low, high in call.rule._ranges:  # A row with no token left fails.
+        value = getattr(call.rule, name)
+        kept &= (low <= value) & (value <= high)
     return kept, jax.nn.logsumexp(jnp.where(kept, logprobs, -jnp.inf))
 
 
