@@ -63,6 +63,9 @@ def check_call(
     if taught is not None and taught.tokens is not None and bitmask is not None:
         need = "left out with Teacher.from_top, whose unlisted tokens cannot be masked"
         raise check.error("bitmask", "both", need)
+    if taught is not None and settings.greedy:
+        need = "above 0 with a teacher, or the divergence has no gradient. Leave it out for 1"
+        raise check.error("temperature", "0", need)
     lists = (
         hidden,
         tokens,

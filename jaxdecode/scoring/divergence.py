@@ -18,6 +18,7 @@ from jaxdecode.sampling.split import WHOLE, VocabularySplit
 from jaxdecode.sampling.transforms import differentiated_as
 from jaxdecode.scoring.logprobs import is_padding
 from jaxdecode.scoring.sums import distribution
+from jaxdecode.scoring.teacher import MOST_LISTED_MASS
 
 _LEAST_REMAINDER = 1e-7  # float32 cannot tell a smaller one from 1 less the listed probabilities.
 _ROUNDED_REMAINDER = 1e-5  # What rounding can leave of a list that has all of the mass.
@@ -113,7 +114,9 @@ def top_outcomes(
     student = jnp.concatenate([scaled_logits(cutoff, settings, own, ids), of_rest], axis=1)
 
     logprobs = jnp.where(ids >= 0, logprobs, -jnp.inf)
-    remainder = jnp.maximum(1 - jnp.exp(logprobs).sum(1), _LEAST_REMAINDER)
+    mass = jnp.exp(logprobs).sum(1)
+    bad |= mass > MOST_LISTED_MASS
+    remainder = jnp.maximum(1 - mass, _LEAST_REMAINDER)
     is_whole = ((ids >= 0).sum(1) == size) | (~has_rest & (remainder < _ROUNDED_REMAINDER))
     remainder = jnp.where(bad, jnp.nan, jnp.where(is_whole, 0.0, remainder))
     teacher = jnp.concatenate([logprobs, jnp.log(remainder)[:, None]], axis=1)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 
 @jax.tree_util.register_dataclass
@@ -48,3 +49,27 @@ def map_fields(
             if x is not None
         }
     )
+
+
+def shielded(score: Score, *fields: jax.Array | None) -> Score:
+    """`score`, which passes back only finite cotangents in a row where `fields` are not finite.
+
+    A loss that multiplies two fields hands the NaN of one to the other, and so to the whole head.
+    """
+    rows = [~jnp.isfinite(x).all(tuple(range(1, x.ndim))) for x in fields if x is not None]
+    bad = jnp.stack(rows).any(0)
+    # Field by field, so that one that the loss does not use still costs nothing.
+    return jax.tree.map(lambda x: _shield(x, bad) if x.dtype == jnp.float32 else x, score)
+
+
+@jax.custom_vjp
+def _shield(x: jax.Array, bad: jax.Array) -> jax.Array:
+    return x
+
+
+def _drop_non_finite(bad: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
+    bad = jnp.expand_dims(bad, range(1, weights.ndim))
+    return jnp.where(bad & ~jnp.isfinite(weights), 0.0, weights), None
+
+
+_shield.defvjp(lambda x, bad: (x, bad), _drop_non_finite)

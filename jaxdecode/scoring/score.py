@@ -19,7 +19,7 @@ from jaxdecode.scoring import chunks
 from jaxdecode.scoring.call import check_call, on_mesh
 from jaxdecode.scoring.chunks import Floats, Heads
 from jaxdecode.scoring.logprobs import as_given
-from jaxdecode.scoring.result import Score, map_fields
+from jaxdecode.scoring.result import Score, map_fields, shielded
 from jaxdecode.scoring.rows import Plan, Rows, blank
 from jaxdecode.scoring.teacher import Teacher
 
@@ -138,28 +138,33 @@ def _scores(plan: Plan, rows: Rows, heads: Heads) -> Score:
     return chunks.scores(plan, rows, heads)
 
 
-def _forward(plan: Plan, *operands: Any) -> tuple[Score, tuple[Rows, Heads]]:
+def _forward(plan: Plan, *operands: Any) -> tuple[Score, tuple[Rows, Heads, Any]]:
     rows, heads = jax.custom_derivatives.custom_vjp_primal_tree_values(operands)
-    return _scores(plan, rows, heads), (rows, heads)
+    score = _scores(plan, rows, heads)
+    # Saved, since the backward pass would not make them again unless they are differentiated.
+    return score, (rows, heads, (score.divergence, score.raw_logprob))
 
 
-def _backward(plan: Plan, operands: tuple[Rows, Heads], weights: Score) -> tuple[Rows, Heads]:
+def _backward(plan: Plan, saved: tuple[Rows, Heads, Any], weights: Score) -> tuple[Rows, Heads]:
     """Makes each chunk's logits again. A field that the caller did not use costs nothing."""
-    rows, heads = operands
+    rows, heads, fields = saved
     used = {
         name: x
         for name, x in vars(weights).items()
         if not (x is None or isinstance(x, SymbolicZero) or x.dtype == jax.dtypes.float0)
     }
 
-    def objective(score: Score, tokens: jax.Array, weights: dict[str, jax.Array]) -> jax.Array:
+    def objective(score: Score, tokens: jax.Array, extra: Any) -> jax.Array:
+        weights, fields = extra
+        score = shielded(score, score.logprob, *fields)
         real = (tokens != -1).any(1, keepdims=True)
         weights = {
             k: jnp.where(real if x.ndim > 1 else real[:, 0], x, 0) for k, x in weights.items()
         }
         return sum(((getattr(score, k) * x).sum() for k, x in weights.items()), jnp.float32(0))
 
-    _, parts = chunks.with_gradient(plan, rows._replace(extra=used), heads, objective, rounded=True)
+    weighted = rows._replace(extra=(used, fields))
+    _, parts = chunks.with_gradient(plan, weighted, heads, objective, rounded=True)
     gradient: Floats = jax.tree.map(chunks.gradient_of, Floats.of(rows, heads), parts)
     nothing: Rows = jax.tree.map(lambda _: None, rows)
     settings = dataclasses.replace(nothing.settings, temperature=gradient.temperature)

@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.scoring.head import Head
+
+# Of `from_top`. A log-softmax in bfloat16, or a server's rounding, can add a few percent to 1.
+MOST_LISTED_MASS = 1.1
 
 
 @jax.tree_util.register_dataclass
@@ -56,9 +60,32 @@ class Teacher:
         Args:
           tokens: int `[..., K]`, padded with -1. A repeated id counts once. Any other id outside
             the vocabulary makes that row's divergence NaN.
-          logprobs: `[..., K]`, theirs in the teacher's whole distribution.
+          logprobs: `[..., K]`, theirs in the teacher's whole distribution. A row whose
+            probabilities add up to over 1.1 is an error in NumPy arrays or lists, and gets NaN in
+            JAX arrays.
         """
+        if (mass := _largest_mass_on_host(tokens, logprobs)) > MOST_LISTED_MASS:
+            got = f"a row whose exponentials add up to {mass:.3g}"
+            need = "from a log_softmax over the whole vocabulary, and not logits or probabilities"
+            raise Checks("Teacher.from_top").error("logprobs", got, need)
         return Teacher(None, None, _top=(tokens, logprobs))
+
+
+def _largest_mass_on_host(tokens: ArrayLike, logprobs: ArrayLike) -> float:
+    """0 for JAX arrays, and for what is malformed, which `check_teacher` explains."""
+    if any(isinstance(x, jax.Array) for x in jax.tree.leaves((tokens, logprobs))):
+        return 0.0
+    try:
+        ids, values = np.broadcast_arrays(np.asarray(tokens, int), np.asarray(logprobs, float))
+    except (TypeError, ValueError):
+        return 0.0
+    if not ids.ndim:
+        return 0.0
+    order = ids.argsort(-1, kind="stable")
+    ids, values = (np.take_along_axis(x, order, -1) for x in (ids, values))
+    counts = (ids >= 0) & (np.diff(ids, prepend=-1) != 0)
+    with np.errstate(over="ignore"):
+        return float(np.nanmax(np.exp(values).sum(-1, where=counts), initial=0))
 
 
 class TeacherRows(NamedTuple):

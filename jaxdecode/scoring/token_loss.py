@@ -23,8 +23,8 @@ from jaxdecode.scoring import chunks
 from jaxdecode.scoring.call import check_call, on_mesh
 from jaxdecode.scoring.chunks import Floats, Heads
 from jaxdecode.scoring.logprobs import as_given
-from jaxdecode.scoring.loss_fn import check_loss_fn, check_per_token, total_loss
-from jaxdecode.scoring.result import Score, map_fields
+from jaxdecode.scoring.loss_fn import check_loss_fn, check_per_token, device_total, total_loss
+from jaxdecode.scoring.result import Score, map_fields, shielded
 from jaxdecode.scoring.rows import Plan, Rows, blank
 from jaxdecode.scoring.teacher import Teacher
 
@@ -121,7 +121,8 @@ def token_loss(
 def _on_device(
     loss_fn: Callable[..., jax.Array], plan: Plan, rows: Rows, heads: Heads
 ) -> tuple[Score, jax.Array]:
-    def objective(*operands: Any) -> jax.Array:
+    def objective(score: Score, *others: Any) -> jax.Array:
+        operands = shielded(score, score.logprob, score.divergence, score.raw_logprob), *others
         # The loop cannot be differentiated, so nothing in it may move with the caller's inputs.
         function, closed_over = jax.closure_convert(
             functools.partial(total_loss, loss_fn), *operands
@@ -130,7 +131,7 @@ def _on_device(
 
     fixed = lax.stop_gradient((rows, heads))
     score, parts = chunks.with_gradient(plan, *fixed, objective, rounded=False)
-    total = total_loss(loss_fn, score, rows.tokens, rows.extra)
+    total = device_total(loss_fn, score, rows.tokens, rows.extra)
     return score, _with_gradient(total, Floats.of(rows, heads), parts)
 
 

@@ -116,7 +116,11 @@ class DivergenceTest(ScoreTestCase):
             divergence([0.5, 0.5, 0], [0, 1, -1], [0.5, 0.5, 0])[0], 0, 0, 1e-7
         )
         self.assertGreaterEqual(divergence([0.5, 0.5, 1e-9], [0, 1, -1], [0.51, 0.51, 0])[0], 0)
-        for tokens, teacher in (([0, 3, -1], [0.5, 0.3, 0]), ([-1] * 3, [np.nan] * 3)):
+        for tokens, teacher in (
+            ([0, 3, -1], [0.5, 0.3, 0]),
+            ([-1] * 3, [np.nan] * 3),
+            ([0, 1, -1], [0.8, 0.4, 0]),
+        ):
             value, slope = divergence([0.5, 0.3, 0.2], tokens, teacher)
             self.assertTrue(np.isnan(value) and not slope.any())
 
@@ -126,6 +130,14 @@ class DivergenceTest(ScoreTestCase):
         )
         np.testing.assert_allclose(value, 150 - 1.5 * np.log(2), 1e-6)
         np.testing.assert_allclose(slope, [0.5, -0.25, -0.25], 1e-5)
+
+    @pytest.mark.quick
+    def test_top_logits_or_probabilities_are_refused(self):
+        for values in ([0.5, 0.3], [900.0, 2.0], [[np.nan, 0.0], [-0.1, -0.2]]):
+            with self.assertRaisesRegex(ValueError, "from_top: logprobs must be .* not logits"):
+                Teacher.from_top([0, 1], values)
+        # Rounding, a repeat and padding are no excess.
+        Teacher.from_top([1, 0, 1, -1, -100], np.log([0.53, 0.53, 0.53, 9, 9]))
 
     @pytest.mark.ci
     def test_the_teacher_gets_no_gradient_and_may_be_shared(self):
@@ -182,6 +194,7 @@ class DivergenceTest(ScoreTestCase):
             ({"teacher": Teacher(hidden[:2], head)}, "teacher's hidden must be of shape"),
             ({"teacher": Teacher.from_top([0, 1], [-1.0])}, "teacher's logprobs must be .* K = 2"),
             ({"teacher": top, "bitmask": [1]}, "bitmask must be left out with Teacher.from_top"),
+            ({"teacher": top, "temperature": 0}, "temperature must be above 0 with a teacher"),
             ({"teacher": top, "beta": 1.5}, "beta must be from 0"),
             ({"teacher": top, "beta": np.nan}, "beta must be from 0"),
             ({"teacher": top, "beta": jnp.float32(1)}, "beta must be a Python number"),

@@ -178,6 +178,80 @@ class TokenLossTest(LossTestCase):
         with self.assertRaisesRegex(TypeError, "forward-mode"):
             jax.jit(jax.jacfwd(lambda x: loss(x)[0])).lower(HEAD)
 
+    @pytest.mark.quick
+    def test_padding_alone_gives_no_gradient_to_a_closure(self):
+        @jax.jit
+        @jax.grad
+        def slope(scale, tokens):
+            return jaxdecode.token_loss(
+                lambda s, n: -scale * s.logprob / n, HIDDEN, 0 * HEAD, tokens, 4.0
+            )[0]
+
+        self.assertEqual(slope(1.0, np.full_like(TOKENS, -1)), 0)
+        np.testing.assert_allclose(slope(1.0, TOKENS), 5 * np.log(9) / 4, 1e-6)
+
+    @parameterized.named_parameters(("token_loss", True), ("score", False))
+    @pytest.mark.quick
+    def test_a_bad_row_adds_no_gradient_through_another_field(self, in_one_pass):
+        def loss_fn(score, weight):
+            return weight * score.divergence * jnp.exp(score.logprob)
+
+        @jax.jit
+        @jax.grad
+        def slope(head, tokens, logits, weight=1.0):
+            teacher = jaxdecode.Teacher.from_logits(logits)
+            if in_one_pass:
+                return jaxdecode.token_loss(loss_fn, HIDDEN, head, tokens, weight, teacher=teacher)[
+                    0
+                ]
+            return loss_fn(jaxdecode.score(HIDDEN, head, tokens, teacher=teacher), weight).sum()
+
+        logits, first = HIDDEN @ HEAD[::-1], TOKENS == 1
+        expected = slope(HEAD, np.where(first, -1, TOKENS), logits, 1.0)
+        spoilt = np.where(first[..., None], np.nan, logits)
+        self.assert_same(slope(HEAD, TOKENS, spoilt, 1.0), expected)
+        self.assert_same(slope(HEAD, np.where(first, 99, TOKENS), logits, 1.0), expected)
+        self.assertTrue(np.isnan(slope(HEAD, TOKENS, logits, np.nan)).all())  # Not the Score's NaN.
+
+    @pytest.mark.quick
+    def test_a_loss_that_depends_on_other_tokens_is_refused(self):
+        def call(function):
+            return jaxdecode.token_loss(lambda s: function(s.logprob), HIDDEN, HEAD, TOKENS)
+
+        for function in (
+            lambda x: x / len(x),
+            lambda x: x * (1 / x.size),
+            lambda x: x * np.arange(len(x), dtype=x.dtype),
+            lambda x: x * jnp.arange(len(x), dtype=x.dtype),
+            lambda x: x * jax.random.normal(jax.random.key(0), x.shape),
+            lambda x: x[::-1],
+            lambda x: x[x.astype(int)],
+            lambda x: x.at[0].set(0),
+            lambda x: (x[:, None] * x[None]).sum(1),
+            lambda x: jnp.roll(x, 1),
+            lambda x: jnp.convolve(x, jnp.ones(1), "same"),
+            lambda x: jax.lax.pad(x, 0.0, [(1, -1, 0)]),
+            lambda x: jax.lax.scan(lambda total, y: (total + y,) * 2, 0.0, x)[1],
+            jnp.cumsum,
+            jnp.sort,
+        ):
+            with self.assertRaisesRegex(ValueError, "values alone.*divide the total after it"):
+                call(function)
+
+    @pytest.mark.quick
+    def test_a_loss_may_work_along_a_tokens_own_axes(self):
+        def loss_fn(score):
+            top, rank = score.top_logprobs, score.rank
+            top = jnp.pad(top[:, ::-1].cumsum(1).at[:, 0].set(0), ((0, 0), (1, 0)))
+            own = jnp.take_along_axis(top, top.argsort(1), 1).mean(1) + jnp.zeros(len(top))
+            own += jax.vmap(lambda x, i: x[i])(top, rank) + jax.nn.one_hot(rank, 4)[:, 0]
+            return jnp.interp(own, jnp.arange(3.0), jnp.ones(3)) * jnp.arange(9.0)[rank]
+
+        total, _ = jax.eval_shape(
+            lambda: jaxdecode.token_loss(loss_fn, HIDDEN, HEAD, TOKENS, raw=True, top_n=3)
+        )
+        self.assertEqual(total.shape, ())
+
     def test_bad_arguments(self):
         mask = np.float32(TOKENS >= 0)
         for loss_fn, per_token, message in (
@@ -188,6 +262,9 @@ class TokenLossTest(LossTestCase):
             (lambda s, a: s.logprob * jax.nn.standardize(a), (mask,), "values alone"),
             (lambda s, a: s.logprob, (np.ones(2),), r"per_token\[0\] must be .* \(2, 3\)"),
             (lambda s, a: s.logprob, (jax.random.key(0),), "must be numbers"),
+            (lambda s: s.divergence, (), r"is None. Pass teacher=\.$"),
+            (lambda s: s.logprob - s.raw_logprob, (), r"is None. Pass raw=True\.$"),
+            (lambda s: s.top_logprobs.sum(1) * s.divergence, (), "Pass teacher= and top_n="),
             (HIDDEN, (), "loss_fn must be a function"),
         ):
             with self.assertRaisesRegex((ValueError, TypeError), f"token_loss: .*{message}"):
@@ -231,6 +308,22 @@ class MeshTest(LossTestCase):
 
         got = differentiated(loss)(*placed(self.case, self.mesh), jnp.float32(0.1))
         self.assert_same(got, self.expected)
+
+    @parameterized.named_parameters(("checked", True), ("unchecked", False))
+    def test_a_shard_of_padding_gives_no_gradient_to_a_closure(self, check_vma):
+        @jax.jit
+        @jax.grad
+        @jax.shard_map(in_specs=(P(), P("x")), out_specs=P(), check_vma=check_vma)
+        def slope(scale, tokens):
+            def loss_fn(score, count, flag):
+                return -scale * score.logprob / jnp.where(flag, count, 0.0)
+
+            total, _ = jaxdecode.token_loss(loss_fn, HIDDEN[:1], 0 * HEAD, tokens, 4.0, True)
+            return jax.lax.psum(total, "x")
+
+        for last, count in (([1, 2, -1], 2), ([-1] * 3, 0)):
+            tokens = jax.device_put(np.int32([[-1] * 3, last]), P("x"))
+            np.testing.assert_allclose(slope(1.0, tokens), count * np.log(9) / 4, 1e-6)
 
     def test_a_gradient_for_each_index_of_a_split_axis(self):
         floats, tokens, per_token, options = placed(self.case, self.mesh)
