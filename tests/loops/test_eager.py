@@ -309,8 +309,8 @@ class WeightsOfTheMomentTest(parameterized.TestCase):
         GLOBALS.weights = says(2)
         self.assertEqual(first_token(batcher), 1)
 
-    @pytest.mark.quick
     @parameterized.parameters(*WRAPPERS, calls_a_jitted_closure)
+    @pytest.mark.quick
     def test_a_stream_copies_numpy_weights(self, wrap):
         # JAX would use an array in place if it is as large and as aligned as this one.
         room = np.zeros(5016, np.float32)
