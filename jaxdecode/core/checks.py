@@ -130,7 +130,7 @@ class Checks:
 
     def nested(self, name: str, value: Any) -> None:
         """Refuses a flat list of ids where a list of sequences is due, since it may mean either."""
-        if len(shape := _longest(value)) == 1 and shape[0]:
+        if len(shape := _longest(value)) == 1 and shape[0] and not isinstance(value[0], str):
             ids = list(value[:4]) if isinstance(value, list | tuple) and value[1:] else [3, 4]
             need = (
                 f"a list of sequences of ids: {[ids]} is one sequence, "

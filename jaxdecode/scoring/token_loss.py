@@ -74,7 +74,7 @@ def token_loss(
       >>> hidden, head = jnp.ones((3, 4)), jnp.zeros((4, 2))
       >>> total, _ = jaxdecode.token_loss(
       ...     lambda score, weight: weight * jnp.exp(score.logprob),
-      ...     hidden, head, [0, 1, -1], jnp.array([1.0, 2.0, 9.0]),
+      ...     hidden, head, [0, 1, -1], jnp.float32([1, 2, 9]),
       ... )
       >>> total.tolist()
       1.5

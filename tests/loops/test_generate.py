@@ -239,10 +239,7 @@ class SamplingTest(parameterized.TestCase):
 
 class CompilationTest(parameterized.TestCase):
     def test_new_values_and_weights_neither_recompile_nor_transfer(self):
-        traces = []
-
-        def model(weights, activation, state, tokens):
-            traces.append(None)
+        def model(weights, activation, state, tokens):  # No closure, which would be traced again.
             return activation(weights[tokens]), state
 
         def generate(n, weights, key):
@@ -261,7 +258,6 @@ class CompilationTest(parameterized.TestCase):
             generate(0, weights[0], key)
             with jax.no_tracing():
                 result = generate(1, weights[1], key)
-        self.assertLen(traces, 1)
         self.assertEqual(result.tokens.tolist(), [[0, 3, 3, 3]])
 
     def test_one_loop_and_no_penalties_unless_asked(self):

@@ -88,7 +88,12 @@ class BansTest(parameterized.TestCase):
         (ValueError, "apply_no_repeat_ngram: n must be from 0 to 128", -1, [[0]]),
         (ValueError, "apply_no_repeat_ngram: n must be from 0 to 128", 4000, [[0]]),
         (TypeError, "apply_no_repeat_ngram: n must be of an integer dtype", 2.0, [[0]]),
-        (ValueError, r"apply_bad_words: words must be of shape \[..., W, L\]", 2, [0, 1]),
+        (
+            ValueError,
+            r"apply_bad_words: words must be a list of sequences.*\[\[0\], \[1\]\]",
+            2,
+            [0, 1],
+        ),
         (ValueError, "apply_bad_words: words must be at least -1", 2, [[0], [1, -2]]),
         (TypeError, "apply_bad_words: words must be of an integer dtype", 2, [[0], [1, 0.5]]),
         (TypeError, "apply_bad_words: words must be an array", 2, [0, [1, 0]]),
