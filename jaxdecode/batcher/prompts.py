@@ -62,12 +62,14 @@ def score_rows(
 
 def blank(top_n: int, *shape: int) -> Score:
     """Padding, in NumPy."""
-    fields: dict[str, Any] = {"logprob": 0.0, "entropy": 0.0, "raw_logprob": 0.0, "rank": 0}
-    fields |= {"top_tokens": [-1] * top_n, "top_logprobs": [-np.inf] * top_n} if top_n else {}
-    rows = {name: np.asarray(value) for name, value in fields.items()}
-    return Score(
-        **{n: np.full(shape + x.shape, x, f"{x.dtype.kind}4") for n, x in rows.items()}  # type: ignore[arg-type]
-    )
+    fields: dict[str, Any] = {
+        name: np.zeros(shape, np.float32) for name in ("logprob", "entropy", "raw_logprob")
+    }
+    fields["rank"] = np.zeros(shape, np.int32)
+    if top_n:
+        fields["top_tokens"] = np.full((*shape, top_n), -1, np.int32)
+        fields["top_logprobs"] = np.full((*shape, top_n), -np.inf, np.float32)
+    return Score(**fields)
 
 
 def whole(parts: Sequence[Score], top_n: int) -> Score:
