@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 from jax import lax
-from scipy.special import log_softmax, softmax
 
 import jaxdecode
 from jaxdecode import Batcher, Finish, Request
@@ -52,13 +51,17 @@ def head_fn(params, hidden):
     return hidden @ params["embed"][:VOCAB].T / 4
 
 
+def log_softmax(x):
+    return x - np.logaddexp.reduce(x, -1, keepdims=True)
+
+
 def oracle(tokens, adapter=None):
     """The logprobs after each token."""
     params = {name: x.astype(float) for name, x in PARAMS.items()}
     x = inputs(params, np.array(tokens), np.arange(len(tokens)))
     x = x if adapter is None else x + params["adapters"][adapter]
-    weights = softmax(np.where(np.tri(len(x)), x @ x.T / 8, -np.inf), -1)
-    return log_softmax(head_fn(params, x + 2 * weights @ x), -1)
+    weights = np.exp(log_softmax(np.where(np.tri(len(x)), x @ x.T / 8, -np.inf)))
+    return log_softmax(head_fn(params, x + 2 * weights @ x))
 
 
 def from_model(model=forward, length=MAX_LEN, **keywords):
