@@ -499,7 +499,7 @@ class Batcher:
             level,
             masks,
             drafts,
-            any(job.row.scores_prompt and job.prompt_left for job in running.values()),
+            any(job.prompt_left and job.row.scores_prompt for job in running.values()),
         )
 
     def _by_job(

@@ -181,11 +181,11 @@ class Jobs:
         return report
 
     def _record(self, output: StepOutput, report: StepReport) -> None:
-        seq_lens, counts, finishes = (x.tolist() for x in output[:3])
+        seq_lens, counts, finishes, stops = (x.tolist() for x in output[:4])
         tokens = output.drawn.token.tolist()
         for slot, job in sorted(self.running.items()):
             prefilled = job.prefill(seq_lens[slot])
-            if job.row.scores_prompt and sum(prefilled):
+            if any(prefilled) and job.row.scores_prompt:
                 self._record_prompt(job, output, sum(seq_lens[:slot]), sum(prefilled), report)
             decoded, count = seq_lens[slot] - sum(prefilled), counts[slot]
             report.work.append(SlotWork(job.request_id, slot, *prefilled, decoded))
@@ -194,7 +194,7 @@ class Jobs:
             if job.reused:
                 report.reused[job.request_id], job.reused = job.reused, 0
             first = slot if output.first is None else int(output.first[slot])
-            if count and not job.row.limit:
+            if count and not job.drawn and not job.row.limit:
                 self._end_with_no_token(job, report)
                 continue
             job.drawn += count
@@ -214,8 +214,8 @@ class Jobs:
             job.trusted = output.trusted is not None and bool(output.trusted[slot])
             if finish == Finish.ERROR:
                 self._forget(job)
-            if output.stop_index[slot] >= 0:
-                report.stops[job.request_id] = int(job.row.stop_places[output.stop_index[slot]])
+            if stops[slot] >= 0:
+                report.stops[job.request_id] = int(job.row.stop_places[stops[slot]])
             if finish:
                 self.drop(job.request_id)
 
