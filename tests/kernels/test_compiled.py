@@ -300,6 +300,16 @@ class OneGpuTest(CompiledTestCase):
         self.assertLess(program.scratch, logits.size * 2 / 4)
         self.assert_fits_every_gpu(program)
 
+    def test_many_beams_of_few_tokens(self):
+        def step(logits, scores):
+            return jaxdecode.beam_top_k(logits, scores, 512, implementation="pallas")
+
+        logits = jax.ShapeDtypeStruct((2, 512, 256), BF16)
+        program = compiled.describe(step, logits, jax.ShapeDtypeStruct((2, 512), F32))
+        self.assertNotEmpty(program.kernels)
+        self.assertEqual(program.spills, 0)
+        self.assert_fits_every_gpu(program)
+
     @cases([("sample", 2**19), ("sample", 2**20)], [(n, 2**20 - 1) for n in OVER_VOCABULARY])
     def test_the_widest_rows_fit(self, name, width):
         program = on_one_gpu(name, width, "float32")[0]
