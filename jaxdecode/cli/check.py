@@ -27,7 +27,7 @@ from jaxdecode.native import library
 
 _ROWS, _INTERPRETED_ROWS = 32, 4
 _INTERPRETED_WIDTHS = (50257, 129)  # The interpreter takes seconds a row.
-_MOST_PROCESSES = 16  # Each takes about a gigabyte of the host's memory, and half of one on a GPU.
+_MOST_PROCESSES = 16  # Each holds a JAX runtime of its own, on the host and on the GPU.
 _START_SECONDS = 120  # To import JAX and find its devices.
 
 
