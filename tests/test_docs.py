@@ -21,7 +21,7 @@ def blocks(page):
 
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters((page.stem, page) for page in PAGES if blocks(page))
-    @pytest.mark.ci("distributed", "generation", "batching", "automata", "rl", "rules")
+    @pytest.mark.ci("distributed", "generation", "serving", "grammars", "rl", "rules")
     def test_page_runs(self, page):
         code = "\n".join(blocks(page))
         if "from flax import" in code:
