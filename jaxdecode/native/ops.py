@@ -21,11 +21,17 @@ def sample(logits: jax.Array, keys: noise.Key, settings: SamplingSettings) -> ja
 
 
 def cutoff(logits: jax.Array, settings: SamplingSettings) -> Cutoff:
-    types = Step.types(Report("filtered"), logits.shape[0]).cutoff
-    assert types is not None
-    return _as_cutoff(
-        custom_call("next_token", {"logits": logits, **_arguments(settings)}, _cutoff_fields(types))
-    )
+    arguments = {"logits": logits, **_arguments(settings)}
+    return _as_cutoff(custom_call("next_token", arguments, _cutoff_types(len(logits))))
+
+
+def cutoff_and_moment(
+    logits: jax.Array, settings: SamplingSettings, bans: jax.Array | None
+) -> tuple[Cutoff, jax.Array]:
+    arguments = {"logits": logits, **_arguments(settings), "banned_ids": bans}
+    types = _cutoff_types(len(logits))
+    results = custom_call("next_token", arguments, types | {"moment": types["mass"]})
+    return _as_cutoff(results), results["moment"]
 
 
 def next_token(
@@ -43,12 +49,12 @@ def next_token(
     arguments = keys._asdict() | _arguments(settings) | vars(edits) | vars(penalties)
     arguments["reports_raw"] = report.of == "raw"
     types = Step.types(report, logits.shape[0])._asdict()
-    if cutoff_types := types.pop("cutoff"):
-        types |= _cutoff_fields(cutoff_types)
+    if has_cutoff := types.pop("cutoff") is not None:
+        types |= _cutoff_types(len(logits))
     types["scaled"], types["top_scaled"] = types.pop("logprob"), types.pop("top_logprobs")
     results = custom_call("next_token", {"logits": logits, **arguments}, types)
     step = Step._make(map(results.get, Step._fields))
-    if not cutoff_types:
+    if not has_cutoff:
         return step
     log_mass = jnp.log(results["mass"])
     return step._replace(
@@ -121,7 +127,9 @@ def _with_k(rows: int, k: int, **dtypes: jax.typing.DTypeLike) -> dict[str, jax.
     return {name: jax.ShapeDtypeStruct((rows, k), dtype) for name, dtype in dtypes.items()}
 
 
-def _cutoff_fields(cutoff: Cutoff) -> dict[str, jax.Array]:
+def _cutoff_types(rows: int) -> dict[str, jax.Array]:
+    cutoff = Step.types(Report("filtered"), rows).cutoff
+    assert cutoff is not None
     return {"top": cutoff.top, **cutoff.cut._asdict(), "mass": cutoff.mass}
 
 

@@ -67,7 +67,7 @@ def _entropy_rows(
     *,
     backend: Backend,
 ) -> jax.Array:
-    found = distribution(logits, None, settings, backend, kept=kept, wanted=where)
+    found = distribution(logits, None, settings, backend, kept=kept, wanted=where, entropy=True)
     return jnp.where(where, found.entropy(), 0.0)
 
 

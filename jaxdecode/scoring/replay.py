@@ -77,8 +77,8 @@ def count_ids(kept: jax.Array, size: int) -> jax.Array:
 
 def best_members(
     logits: jax.Array, kept: jax.Array, overflowed: jax.Array, backend: Backend
-) -> tuple[Members, jax.Array]:
-    """The members of rows that overflowed, and whether each row can be replayed."""
+) -> tuple[Members, jax.Array, jax.Array]:
+    """The members of rows that overflowed, their number or 0 for all, and which rows are good."""
     vocabulary = backend.vocabulary
     size = logits.shape[1] * vocabulary.shards
     survivors, needs_mask, listed = Overflow.read(kept, size)
@@ -102,7 +102,7 @@ def best_members(
 
     flipped = jnp.where(_keeps(found.cut, ordinals, bans), bans, -1)
     masked = (listed >= 0).any(1) & ~unmasked.any(1)
-    return Members(found.cut, flipped), found.good & (masked | ~needs_mask)
+    return Members(found.cut, flipped), survivors, found.good & (masked | ~needs_mask)
 
 
 def select_rows(condition: jax.Array, if_true: T, if_false: T) -> T:

@@ -52,7 +52,9 @@ def from_all_logits(plan: Plan, rows: Rows, logits: jax.Array) -> Score:
     vocabulary, size = backend.vocabulary, logits.shape[1] * backend.vocabulary.shards
     raw = _capped(logits, rows.soft_cap)
     logits = _masked(raw, rows.bitmask, vocabulary)
-    found = distribution(logits, tokens, settings, backend, kept=rows.kept, stores=True)
+    found = distribution(
+        logits, tokens, settings, backend, kept=rows.kept, stores=True, entropy=True
+    )
     score = Score(found.logprobs(tokens, settings, size), found.entropy())
 
     unfiltered = SamplingSettings(temperature=settings.temperature, greedy=settings.greedy)

@@ -5,6 +5,7 @@ sampler's own code, so they have the bits that a draw reported. The logits' grad
 elementwise function of them, and stores nothing as wide. Only several ids a row add a scatter.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.backend import Backend
-from jaxdecode.ops.cutoff import exact_sum, find_cutoff, normalised, scaled_logits, weigh
+from jaxdecode.ops.cutoff import exact_sum, normalised, scaled_logits, weigh
 from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import (
     INF_ORDINAL,
@@ -30,6 +31,7 @@ from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import SamplingSettings
 from jaxdecode.sampling.split import VocabularySplit, vary
 from jaxdecode.sampling.transforms import any_row, differentiated_as
+from jaxdecode.scoring.moment import in_one_pass, in_two_passes, takes_one_pass
 from jaxdecode.scoring.replay import Members, best_members, count_ids, distinct, select_rows
 from jaxdecode.xla import summary
 
@@ -88,17 +90,19 @@ def distribution(
     kept: jax.Array | None = None,
     wanted: jax.Array | bool = True,
     stores: bool = False,
+    entropy: bool = False,
 ) -> Distribution:
     """Of `logits[rows, V]`, for scoring `tokens[rows, N]`. A row not `wanted` means nothing.
 
     A caller with few rows says that it `stores` float32 copies of them, which is faster on a CPU.
+    One that will read the `entropy` says so too, and the native call then finds it with the cut.
     """
     x, fixed = lax.stop_gradient((logits, settings))
     if tokens is not None:
         tokens = jnp.broadcast_to(tokens, (len(x), tokens.shape[1]))
     own = None if tokens is None else backend.vocabulary.take(x, tokens).astype(jnp.float32)
     if kept is None:
-        found, members = _measure(x, fixed, backend, stores), None
+        found, members = _measure(x, fixed, backend, stores, entropy), None
     else:
         kept = jnp.broadcast_to(kept, (len(x), kept.shape[-1]))
         found, members = _replay(x, kept, wanted, fixed, backend, stores)
@@ -123,17 +127,18 @@ def listed(logits: jax.Array, ids: jax.Array, settings: SamplingSettings) -> Dis
 
 
 def _measure(
-    logits: jax.Array, settings: SamplingSettings, backend: Backend, stores: bool
+    logits: jax.Array,
+    settings: SamplingSettings,
+    backend: Backend,
+    stores: bool,
+    entropy: bool = False,
 ) -> Distribution:
     """Over what the filters keep."""
-    cutoff, vocabulary = find_cutoff(logits, settings, backend=backend), backend.vocabulary
-    ids = vocabulary.ids(logits.shape[-1])[None]
-    weights, scaled = weigh(scaled_logits(cutoff, settings, logits, ids))
-    if stores:
-        return Distribution(Sums(cutoff.mass, vocabulary.sum((weights * scaled).sum(1))), cutoff)
-    # The cutoff has a mass too, but a CPU stores the operands of a sum that is not one of two.
-    mass, moment = vocabulary.sum(summary.row_sums(weights, weights * scaled))
-    return Distribution(Sums(cutoff.mass, moment / mass * cutoff.mass), cutoff)
+    if entropy and takes_one_pass(backend):
+        cutoff, moment = in_one_pass(logits, settings, None, backend=backend)
+    else:
+        cutoff, moment = in_two_passes(logits, settings, backend, stores=stores)
+    return Distribution(Sums(cutoff.mass, moment), cutoff)
 
 
 def _replay(
@@ -151,8 +156,10 @@ def _replay(
     few = vary((listed(vocabulary.take(logits, ids), ids, settings), Members.listed(ids)), axes)
 
     def with_whole_rows() -> tuple[Distribution, Members]:
-        members, good = best_members(logits, kept, overflowed, backend)
-        if stores:
+        members, count, good = best_members(logits, kept, overflowed, backend)
+        if takes_one_pass(backend):
+            found = _measure_best(logits, settings, count, members.flipped, backend)
+        elif stores:
             only = jnp.where(members.mask(logits, vocabulary), logits, -jnp.inf)
             found = _measure(only, settings, backend, stores)
         else:
@@ -162,6 +169,21 @@ def _replay(
         return select_rows(overflowed, vary((found, members), axes), few)
 
     return lax.cond(any_row(overflowed.any()), with_whole_rows, lambda: few)
+
+
+def _measure_best(
+    logits: jax.Array,
+    settings: SamplingSettings,
+    count: jax.Array,
+    bans: jax.Array,
+    backend: Backend,
+) -> Distribution:
+    """Over the best `count` tokens that are not among `bans`, by the native call."""
+    best = dataclasses.replace(settings, top_k=count)
+    found, moment = in_one_pass(logits, best, bans if bans.size else None, backend=backend)
+    # A token that was not kept is scored too, so the cut must not hide it.
+    cutoff = _cutoff(to_ordinal(found.top), found.cut.last, settings)
+    return Distribution(Sums(found.mass, moment), cutoff)
 
 
 def _measure_members(

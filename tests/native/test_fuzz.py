@@ -83,6 +83,7 @@ def every_op(reordered, key, x, scores, settings, edits):
     return {
         "plain": jaxdecode.next_token(key, x, **asked),
         "edited": jaxdecode.next_token(key, x, **asked, **edits, report="raw"),
+        "entropy": jaxdecode.entropy(x, **settings, **order),
         "top_k": jaxdecode.top_k(x, min(width, 300 if reordered else 9)),
         "beams": jaxdecode.beam_top_k(x.reshape(-1, 2, width), scores, 7, normalize=reordered),
         "min_p": jaxdecode.min_p_filter(x, settings["min_p"]),
@@ -163,6 +164,9 @@ class FuzzTest(parameterized.TestCase):
         plain, drew = got["plain"], got["plain"].token >= 0
         self.assertTrue(drew.any() and np.isfinite(x[drew, plain.token[drew]]).all())
         self.assertTrue(np.isfinite(plain.logprob).all() and (plain.logprob <= 0).all())
+        np.testing.assert_array_equal(np.isnan(got["entropy"]), ~drew)
+        self.assertTrue((got["entropy"][drew] >= 0).all())
+        self.assertTrue((got["entropy"][drew] <= np.log(plain.kept_count[drew]) + 1e-5).all())
         self.assertFalse((drew & ~(x < np.inf).all(1)).any())
         indices = got["top_k"].indices
         np.testing.assert_array_equal(indices, selection.top_k(x, indices.shape[1])[1])

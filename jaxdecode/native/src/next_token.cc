@@ -43,7 +43,8 @@ class Step {
         top_(call.Result<float>("top", 1)),
         cut_ordinal_(call.Result<int32_t>("ordinal", 1)),
         cut_last_(call.Result<int32_t>("last", 1)),
-        mass_(call.Result<float>("mass", 1)) {}
+        mass_(call.Result<float>("mass", 1)),
+        moment_(call.Result<float>("moment", 1)) {}
 
   void operator()(int64_t index) const {
     const Logits raw = logits_.At(index);
@@ -72,7 +73,9 @@ class Step {
 
     const bool describes = top_.width && !reports_raw_;
     if (!describes && !kept_.width) return token;
-    const Cutoff cutoff = sampler.FindCutoff(kept_.width > 0);
+    double moment = 0;
+    const Cutoff cutoff = sampler.FindCutoff(kept_.width > 0, moment_.width ? &moment : nullptr);
+    moment_.Set(index, moment);
     if (describes) Describe(row, cutoff, token, index);
     if (kept_.width) ListSurvivors(row, cutoff, index);
     return token;
@@ -131,7 +134,7 @@ class Step {
   Rows<int32_t> kept_count_;
   Rows<float> top_;
   Rows<int32_t> cut_ordinal_, cut_last_;
-  Rows<float> mass_;
+  Rows<float> mass_, moment_;
 };
 
 }  // namespace

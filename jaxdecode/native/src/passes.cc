@@ -52,6 +52,34 @@ int32_t LowestPlace(int32_t ordinal, int32_t least) {
   return flipped - kNegativeNans;
 }
 
+// Weighs the groups that reach `floor`. `keep(logits, ids, weights)` zeroes the tokens that are
+// cut.
+template <typename Keep>
+double WeighRow(const Logits& row, const int32_t* maxima, int32_t floor, Weighing weighing,
+                float* masses, double* moment, Keep keep) {
+  const auto pass = [&](auto dtype, auto has_moment) {
+    double mass = 0, total = 0;
+    for (int32_t g = 0; g < row.groups; ++g) {
+      masses[g] = 0;
+      if (maxima[g] < floor) continue;
+      const std::byte* group = row.Group(g);
+      Floats terms[kGroup / kLanes];
+      mass += masses[g] = SumOfGroup([&](int i) {
+        const Floats logits = LoadLogits<dtype>(group, i), powers = Powers(logits, weighing);
+        const Floats weights = keep(logits, LaneNumbers() + i + g * kGroup, Exp2(powers));
+        if (has_moment) terms[i / kLanes] = weights * powers;
+        return weights;
+      });
+      if (has_moment) total += SumOfGroup([&](int i) { return terms[i / kLanes]; });
+    }
+    if (has_moment) *moment = total * kLn2;
+    return mass;
+  };
+  return WithDtype(row, [&](auto dtype) {
+    return moment ? pass(dtype, std::true_type()) : pass(dtype, std::false_type());
+  });
+}
+
 class VectorPasses final : public Passes {
  public:
   int32_t Summarise(const Logits& row, int32_t* maxima) const override {
@@ -76,38 +104,23 @@ class VectorPasses final : public Passes {
   }
 
   double WeighGroups(const Logits& row, const int32_t* maxima, int32_t floor, Weighing weighing,
-                     float* masses) const override {
-    return WithDtype(row, [&](auto dtype) {
-      double whole = 0;
-      for (int32_t g = 0; g < row.groups; ++g) {
-        const std::byte* group = row.Group(g);
-        const auto weights = [&](int i) { return Weigh(LoadLogits<dtype>(group, i), weighing); };
-        whole += masses[g] = maxima[g] < floor ? 0 : SumOfGroup(weights);
-      }
-      return whole;
-    });
+                     float* masses, double* moment) const override {
+    const auto all = [](Floats, Ints, Floats weights) { return weights; };
+    return WeighRow(row, maxima, floor, weighing, masses, moment, all);
   }
 
   Tally WeighWithin(const Logits& row, const int32_t* maxima, Cut cut, Weighing weighing,
-                    float* masses) const override {
-    return WithDtype(row, [&](auto dtype) {
-      const Ints with_ties = Ints{} + LowestPlace(cut.ordinal, row.least);
-      const Ints without_ties = Ints{} + LowestPlace(cut.ordinal + 1, row.least);
-      Ints counts = {};
-      double mass = 0;
-      for (int32_t g = 0; g < row.groups; ++g) {
-        const std::byte* group = row.Group(g);
-        const auto weights = [&](int i) {
-          const Floats logits = LoadLogits<dtype>(group, i), weights = Weigh(logits, weighing);
-          const Ints past_last = LaneNumbers() + i > cut.last - g * kGroup;
-          const Ints kept = ToCheapOrder(logits) >= (past_last ? without_ties : with_ties);
-          counts = kept ? counts + 1 : counts;
-          return kept ? weights : Floats{};
-        };
-        mass += masses[g] = maxima[g] < cut.ordinal ? 0 : SumOfGroup(weights);
-      }
-      return Tally{Fold<int32_t>(counts, Add), mass};
-    });
+                    float* masses, double* moment) const override {
+    const Ints with_ties = Ints{} + LowestPlace(cut.ordinal, row.least);
+    const Ints without_ties = Ints{} + LowestPlace(cut.ordinal + 1, row.least);
+    Ints counts = {};
+    const auto keep = [&](Floats logits, Ints ids, Floats weights) {
+      const Ints kept = ToCheapOrder(logits) >= (ids > cut.last ? without_ties : with_ties);
+      counts = kept ? counts + 1 : counts;
+      return kept ? weights : Floats{};
+    };
+    const double mass = WeighRow(row, maxima, cut.ordinal, weighing, masses, moment, keep);
+    return {Fold<int32_t>(counts, Add), mass};
   }
 
   List Sweep(const Logits& row, const int32_t* maxima, int32_t threshold,

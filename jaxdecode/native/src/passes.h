@@ -14,7 +14,7 @@ struct Key {
 };
 
 // `maxima` has the ordinal of each group's best logit. An output may be written up to the end of
-// its last group.
+// its last group. A `moment`, if it is given, gets the sum of each weight times its logarithm.
 class Passes {
  public:
   // Fills `maxima`, and returns the highest.
@@ -22,11 +22,11 @@ class Passes {
 
   // Fills in each group's mass, or 0 if its maximum is under `floor`, and returns their sum.
   virtual double WeighGroups(const Logits& row, const int32_t* maxima, int32_t floor,
-                             Weighing weighing, float* masses) const = 0;
+                             Weighing weighing, float* masses, double* moment) const = 0;
 
   // Fills in the mass that `cut` keeps of each group, and returns what it keeps in all.
   virtual Tally WeighWithin(const Logits& row, const int32_t* maxima, Cut cut, Weighing weighing,
-                            float* masses) const = 0;
+                            float* masses, double* moment) const = 0;
 
   // Lists the tokens that reach `threshold`, reading only the groups that do.
   virtual List Sweep(const Logits& row, const int32_t* maxima, int32_t threshold,

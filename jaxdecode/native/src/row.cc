@@ -26,19 +26,19 @@ Row::Row(const Logits& logits, float scale)
       top(passes().Summarise(logits, maxima)),
       weighing{FromOrdinal(top), scale} {}
 
-Groups Row::WeighGroups(int32_t floor) {
+Groups Row::WeighGroups(int32_t floor, double* moment) {
   thread_local Scratch<float> scratch;
   float* masses = scratch.Reserve(logits.groups);
-  const float mass = passes().WeighGroups(logits, maxima, floor, weighing, masses);
+  const float mass = passes().WeighGroups(logits, maxima, floor, weighing, masses, moment);
   if (floor == kMinOrdinal) whole_ = mass;
   return {masses, mass};
 }
 
-Tally Row::Within(Cut cut, const float** masses) const {
+Tally Row::Within(Cut cut, const float** masses, double* moment) const {
   thread_local Scratch<float> scratch;
   float* each = scratch.Reserve(logits.groups);
   if (masses) *masses = each;
-  return passes().WeighWithin(logits, maxima, cut, weighing, each);
+  return passes().WeighWithin(logits, maxima, cut, weighing, each, moment);
 }
 
 Found Row::Find(Goal goal) {

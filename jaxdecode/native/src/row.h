@@ -19,11 +19,12 @@ class Row {
   // Reads the whole row from memory. Later passes find it in the cache.
   explicit Row(const Logits& logits, float scale = 1);
 
-  // The groups that reach `floor`, with none of their tokens cut.
-  Groups WeighGroups(int32_t floor = kMinOrdinal);
+  // The groups that reach `floor`, with none of their tokens cut. Here and below, `moment` gets
+  // the sum of each weight times its logarithm.
+  Groups WeighGroups(int32_t floor = kMinOrdinal, double* moment = nullptr);
 
   // What `cut` keeps. If `masses` is given, it gets that of each group.
-  Tally Within(Cut cut, const float** masses = nullptr) const;
+  Tally Within(Cut cut, const float** masses = nullptr, double* moment = nullptr) const;
 
   // The shortest prefix that meets `goal`.
   Found Find(Goal goal);

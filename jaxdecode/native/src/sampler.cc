@@ -47,17 +47,18 @@ int32_t Sampler::Draw(Key key) {
   return renormalises_ ? DrawWithinCut(key, 0) : DrawByRejection(key);
 }
 
-Cutoff Sampler::FindCutoff(bool counted) {
+Cutoff Sampler::FindCutoff(bool counted, double* moment) {
   if (!good_) return {};
   Found found = {Cut::At(floor_), {}};
   if (k_ == 1) {
     found = {Cut::Through({row_.top, Best()}), {1, 1}};
   } else if (k_ < kIntMax || settings_.top_p < 1) {
     found = ExactCut();
+    if (moment) row_.Within(found.cut, nullptr, moment);
   } else if (counted || floor_ > kMinOrdinal) {
-    found.tally = row_.Within(found.cut);
+    found.tally = row_.Within(found.cut, nullptr, moment);
   } else {
-    found.tally.mass = Weighed().whole;
+    found.tally.mass = (moment ? row_.WeighGroups(floor_, moment) : Weighed()).whole;
   }
   return {row_.weighing.top, found.cut, static_cast<float>(found.tally.mass), found.tally.tokens};
 }

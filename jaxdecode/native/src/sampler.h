@@ -27,7 +27,8 @@ class Sampler {
   int32_t Draw(Key key);
 
   // The exact cut that `Draw` draws from. Its `survivors` may be 0 unless they are `counted`.
-  Cutoff FindCutoff(bool counted);
+  // If `moment` is given, it gets the sum of each survivor's weight times its logarithm.
+  Cutoff FindCutoff(bool counted, double* moment = nullptr);
 
  private:
   int32_t Best() const;

@@ -8,11 +8,12 @@
 namespace jaxdecode {
 namespace {
 
-// 2^x for x <= 0, within 2e-7 of its size. It is exactly 1 at 0, and 0 below -126.5.
+constexpr float kLn2 = 0.693147181f, kLog2E = 1.44269504f;
+
+// 2^x for x from -127 to 0, within 2e-7 of its size. It is exactly 1 at 0, and 0 below -126.5.
 inline Floats Exp2(Floats x) {
   // Adding this rounds to a whole number, whose low bits are then a biased exponent.
   constexpr float kRounder = 0x1.8p23f + 127;
-  x = Floats(Min(Words(x), Words(Floats{} - 127)));  // A negative float's bits grow as it falls.
   const Floats rounded = x + kRounder, f = x - (rounded - kRounder);
   // A minimax fit of 2^f for f from -1/2 to 1/2, in pairs of terms that can be worked out at once.
   const Floats square = f * f, high = 0.009671513f + f * 0.0013264727f;
@@ -20,15 +21,17 @@ inline Floats Exp2(Floats x) {
   return ((1 + f * 0.693147f) + square * rest) * Floats(Words(rounded) << 23);
 }
 
-inline Floats Weigh(Floats logits, Weighing weighing) {
-  constexpr float kLog2E = 1.44269504f;
-  return Exp2((logits - weighing.top) * (weighing.scale * kLog2E));
+// The powers of 2 that the logits weigh, which are finite even for -inf.
+inline Floats Powers(Floats logits, Weighing weighing) {
+  const Floats x = (logits - weighing.top) * (weighing.scale * kLog2E);
+  return Floats(Min(Words(x), Words(Floats{} - 127)));  // A negative float's bits grow as it falls.
 }
+
+inline Floats Weigh(Floats logits, Weighing weighing) { return Exp2(Powers(logits, weighing)); }
 
 // The natural logarithm of a positive normal number.
 inline Floats Log(Floats x) {
   constexpr int32_t kRootHalf = 0x3F3504F3;  // The bits of sqrt(1/2).
-  constexpr float kLn2 = 0.693147181f;
   const Ints shifted = Ints(x) - kRootHalf;
   const Floats m = Floats((shifted & 0x7FFFFF) + kRootHalf);  // From sqrt(1/2) to sqrt(2).
   const Floats s = (m - 1) / (m + 1), z = s * s;              // log m is 2 atanh s.
