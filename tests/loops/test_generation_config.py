@@ -167,7 +167,7 @@ class ReadingTest(parameterized.TestCase):
     def test_the_manual_lists_every_field(self):
         manual = (Path(__file__).parents[2] / "docs/porting.md").read_text()
         section = manual.partition("### Generation configs")[2].partition("\n## ")[0]
-        supported, _, refused = section.partition("| Refused |")
+        supported, _, refused = section.partition("#### Refused fields")
         fields = load_json("t5_small.json")["generation_config_fields"]
         self.assertContainsSubset(fields, re.findall(r"`(\w+)`", supported + refused))
         self.assertContainsSubset([name for name, *_ in REFUSED], re.findall(r"`(\w+)`", refused))
