@@ -99,7 +99,7 @@ def target(operand: jax.Array | None) -> str:
     for mesh in (jax.sharding.get_abstract_mesh(), *own):
         if mesh.abstract_device is not None:
             return mesh.abstract_device.device_kind
-    device = jax.config.values["jax_default_device"]
+    device = jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return device.device_kind

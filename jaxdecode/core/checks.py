@@ -14,7 +14,8 @@ import numpy as np
 ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 
 INT32_MAX = 2**31 - 1
-_FLOAT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 
 
 class Checks:
@@ -44,7 +45,7 @@ class Checks:
 
     def array(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
         """An array of any dtype. `shape` may end in `*`, for any further axes."""
-        return _on_device(self._shaped(name, value, shape))
+        return self._placed(self._shaped(name, value, shape))
 
     def data(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
         """`array`, for values that the op returns. JAX would silently wrap a wide integer."""
@@ -53,15 +54,15 @@ class Checks:
         if dtype != x.dtype and x.dtype.kind in "iu" and (wrapped := x[x.astype(dtype) != x]).size:
             need = f"integers that fit in {dtype}, unless jax_enable_x64 is on"
             raise self.error(name, str(wrapped[0]), need)
-        return _on_device(x)
+        return self._placed(x)
 
     def floats(self, name: str, value: ArrayLike, shape: str) -> jax.Array:
         """A float32, bfloat16 or float16 array. float64, and NumPy's int64, become float32."""
         x = self._shaped(name, value, shape)
         if x.dtype in _FLOAT_DTYPES:
-            return _on_device(x)
+            return self._placed(x)
         if x.dtype == np.float64 or (isinstance(x, np.ndarray) and x.dtype == np.int64):
-            return _to_float32(x)
+            return self._to_float32(x)
         raise self.type_error(name, f"dtype {x.dtype}", "float32, bfloat16 or float16")
 
     def logits(self, name: str, value: ArrayLike, shape: str = "... V") -> jax.Array:
@@ -81,11 +82,13 @@ class Checks:
         high: float = math.inf,
     ) -> jax.Array:
         """Finite float32 parameters in `[low, high]`, one per row by default."""
+        if self._is_number(value, float, shape, max(low, -_FLOAT32_MAX), min(high, _FLOAT32_MAX)):
+            return self._placed(np.array(value, np.float32))
         x = self._shaped(name, value, shape)
         if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
             raise self.type_error(name, f"dtype {x.dtype}", "a real number")
         self._in_range(name, x, low, high)
-        return _to_float32(x)
+        return self._to_float32(x)
 
     def positive(self, name: str, value: ArrayLike) -> jax.Array:
         """`reals` that are above 0."""
@@ -104,15 +107,19 @@ class Checks:
         high: float = math.inf,
     ) -> jax.Array:
         """An int32 array in `[low, high]`. Wider values saturate, so none wraps to a valid id."""
+        if self._is_number(value, int, shape, max(low, -INT32_MAX), min(high, INT32_MAX)):
+            return self._placed(np.array(value, np.int32))
         x = self._shaped(name, value, shape)
+        if isinstance(x, jax.Array) and x.dtype == np.int32 and not x.weak_type:
+            return x
         if not jnp.issubdtype(x.dtype, jnp.integer):
             if x.size:  # NumPy gives an empty list a float dtype.
                 raise self.type_error(name, f"dtype {x.dtype}", "of an integer dtype")
-            return _on_device(np.zeros(x.shape, np.int32))
+            return self._placed(np.zeros(x.shape, np.int32))
         self._in_range(name, x, low, high)
         if not np.can_cast(x.dtype, np.int32):
             x = x.clip(max(np.iinfo(x.dtype).min, -INT32_MAX), INT32_MAX)
-        return _on_device(x.astype(np.int32))
+        return self._placed(x.astype(np.int32))
 
     def sequences(
         self, name: str, value: ArrayLike, shape: str, *, low: int = -1, high: float = math.inf
@@ -196,6 +203,21 @@ class Checks:
                 where = name + jax.tree_util.keystr(path)
                 raise self.error(where, describe(a), f"{describe(b)}, like {old_name}")
 
+    def _is_number(self, value: Any, kind: type, shape: str, low: float, high: float) -> bool:
+        """Whether it is a good Python number for all rows. To ask NumPy takes as long as a draw."""
+        for_all_rows = shape == "..." and self._batch is not None
+        return for_all_rows and type(value) in (int, kind) and low <= value <= high
+
+    def _placed(self, x: Any) -> jax.Array:
+        # An explicit transfer, so that default arguments pass `jax.transfer_guard("disallow")`.
+        return x if isinstance(x, jax.Array) else jax.device_put(x)
+
+    def _to_float32(self, x: Any) -> jax.Array:
+        if x.dtype == np.float32 and not getattr(x, "weak_type", False):
+            return self._placed(x)
+        with np.errstate(over="ignore"):  # float64's most negative value is a common "banned".
+            return self._placed(x.astype(np.float32))
+
     def _shaped(self, name: str, value: Any, shape: str) -> Any:
         """`value` as a JAX or NumPy array, once its shape is known to match."""
         x = value
@@ -239,9 +261,20 @@ class Checks:
     def _in_range(self, name: str, x: Any, low: float, high: float) -> None:
         if isinstance(x, np.ndarray):
             wide = x.astype(np.float64)
-            bad = ~((np.abs(wide) <= np.finfo(np.float32).max) & (wide >= low) & (wide <= high))
+            bad = ~((np.abs(wide) <= _FLOAT32_MAX) & (wide >= low) & (wide <= high))
             if bad.any():
                 raise self.error(name, str(x[bad][0]), _describe_range(low, high))
+
+
+class OpChecks(Checks):
+    """For a function that passes its arguments straight to an `Op`, or to one `dispatch`.
+
+    What came from the host stays a NumPy array until then, since `jit` moves one in a tenth of the
+    time that `jax.device_put` takes.
+    """
+
+    def _placed(self, x: Any) -> jax.Array:
+        return x
 
 
 def check_prefill(check: Checks, logits: ArrayLike) -> jax.Array:
@@ -275,16 +308,6 @@ def _padded(value: Any, sizes: tuple[int, ...]) -> Any:
         return value  # If it should have been a list, the check of the whole says so.
     filler: Any = [] if sizes[1:] else -1
     return [_padded(part, sizes[1:]) for part in [*value, *[filler] * (sizes[0] - len(value))]]
-
-
-def _on_device(x: Any) -> jax.Array:
-    # An explicit transfer, so that default arguments pass `jax.transfer_guard("disallow")`.
-    return x if isinstance(x, jax.Array) else jax.device_put(x)
-
-
-def _to_float32(x: Any) -> jax.Array:
-    with np.errstate(over="ignore"):  # float64's most negative value is a common "banned".
-        return _on_device(x.astype(np.float32))
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

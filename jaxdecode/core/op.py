@@ -14,10 +14,11 @@ An op with no kernel or native call is plain JAX, and as a rule skips the two cu
 
 import dataclasses
 import functools
+import inspect
 import math
 import re
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,20 @@ from jaxdecode.core.sharding import check_axis, on_each_shard, row_specs
 from jaxdecode.native import library
 from jaxdecode.sampling.split import WHOLE, VocabularySplit, vary
 from jaxdecode.sampling.transforms import differentiated_as
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def dispatch(function: F) -> F:
+    """Compiles what follows a function's `OpChecks`. Keyword-only arguments are static."""
+    jitted = jax.jit(function, static_argnames=inspect.getfullargspec(function).kwonlyargs)
+
+    def call(*args: Any, **static: Hashable) -> Any:
+        # Python numbers and default arguments must pass the caller's `jax.transfer_guard`.
+        with jax.transfer_guard_host_to_device("allow"):
+            return jitted(*args, **static)
+
+    return cast(F, call)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,7 +99,9 @@ class Op:
             check_axis(backend.caller, vocabulary.axis_name, *arrays)
         if backend and self.limit:
             backend = backend.within(self.limit(*operands, **static))
-        return self._jitted(_Call(self, tree, backend, vocabulary, tuple(static.items())), *arrays)
+        return self._jitted(
+            *arrays, call=_Call(self, tree, backend, vocabulary, tuple(static.items()))
+        )
 
     @functools.cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -97,11 +114,11 @@ class Op:
 
     @functools.cached_property
     def _jitted(self) -> Callable[..., Any]:
-        def run(call: _Call, *operands: jax.Array) -> Any:
+        def run(*operands: jax.Array, call: _Call) -> Any:
             return call.on_mesh(*operands)
 
         run.__name__ = run.__qualname__ = self.name
-        return jax.jit(run, static_argnums=0)
+        return dispatch(run)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +191,7 @@ class _Call:
             lax.expand_dims(x, range(1, batch_rank + 1)) if is_mapped and x.ndim == rank + 1 else x
             for x, rank, is_mapped in zip(operands, self.layout.ranks, mapped, strict=True)
         )
-        result = self.op._jitted(self, *operands)
+        result = self.op._jitted(*operands, call=self)
         return result, jax.tree.map(lambda _: True, result)
 
     def jvp_rule(self, forward: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, Checks, OpChecks
 from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.fields import Keyword, declared, is_literal
 from jaxdecode.sampling.settings import MAX_RACE, SHORT_LIST, SamplingSettings
@@ -20,6 +20,7 @@ SAMPLING: dict[str, Keyword] = declared(SamplingSettings, "keyword")
 ORDER_FLAGS: dict[str, tuple[str, ...]] = declared(SamplingSettings, "reorders")
 PENALTIES: dict[str, Keyword] = declared(Penalties, "keyword")
 _SETTINGS = SAMPLING | PENALTIES
+_LITERALS = {int, float, bool, type(None)}
 _KEYWORDS: dict[str, set[str]] = {}  # By function.
 
 
@@ -32,6 +33,18 @@ def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> Sampli
     if any(map(jax.export.is_symbolic_dim, check.batch)):
         need = "static, so export once for each batch size"
         raise check.error("the batch's shape", f"the symbolic shape {check.batch}", need)
+    if isinstance(check, OpChecks) and _LITERALS.issuperset(map(type, given.values())):
+        return _of_literals(check.op, size, **given)
+    return _sampling(check, size, given)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _of_literals(op: str, size: int, /, **given: Any) -> SamplingSettings:
+    """An eager loop passes the same numbers at each step, and the checks take as long as a draw."""
+    return _sampling(OpChecks(op, ()), size, given)
+
+
+def _sampling(check: Checks, size: int, given: Mapping[str, Any]) -> SamplingSettings:
     values = {name: given[name] for name in SAMPLING if name in given}
     if type(top_k := values.get("top_k")) is int and not 0 < top_k < size:
         del values["top_k"]

@@ -5,7 +5,7 @@ from typing import Unpack
 import jax
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, OpChecks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
@@ -39,7 +39,7 @@ def filter_logits(
       >>> jaxdecode.filter_logits([1.0, 4.0, 2.0], temperature=0.5, top_k=2).tolist()
       [-inf, 0.0, -4.0]
     """
-    check = Checks("filter_logits")
+    check = OpChecks("filter_logits")
     logits = check.logits("logits", logits)
     backend = Backend.resolve(check, implementation, logits, axis_name)
     settings = check_sampling(check, vocabulary_size(backend, logits), sampling)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, OpChecks
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.ops.shard_summary import of_shard
@@ -41,7 +41,7 @@ def min_p_filter(
       >>> jaxdecode.min_p_filter([0.5, 0.25, 0.125, 0.125], 0.5).tolist()
       [0.5, 0.25, 0.0, 0.0]
     """
-    check = Checks("min_p_filter")
+    check = OpChecks("min_p_filter")
     probs = check.logits("probs", probs)
     min_p = check.reals("min_p", min_p, low=0, high=1)
     return filter_rows(

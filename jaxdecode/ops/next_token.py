@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks, never_empty
+from jaxdecode.core.checks import ArrayLike, OpChecks, never_empty
 from jaxdecode.core.history import History
+from jaxdecode.core.op import dispatch
 from jaxdecode.core.rows import each_row
 from jaxdecode.core.rule import Rule, checked_rules
 from jaxdecode.core.settings import check_penalties, check_sampling, suggests_keywords
@@ -19,7 +20,6 @@ from jaxdecode.ops.sample import row_keys
 from jaxdecode.ops.step.effects import any_has, by_row
 from jaxdecode.ops.step.fused import NextToken, Reported, check_report, draw, with_bans_listed
 from jaxdecode.ops.step.sequence import NEED_THE_ROW, draw_under
-from jaxdecode.sampling import noise
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.report import Report
 from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
@@ -93,7 +93,7 @@ def next_token(
       >>> result.token.tolist(), result.logprob.tolist(), result.kept.tolist()
       (1, 0.0, [1, 3, -1])
     """
-    check = Checks("next_token")
+    check = OpChecks("next_token")
     logits = check.logits("logits", logits)
     backend = Backend.resolve(check, implementation, logits, axis_name)
     size = vocabulary_size(backend, logits)
@@ -107,30 +107,30 @@ def next_token(
         *check_optional_bias(check, bias_ids, bias),
         **histories,
     )
-    settings, edits = check_sampling(check, size, sampling), needed_edits(edits, penalties)
-    keys = row_keys(check.keys("key", key), check.batch)
+    settings, key = check_sampling(check, size, sampling), check.keys("key", key)
     asked = check_report(check, size, report, top_n, max_kept)
-    if not (own := checked_rules(check, rules, lacks=["stops"])):
-        drawn = draw(keys, logits, settings, edits, penalties, asked, backend)
-        return with_bans_listed(drawn, logits, settings, edits, penalties, backend)
-    tokens = [never_empty(histories.get(name, check.ints(name, [-1], "1"))) for name in _HISTORIES]
-    operands = jax.device_put(own), tokens, keys, logits, settings, edits, penalties
-    return _with_rules(*operands, report=asked, backend=backend)
+    own = checked_rules(check, rules, lacks=["stops"])
+    return _next_token(key, logits, settings, edits, penalties, own, report=asked, backend=backend)
 
 
-@jax.jit(static_argnames=("report", "backend"))
-def _with_rules(
-    rules: list[Rule],
-    tokens: list[jax.Array],
-    keys: noise.Key,
+@dispatch
+def _next_token(
+    key: jax.Array,
     logits: jax.Array,
     settings: SamplingSettings,
-    edits: Edits,
+    given: Edits,
     penalties: Penalties,
+    rules: list[Rule],
     *,
     report: Report,
     backend: Backend,
 ) -> NextToken:
+    keys, edits = row_keys(key, logits.shape[:-1]), needed_edits(given, penalties)
+    if not rules:
+        drawn = draw(keys, logits, settings, edits, penalties, report, backend)
+        return with_bans_listed(drawn, logits, settings, edits, penalties, backend)
+    histories = given.prompt_tokens, given.output_tokens
+    tokens = [jnp.full(1, -1, jnp.int32) if ids is None else never_empty(ids) for ids in histories]
     batch, size = logits.shape[:-1], vocabulary_size(backend, logits)
     if backend.vocabulary != WHOLE and any_has(rules, *NEED_THE_ROW):
         [logits], backend = backend.vocabulary.concatenate(jnp.float32(logits)), backend.local

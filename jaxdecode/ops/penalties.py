@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.core.bitmask import PACKED, check_packed
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, Checks, OpChecks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_penalties, suggests_keywords
 from jaxdecode.sampling.edits import Edits, Penalties
@@ -50,7 +50,7 @@ def apply_penalties(
         >>> jaxdecode.apply_penalties([2, -2, 1, 1], [], [0, 0, 1], repetition=2.0).tolist()
         [1.0, -4.0, 1.0, 1.0]
     """
-    check = Checks("apply_penalties")
+    check = OpChecks("apply_penalties")
     logits = check.logits("logits", logits)
     history = Edits(
         prompt_tokens=check.ints("prompt_tokens", prompt_tokens, "... P"),
@@ -79,7 +79,7 @@ def apply_logit_bias(logits: ArrayLike, token_ids: ArrayLike, bias: ArrayLike) -
         >>> jaxdecode.apply_logit_bias([0, 0, 0], [2, 0, -1], [1.5, float("-inf"), 9]).tolist()
         [-inf, 0.0, 1.5]
     """
-    check = Checks("apply_logit_bias")
+    check = OpChecks("apply_logit_bias")
     logits = check.logits("logits", logits)
     biases = Edits(None, *check_bias(check, "token_ids", token_ids, bias))
     return _apply_logit_bias(logits, needed_edits(biases, Penalties()), Penalties())
@@ -102,7 +102,7 @@ def apply_token_mask(logits: ArrayLike, bitmask: ArrayLike) -> jax.Array:
         >>> jaxdecode.apply_token_mask([1, 2, 3], [0b101]).tolist()
         [1.0, -inf, 3.0]
     """
-    check = Checks("apply_token_mask")
+    check = OpChecks("apply_token_mask")
     logits = check.logits("logits", logits)
     return _apply_token_mask(
         logits, Edits(check_bitmask(check, bitmask, logits.shape[-1])), Penalties()

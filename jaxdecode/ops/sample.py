@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, OpChecks
 from jaxdecode.core.limits import too_wide
-from jaxdecode.core.op import Op
+from jaxdecode.core.op import Op, dispatch
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.ops.shard_summary import on_shards
 from jaxdecode.sampling import noise
+from jaxdecode.sampling.settings import SamplingSettings
 from jaxdecode.sampling.split import AxisName
 from jaxdecode.xla import ops as xla
 
@@ -67,15 +68,21 @@ def sample(
       >>> jaxdecode.sample(key, logits, temperature=[0.0, 0.8], top_p=0.9).tolist()
       [1, 0]
     """
-    check = Checks("sample")
+    check = OpChecks("sample")
     logits = check.logits("logits", logits)
     backend = Backend.resolve(check, implementation, logits, axis_name)
     size = vocabulary_size(backend, logits)
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     order = {"min_p_first": min_p_first, "top_p_first": top_p_first}
     settings = check_sampling(check, size, given | order)
-    keys = row_keys(check.keys("key", key), check.batch)
-    return sample_rows(logits, keys, settings, backend=backend)
+    return _sample(check.keys("key", key), logits, settings, backend=backend)
+
+
+@dispatch
+def _sample(
+    key: jax.Array, logits: jax.Array, settings: SamplingSettings, *, backend: Backend
+) -> jax.Array:
+    return sample_rows(logits, row_keys(key, logits.shape[:-1]), settings, backend=backend)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, OpChecks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
@@ -49,7 +49,7 @@ def top_logprobs(
       >>> jaxdecode.top_logprobs([1.0, 4.0, 2.0], 3, top_k=2).tokens.tolist()
       [1, 2, -1]
     """
-    check = Checks("top_logprobs")
+    check = OpChecks("top_logprobs")
     logits = check.logits("logits", logits)
     backend = Backend.resolve(check, implementation, logits, axis_name)
     settings = check_sampling(check, vocabulary_size(backend, logits), sampling)

@@ -20,7 +20,7 @@ from jaxdecode.ops.penalties import check_bitmask
 from jaxdecode.sampling.split import WHOLE, AxisName, VocabularySplit, vary
 from jaxdecode.scoring.chunks import Heads, Shared
 from jaxdecode.scoring.head import Head
-from jaxdecode.scoring.logprobs import check_tokens
+from jaxdecode.scoring.logprobs import as_rows, check_tokens
 from jaxdecode.scoring.replay import check_kept
 from jaxdecode.scoring.result import Score
 from jaxdecode.scoring.rows import Plan, Rows
@@ -57,7 +57,8 @@ def check_call(
     hidden, head = check.floats("hidden", hidden, "... D"), check.logits("head", head, "D V")
     backend = Backend.resolve(check, implementation, hidden, axis_name)
     size = vocabulary_size(backend, head)
-    tokens, settings = check_tokens(check, tokens), check_sampling(check, size, sampling)
+    tokens = as_rows(check_tokens(check, tokens), check.batch)
+    settings = check_sampling(check, size, sampling)
     bias = None if head_bias is None else check.floats("head_bias", head_bias, "V")
     taught, teachers_head = (None, None) if teacher is None else check_teacher(check, teacher)
     if taught is not None and taught.tokens is not None and bitmask is not None:

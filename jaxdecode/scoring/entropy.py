@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, OpChecks
 from jaxdecode.core.op import Op
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
@@ -48,7 +48,7 @@ def entropy(
       >>> round(float(jnp.exp(jaxdecode.entropy([0.0, 3.0, 3.0], top_k=2))), 3)
       2.0
     """
-    check = Checks("entropy")
+    check = OpChecks("entropy")
     logits = check.logits("logits", logits)
     backend = Backend.resolve(check, implementation, logits, axis_name)
     size = vocabulary_size(backend, logits)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.op import Op
+from jaxdecode.core.checks import ArrayLike, Checks, OpChecks
+from jaxdecode.core.op import Op, dispatch
 from jaxdecode.core.settings import check_sampling, suggests_keywords
 from jaxdecode.core.sharding import vocabulary_size
 from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
@@ -60,37 +60,57 @@ def logprobs(
       >>> jnp.exp(jaxdecode.logprobs(logits[0], 1, kept=[1, 2, -1])).tolist()
       0.5
     """
-    check = Checks("logprobs")
+    check = OpChecks("logprobs")
     logits, tokens = check.logits("logits", logits), check_tokens(check, tokens)
     backend = Backend.resolve(check, implementation, logits, axis_name)
     settings = check_sampling(check, vocabulary_size(backend, logits), sampling)
     kept = check_kept(check, kept, settings)
-    return as_given(_logprobs(logits, tokens, kept, settings, backend=backend))
+    return _logprobs(logits, tokens, kept, settings, backend=backend)
+
+
+@dispatch
+def _logprobs(
+    logits: jax.Array,
+    tokens: jax.Array,
+    kept: jax.Array | None,
+    settings: SamplingSettings,
+    *,
+    backend: Backend,
+) -> jax.Array:
+    ids = as_rows(tokens, logits.shape[:-1])
+    return as_given(_of_rows(logits, ids, kept, settings, backend=backend))
 
 
 def check_tokens(check: Checks, tokens: ArrayLike) -> jax.Array:
-    """The ids to score, with a last axis for those of one row."""
-    ids = _one_padding(Checks(check.op).ints("tokens", tokens))
-    if check.batch[-1:] == (1,) and ids.ndim == len(check.batch):
-        Checks(check.op, check.batch[:-1]).ints("tokens", ids, "... N")
-        return ids[..., None, :]
+    """The ids to score: one for each row, or several along a batch axis of size 1."""
+    ids = type(check)(check.op).ints("tokens", tokens)
+    if ids.shape == check.batch:
+        return ids
+    if _has_several(ids, check.batch):
+        return type(check)(check.op, check.batch[:-1]).ints("tokens", ids, "... N")
     if ids.ndim == len(check.batch) + 1 > 1 and ids.shape[:-1] == check.batch:
         need = f"of shape {check.batch}. For several ids a row, index the rows with [..., None, :]"
         raise check.error("tokens", f"shape {ids.shape}", need)
-    return check.ints("tokens", ids)[..., None]
+    return check.ints("tokens", ids)
+
+
+def _has_several(ids: jax.Array, batch: tuple[int, ...]) -> bool:
+    return batch[-1:] == (1,) and ids.ndim == len(batch)
+
+
+@jax.jit(static_argnums=1)
+def as_rows(ids: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    """Checked ids, with a last axis for those of one row, and -1 for all padding."""
+    ids = jnp.where(is_padding(ids), -1, ids)
+    return ids[..., None, :] if _has_several(ids, batch) else ids[..., None]
 
 
 def is_padding(ids: jax.Array) -> jax.Array:
     return (ids == -1) | (ids == _IGNORE_INDEX)
 
 
-@jax.jit
-def _one_padding(ids: jax.Array) -> jax.Array:
-    return jnp.where(is_padding(ids), -1, ids)
-
-
 def as_given(logprobs: jax.Array) -> jax.Array:
-    """Drops the axis that `check_tokens` added."""
+    """Drops the axis that `as_rows` added."""
     return logprobs.squeeze(-1 if logprobs.shape[-1] == 1 else -2)
 
 
@@ -108,7 +128,7 @@ def _logprob_rows(
     return found.logprobs(tokens, settings, size)
 
 
-_logprobs = Op(
+_of_rows = Op(
     "logprobs",
     "logits[V] tokens[N] kept[K] settings[]",
     _logprob_rows,

@@ -182,6 +182,29 @@ class TransformsTest(parameterized.TestCase):
             greedy = jaxdecode.sample(key, X, **off)
         np.testing.assert_array_equal([best, greedy], [X.argmax(-1)] * 2)
 
+    def test_a_number_is_judged_by_its_type_whatever_came_before(self):
+        """Python's 3, 3.0 and True are equal as keys of a cache."""
+        key = jax.random.key(0)
+        for good, bad in ((3, 3.0), (1, True)):
+            jaxdecode.sample(key, X, temperature=0.5, top_k=good, top_p=0.9)
+            with self.assertRaisesRegex(TypeError, "sample: top_k must be of an integer dtype"):
+                jaxdecode.sample(key, X, temperature=0.5, top_k=bad, top_p=0.9)
+
+    def test_host_values_pass_a_transfer_guard(self):
+        key, x, ids = jax.random.key(0), np.asarray(X), np.arange(len(X))
+        calls = (
+            lambda: jaxdecode.next_token(key, x, top_p=0.9, bias_ids=[1], bias=2.0, max_kept=2),
+            lambda: jaxdecode.next_token(key, x, rules=[jaxdecode.rules.TopNSigma(1.0)]),
+            lambda: jaxdecode.logprobs(x, ids, temperature=0.5),
+            lambda: jaxdecode.entropy(x),
+            lambda: jaxdecode.apply_token_mask(x, [5]),
+            lambda: jaxdecode.apply_penalties(x, [1], [], repetition=2),
+        )
+        for call in calls:
+            with jax.transfer_guard("disallow"):
+                guarded = call()
+            assert_same(guarded, call())
+
 
 if __name__ == "__main__":
     absltest.main()
