@@ -3,6 +3,7 @@
 PYTHON ?= $(shell sh .ci/find-python)
 DEMO_VENV ?= .venv-demo
 TEST_VENV ?= .venv-test
+SITE_VENV ?= .venv-site
 JAX ?= jax
 CONFIG ?= demo
 ARGS ?=
@@ -22,7 +23,7 @@ GPU_COMPILER = 'jax[cuda12-local]; $(WHERE_KERNELS_RUN)' 'nvidia-cuda-nvcc-cu12;
 
 CXX_SOURCES = $(wildcard jaxdecode/native/src/*)
 BUILT_FROM = pyproject.toml setup.py $(CXX_SOURCES)
-.PHONY: demo test quick full sanitize compilers lint wheel check bench docs clean
+.PHONY: demo test quick full sanitize compilers lint wheel check bench docs site clean
 
 demo: $(DEMO_VENV)/.ready
 	$(DEMO_VENV)/bin/jaxdecode run $(CONFIG) $(ARGS)
@@ -68,6 +69,10 @@ endif
 docs: $(TEST_VENV)/.ready
 	JAX_PLATFORMS=cpu $(TEST_VENV)/bin/python -m tests.api_reference
 
+# The manual as a website, in site/. A link or an anchor that leads nowhere fails the build.
+site: $(SITE_VENV)/.ready
+	$(SITE_VENV)/bin/mkdocs build
+
 # uv installs JAX in seconds. It lives in the environment, so the machine need not have it.
 define environment
 	@test -n "$(PYTHON)" || { echo "jaxdecode needs Python 3.11 or newer." >&2; exit 1; }
@@ -93,6 +98,12 @@ $(TEST_VENV)/.ready: $(BUILT_FROM)
 	$(call install,dev,$(if $(filter yes,$(COMPILER)),$(GPU_COMPILER)))
 	@touch $@
 
+$(SITE_VENV)/.ready: pyproject.toml
+	$(environment)
+	$(@D)/bin/uv pip install -q -p $(@D) --group site
+	@touch $@
+
 clean:
-	rm -rf $(DEMO_VENV) $(TEST_VENV) .venv-ci* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(DEMO_VENV) $(TEST_VENV) $(SITE_VENV) .venv-ci* build dist site
+	rm -rf *.egg-info .mypy_cache .pytest_cache .ruff_cache
 	rm -f jaxdecode/native/*.so

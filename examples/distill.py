@@ -1,6 +1,6 @@
 """Distils SmolLM2-360M into the head of SmolLM2-135M, on the student's own samples.
 
-    pip install 'jaxdecode[demo]'
+    pip install '.[demo]'
     python examples/distill.py [TEACHER STUDENT]
 
 The two models are hub names or folders, and must share a tokenizer. Only the head learns, so that

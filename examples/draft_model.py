@@ -1,6 +1,6 @@
 """A small model drafts for a larger one. The drafts change no token, greedy or sampled.
 
-    pip install 'jaxdecode[demo]'
+    pip install '.[demo]'
     python examples/draft_model.py [TARGET DRAFTER]
 
 The two models are hub names or folders, and must share a tokenizer.

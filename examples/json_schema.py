@@ -1,6 +1,6 @@
 """Holds answers to JSON schemas inside one compiled loop, with no work on the host between steps.
 
-    pip install 'jaxdecode[demo,grammar]'
+    pip install '.[demo,grammar]'
     python examples/json_schema.py
 
 An automaton needs a schema of bounded depth. For any other grammar, see json_server.py.

@@ -1,6 +1,6 @@
 """An asyncio front on `Batcher`: requests arrive, stream, hang up, and are held to a JSON schema.
 
-    pip install 'jaxdecode[demo]' llguidance
+    pip install '.[demo]' llguidance
     python examples/json_server.py
 
 `Server.stream` is what an HTTP handler would call.

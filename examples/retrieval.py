@@ -1,6 +1,6 @@
 """Completes sentences with names from a catalogue: a beam search that can spell nothing else.
 
-pip install 'jaxdecode[demo]' && python examples/retrieval.py
+pip install '.[demo]' && python examples/retrieval.py
 """
 
 import jax

@@ -111,3 +111,10 @@ def prefill(weights: Weights, prompts: list[list[int]], room: int) -> tuple[Stat
     cache = new_cache(weights, len(prompts), max(map(len, prompts)) + room)
     hidden, cache = jax.jit(forward)(weights, cache, *jnp.array(places).T)
     return (cache, lengths), head_fn(weights, hidden[lengths.cumsum() - 1])
+
+
+@jax.jit
+def hidden_states(weights: Weights, ids: jax.Array) -> jax.Array:
+    """For `score` and `token_loss`: what the head multiplies, after each of `ids[B, T]`."""
+    cache = new_cache(weights, 1, ids.shape[1])
+    return jax.vmap(lambda row: norm(weights, "norm", one_sequence(weights, cache, row, 0)[0]))(ids)

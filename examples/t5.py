@@ -1,6 +1,6 @@
 """Summarises with T5, in plain JAX, under the checkpoint's own settings.
 
-    pip install 'jaxdecode[demo]'
+    pip install '.[demo]'
     python examples/t5.py "A text." "Another text."
 
 Beam search reorders `state` after each step, so only the decoder's own cache goes there. The

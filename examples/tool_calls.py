@@ -1,6 +1,6 @@
 """Rollouts that call a tool, as in RL: they stop at a closing tag, get its answer, and go on.
 
-    pip install 'jaxdecode[demo]'
+    pip install '.[demo]'
     python examples/tool_calls.py
 
 Each question gets a group of rollouts, which run its prompt once. A second turn starts from the

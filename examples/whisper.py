@@ -1,6 +1,6 @@
 """Transcribes with timestamps, with Whisper in plain JAX. The timestamps' grammar is a `Rule`.
 
-    pip install 'jaxdecode[demo]'
+    pip install '.[demo]'
     python examples/whisper.py speech.wav
 
 It takes English speech, as 16-bit mono WAV files at 16 kHz, and reads the first 30 seconds of each.

@@ -1,11 +1,10 @@
-"""The manual's lines for tpu-inference and sglang-jax, on stand-ins for what they import."""
+"""The manual's lines for each engine, on stand-ins for what they import."""
 
 import dataclasses
 import functools
 import math
 import re
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,11 +17,13 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode  # noqa: F401  # A patch of sys.modules would forget it, if imported under one.
+from tests import manual
+from tests.oracles.decoding import log_softmax
 from tests.util import make_mesh
 
 pytestmark = pytest.mark.ci
 
-PAGE = Path(__file__).parents[1] / "docs" / "engines.md"
+PAGE = manual.ROOT / "docs" / "engines.md"
 # Wide enough that one shard of the logits is larger than all the shards' candidates.
 ROWS, VOCAB = 8, 32768
 # Every row has these tokens, each on another shard, with these probabilities. The rest have none.
@@ -35,14 +36,22 @@ DRAWS = 80
 _COLLECTIVE = re.compile(r"= (.*?) (?:all-|collective-|reduce-scatter)[\w-]*\(")
 
 
-def run_section(title, modules):
-    """The names that a section's code defines, given the contents of the modules it imports."""
-    section = PAGE.read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
-    code = "\n".join(re.findall(r"^```py\n(.*?)^```", section, flags=re.MULTILINE | re.DOTALL))
-    names = {}
-    with mock.patch.dict(sys.modules, {k: SimpleNamespace(**v) for k, v in modules.items()}):
-        exec(compile(code, PAGE.name, "exec"), names)
-    return SimpleNamespace(**names)
+class EngineTestCase(absltest.TestCase):
+    SECTION = None
+
+    @classmethod
+    def run_section(cls, modules, **names):
+        """The names that the section defines, given the contents of the modules it imports."""
+        with mock.patch.dict(sys.modules, {k: SimpleNamespace(**v) for k, v in modules.items()}):
+            for block in manual.blocks("py", PAGE):
+                if block.section == cls.SECTION:
+                    block.run(names)
+        return SimpleNamespace(**names)
+
+
+def cases(base=EngineTestCase):
+    for case in base.__subclasses__():
+        yield from (case, *cases(case))
 
 
 def largest_collective(compiled):
@@ -72,7 +81,7 @@ class TpuMetadata:
     do_sampling: bool = False
 
 
-class SplitTestCase(absltest.TestCase):
+class SplitTestCase(EngineTestCase):
     AXES = TYPE = None
 
     def setUp(self):
@@ -91,6 +100,7 @@ class SplitTestCase(absltest.TestCase):
 
 
 class TpuInferenceTest(SplitTestCase):
+    SECTION = "tpu-inference"
     AXES, TYPE = ("data", "model"), AxisType.Auto
 
     @classmethod
@@ -101,7 +111,7 @@ class TpuInferenceTest(SplitTestCase):
             "tpu_inference.layers.common.sharding": {"ShardingAxisName": axes},
             "tpu_inference.models.common.compiler_options": {"get_sampling_compiler_options": dict},
         }
-        cls.lines = run_section("tpu-inference", modules)
+        cls.lines = cls.run_section(modules)
 
     def metadata(self):
         return TpuMetadata(
@@ -165,6 +175,15 @@ class TpuInferenceTest(SplitTestCase):
         tokens = {jax.device_get(sample(key, self.logits, each))[0][6] for each in later}
         self.assertGreater(len(tokens), 1)
 
+    def test_the_nightly_builds_calls(self):
+        key, metadata = jax.random.key(0), TpuMetadata()
+        # The runner calls the jitted function, and the decode loop the one inside it.
+        inner = jax.jit(self.lines.sample.__wrapped__, static_argnames=["mesh", "shard_tokens"])
+        for sample in (self.lines.sample, inner):
+            tokens, _ = sample(key, self.mesh, self.logits, metadata, shard_tokens=True)
+            self.assertEqual(tokens.tolist(), [IDS[0]] * ROWS)
+            self.assertTrue(tokens.is_fully_replicated)
+
     def test_a_gather_would_be_seen(self):
         whole = jax.jit(jnp.negative, out_shardings=NamedSharding(self.mesh, P("data")))
         with self.assertRaises(AssertionError):
@@ -172,12 +191,13 @@ class TpuInferenceTest(SplitTestCase):
 
 
 class SglangJaxTest(SplitTestCase):
+    SECTION = "sglang-jax"
     AXES, TYPE = ("data", "tensor"), AxisType.Explicit
 
     def compile(self, logits, seeds, *, use_sort):
         """The method as a function of the key and the positions."""
         sampler = type("Sampler", (), {})
-        run_section("sglang-jax", {"sgl_jax.srt.layers.sampler": {"Sampler": sampler}})
+        self.run_section({"sgl_jax.srt.layers.sampler": {"Sampler": sampler}})
         every = 1 << 30
         settings = {
             "temperatures": self.per_row([[1], [1], [1], [1], [0.5], [1], [1], [1]]),
@@ -218,6 +238,68 @@ class SglangJaxTest(SplitTestCase):
         np.testing.assert_array_equal(tokens[6], tokens[7])
         self.assertNotEqual(tokens[5].tolist(), tokens[6].tolist())
         self.assertEqual(results[0][1].dtype, jnp.bfloat16)
+
+
+class KerasHubTest(EngineTestCase):
+    SECTION = "keras-hub"
+
+    def test_it_draws_from_logits_with_a_new_seed_each_time(self):
+        def seed_generator(seed):  # Keras's seeds are two uint32 words.
+            seeds = (jnp.array([7, n], jnp.uint32) for n in range(DRAWS))
+            return SimpleNamespace(next=seeds.__next__)
+
+        modules = {
+            "keras": {"random": SimpleNamespace(SeedGenerator=seed_generator)},
+            "keras_hub": {"samplers": SimpleNamespace(Sampler=object)},
+        }
+        sampler = self.run_section(modules, model=mock.Mock()).model.compile.call_args[1]["sampler"]
+        ranks = drawn(lambda _: [sampler.get_next_token(sampler.compute_probabilities(LOGITS))])
+        # At a temperature of 0.8, the first three tokens have 0.92.
+        self.assertEqual(ranks, [[0, 1, 2]] * ROWS)
+
+
+class TunixTest(EngineTestCase):
+    SECTION = "tunix"
+
+    def setUp(self):
+        super().setUp()
+        self.sampler, self.common = SimpleNamespace(), SimpleNamespace()
+        modules = {"tunix.generate": {"sampler": self.sampler}, "tunix.rl": {"common": self.common}}
+        self.run_section(modules)
+
+    def test_sampling(self):
+        logits, sample = np.stack([LOGITS[:, ::-1], LOGITS], 1), self.sampler.sample_top_p
+        self.assertEqual(drawn(lambda key: sample(logits, key, 0.5, 0.8, None)), [[0, 1]] * ROWS)
+        tokens, logprobs = sample(logits, jax.random.key(0), 0.5, 0.8, 1, return_logprobs=True)
+        self.assertEqual(tokens.tolist(), [IDS[0]] * ROWS)
+        np.testing.assert_allclose(np.exp(logprobs), 0.16 / 0.3, rtol=1e-5)
+
+    def test_the_trainers_logprobs(self):
+        rng = np.random.default_rng(0)
+        hidden, head = np.float32(rng.normal(size=(2, 3, 8))), np.float32(rng.normal(size=(8, 512)))
+        ids = rng.integers(512, size=(2, 3), dtype=np.int32)
+        config = SimpleNamespace(use_tied_embedding=False)
+        model = SimpleNamespace(config=config, lm_head=SimpleNamespace(w=head))
+        with jax.set_mesh(make_mesh((2, 2), ("fsdp", "tp"), (AxisType.Auto,) * 2)):
+            compute = functools.partial(self.common.compute_chunked_logps, model)
+            logprobs, entropy = jax.jit(lambda x: compute(x, ids, 0.7, 2, True))(hidden)
+        expected = np.apply_along_axis(log_softmax, -1, hidden @ head / 0.7)
+        chosen = np.take_along_axis(expected, ids[..., None], -1)[..., 0]
+        np.testing.assert_allclose(logprobs, chosen, atol=1e-4)
+        np.testing.assert_allclose(entropy, -(np.exp(expected) * expected).sum(-1), atol=1e-4)
+
+
+class MaxTextTest(EngineTestCase):
+    SECTION = "MaxText"
+
+    def test_each_algorithm(self):
+        utils = SimpleNamespace()
+        self.run_section({"maxtext.inference": {"inference_utils": utils}})
+        kept = {"greedy": 1, "weighted": 4, "nucleus": 3, "topk": 3, "composite": 2}
+        for algorithm, count in kept.items():
+            how = {"algorithm": algorithm, "topk": 3, "nucleus_topp": 0.75}
+            ranks = drawn(lambda key, how=how: [utils.sampling(LOGITS, key, **how)])
+            self.assertEqual(ranks, [list(range(count))] * ROWS, algorithm)
 
 
 if __name__ == "__main__":
