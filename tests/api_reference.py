@@ -16,8 +16,19 @@ INTRODUCTION = """\
 
 <!-- Generated from the docstrings by `make docs`. -->
 
-Leading axes `...` are batch axes. A parameter that is "one per row" is a scalar or an array that
-broadcasts to them. [Semantics](semantics.md) has the rules that all ops share.
+Every name here is an attribute of `jaxdecode`. [Semantics](semantics.md) has the rules that they
+share.
+
+| Term | Means |
+| --- | --- |
+| `...` | Any number of leading batch axes |
+| V, B, D | The sizes of the vocabulary, the batch and a hidden state |
+| Row | One entry of the batch, such as the logits of one request |
+| Per row | A scalar for all rows, or an array that broadcasts to the batch axes |
+| Static | A Python value that is compiled in. Each new value compiles again |
+| Filters | Top-k, top-p and min-p |
+| Logprob | The natural logarithm of a token's probability |
+| Bad logits | A row that holds NaN or +inf, or has no finite value |
 """
 
 
@@ -59,23 +70,45 @@ def markdown(docstring):
             parts.append(f"```pycon\n{body}\n```")
         elif title in ("Args", "Attributes"):
             parts.append(re.sub(r"^(\S[^:\n]*): ", r"- `\1`: ", body, flags=re.MULTILINE))
+        elif title == "Raises":
+            parts.append("**Raises:**\n\n" + re.sub(r"^(?=\S)", "- ", body, flags=re.MULTILINE))
         else:
             parts.append(f"**{title}:** {body}")
     return "\n\n".join(parts)
 
 
+def heading(name):
+    """`Score` would get the anchor of `score`."""
+    clashes = name[0].isupper() and name.lower() in jaxdecode.__all__
+    return f"`{name}` (class)" if clashes else f"`{name}`"
+
+
+def contents():
+    groups = {}
+    for name, _ in public():
+        anchor = re.sub(r"[^\w ]", "", heading(name)).lower().replace(" ", "-")
+        module, _, short = name.rpartition(".")
+        kind = f"In `{module}`" if module else "Classes" if name[0].isupper() else "Functions"
+        groups.setdefault(kind, []).append(f"[`{short}`](#{anchor})")
+    return [
+        textwrap.fill(f"**{kind}:** {', '.join(links)}", 100, break_on_hyphens=False) + "\n"
+        for kind, links in groups.items()
+    ]
+
+
 def entry(level, name, value):
     call = textwrap.fill(signature(name, value), 96, subsequent_indent="    ")
-    return f"{'#' * level} `{name}`\n\n```text\n{call}\n```\n\n{markdown(inspect.getdoc(value))}\n"
+    text = markdown(inspect.getdoc(value))
+    return f"{'#' * level} {heading(name)}\n\n```text\n{call}\n```\n\n{text}\n"
 
 
 def page():
-    links = ", ".join(f"[`{name}`](#{name.lower().replace('.', '')})" for name, _ in public())
-    parts = [INTRODUCTION, textwrap.fill(links, 100, break_on_hyphens=False) + "\n"]
+    parts = [INTRODUCTION, *contents()]
     for name, value in public():
         parts.append(entry(2, name, value))
         if inspect.isclass(value):
-            parts += [entry(3, f"{name}.{n}", method) for n, method in methods(value)]
+            # A ready-made rule's method would only repeat the docstring that it inherits.
+            parts += [entry(3, f"{name}.{n}", m) for n, m in methods(value) if m.__doc__]
     return "\n".join(parts)
 
 

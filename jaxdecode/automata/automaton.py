@@ -20,7 +20,7 @@ from jaxdecode.sampling.automaton import MAX_VOCAB, SPARE, Tables
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Automaton:
-    """The outputs that a row may spell: a catalogue of sequences, or a regular language.
+    """Constrains the output to a grammar, or to a catalogue of token sequences.
 
     Pass it to `generate`, `beam_search` or `Batcher`. It is a pytree of arrays that take 12 bytes
     for each edge of its `capacity`. Two of the same capacity have the same shapes, so a new one

@@ -190,7 +190,7 @@ def _flattened(check: Checks, sequences: Any, vocab_size: int) -> tuple[np.ndarr
 
 def _require_concrete(check: Checks, name: str, tree: Any) -> None:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
-        raise check.type_error(name, "a traced value", "known on the host, so build it outside jit")
+        raise check.type_error(name, "a traced value", "concrete, so build it outside jit")
 
 
 def _as_ids(check: Checks, name: str, values: Iterable[Any], n: int) -> np.ndarray:

@@ -184,7 +184,7 @@ class _Place(NamedTuple):
         return self._replace(path=f"{self.path}[{name!r}]").plain(schema)
 
     def _refusal(self, got: str) -> ValueError:
-        return self.check.error(self.path, got, "one that an automaton can hold")
+        return self.check.error(self.path, got, "a schema that an automaton can enforce")
 
 
 def _escaped(name: str) -> str:

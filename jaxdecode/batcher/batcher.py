@@ -62,9 +62,9 @@ class Batcher:
     """Runs many requests through one model, a fixed budget of tokens at a time.
 
     Each `step` is one compiled program: `schedule_step`, the model, `rebuild_padding`, the output
-    head, `next_token` and the update of the slots. A request's tokens do not depend on the budget,
-    its slot, its neighbours or drafts, as long as the model's logits do not. A batcher is not
-    thread-safe.
+    head, `next_token` and the update of the slots. A slot is the part of the cache that one running
+    request uses. A request's tokens do not depend on the budget, its slot, the other requests or
+    speculative drafts, as long as the model's logits do not. A batcher is not thread-safe.
 
     Args:
         model_fn: `(params, cache, batch: PackedBatch) -> (hidden[T, D], cache)`. If it is a
@@ -80,8 +80,8 @@ class Batcher:
         vocab_size: A request with an id beyond it is refused, and a wider head never draws one.
         encoder: Needed for requests with items, such as images.
         copy_fn: `(cache, source, target, length) -> cache`, which puts the first `length` positions
-            of one slot into another. With it, a request starts from the longest prefix of its
-            prompt that any slot holds. The cache must keep every position.
+            of one slot into another. It turns on prefix caching: a request starts from the longest
+            prefix of its prompt that any slot holds. The cache must keep every position.
         automaton: An `Automaton`, or a stack of them, for requests with an `automaton_index`.
         vocabulary: A `Vocabulary`, for requests that stop on text.
         data: Any pytree of arrays, which the model gets for each slot as `PackedBatch.data`. It is
@@ -89,19 +89,21 @@ class Batcher:
         seed: A PRNG key or an integer. A request with no seed of its own then draws with
             `fold_in(key, request_id)`.
         rules: A `Rule` of each class that requests may use, in the order in which they act. Their
-            shapes set the room in a slot. They act on no request but those that list their own.
+            shapes are the largest that a request's rules may have. Their values do not matter: a
+            request gets only the rules that it lists.
         report: As for `next_token`, like `top_n` and `max_kept`. They fill `StepReport.logprobs`.
             With either of those two, None stands for `"filtered"`.
-        max_draft: The most tokens that a request guesses in a step, with `propose_draft`, and runs
-            in the budget that is left. The cache must allow a position to be written again.
+        max_draft: The most tokens that a request drafts in a step, for speculative decoding. They
+            come from `propose_draft`, and run in the budget that is left. The cache must allow a
+            position to be written again.
         max_stops: The most EOS ids, and the most stops, in a request.
         max_stop_len: The most tokens in a stop sequence.
         **constraints
         min_p_first: As for `sample`, for every request.
         top_p_first: Likewise.
-        decode_shape: Whether steps without a prefill run `max_slots` rows, and room for their
-            drafts if there are any, instead of `token_budget`. Each shape is compiled. It has no
-            effect when `max_slots` is the larger.
+        decode_shape: Whether a step without a prefill runs only `max_slots` rows, plus those of any
+            drafts, instead of `token_budget`. Each shape is compiled. It has no effect when
+            `max_slots` is the larger.
         implementation: As for `sample` and `rebuild_padding`.
 
     Example:
@@ -250,8 +252,8 @@ class Batcher:
         """
         checks = Checks("Batcher.from_model")
         if keywords.get("encoder") is not None:
-            need = "None, since forward takes only ids. Give Batcher itself a packed model"
-            raise checks.error("encoder", "one", need)
+            need = "None, since forward takes only ids. For images, build a Batcher from a model_fn"
+            raise checks.error("encoder", "an encoder", need)
         slots, max_len, budget = (
             checks.static_int(name, keywords.get(name), low=1)
             for name in ("max_slots", "max_len", "token_budget")
@@ -426,8 +428,9 @@ class Batcher:
                 `apply_token_mask`. A mask is kept until that draw, which takes no draft. One that
                 allows only EOS ids overrides `min_new_tokens`. One for an ended request is ignored.
             drafts: By request id, a guess at its next tokens, for this step and in place of its
-                own. It runs up to `max_draft` and the spare budget, and changes no token. One for a
-                request that has ended, has yet to draw a token or has a mask is ignored.
+                own. It is cut to `max_draft` and the spare budget, and the output is the same as
+                without it. One for a request that has ended, has yet to draw a token or has a mask
+                is ignored.
 
         Raises:
             ValueError, TypeError: A bitmask, a draft or `params` is bad. Nothing has changed.
@@ -438,7 +441,7 @@ class Batcher:
         masks = self._by_job("bitmasks", bitmasks, Bitmasks.of_request)
         guesses = self._by_job("drafts", drafts, check_draft)
         if drafts and not self._takes_drafts:
-            need = "left out, since this batcher has max_draft=0. Build it with room for them"
+            need = "left out, since this batcher has max_draft=0. Build it with max_draft above 0"
             raise Checks("Batcher.step").error("drafts", f"{len(drafts)} of them", need)
         self._notice_edits()
         for job, mask in masks:

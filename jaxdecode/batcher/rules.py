@@ -82,8 +82,8 @@ def _placed(check: Checks, rule: Rule, idle: SlotRules, start: int) -> tuple[int
     if not places:
         need = f"of the classes in Batcher(rules=...), which are [{', '.join(names)}]"
         raise check.error("rules", name_of(rule), need)
-    need = f"in the order of Batcher(rules=[{', '.join(names)}]), and no more often"
-    error = check.error("rules", f"{name_of(rule)} out of turn", need)
+    need = f"in the order of Batcher(rules=[{', '.join(names)}]), each at most as often"
+    error = check.error("rules", f"{name_of(rule)} out of order", need)
     for place in (place for place in places if place >= start):
         try:
             require_alike(check, rule, idle[place].rule, "the batcher's")

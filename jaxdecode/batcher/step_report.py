@@ -78,8 +78,9 @@ class StepReport:
             and `kept_count` of a `NextToken`, as Python numbers and NumPy arrays. It is None if
             the batcher has neither `report` nor `max_kept`.
         drafts: A `(request_id, slot, drafted, accepted)` named tuple for each slot that ran a
-            draft. Each `accepted` token is an event more, and a step saved.
-        error: What lost the cache, such as an error of the running model. Set a new `cache`.
+            draft. Each `accepted` token adds an event, and saves a step.
+        error: The exception that lost the cache, such as an error while the model ran. Set a new
+            `cache` to go on.
         reused: By request id, the prompt tokens that it took from a slot and did not run. A request
             is listed on its first step, if it took any.
         stops: By request id, the place in its `stop` of the one that ended it in this step.

@@ -20,7 +20,7 @@ examples:
   jaxdecode run demo          generate text: greedily, with min-p and with beams
   jaxdecode run ops           see what each op returns, with no download
   jaxdecode run               list the shipped configs
-  jaxdecode check             compare every kernel with its XLA twin
+  jaxdecode check             compare the kernels and the C++ with plain JAX
   jaxdecode bench             time each op beside its baselines
   jaxdecode bench --serving   time the batching loop beside transformers"""
 
@@ -54,7 +54,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     for name, purpose in (
         ("run", "generate text from a prompt or a config, or call ops"),
         ("bench", "time the ops, or the batching loop"),
-        ("check", "compare every kernel with its XLA twin"),
+        ("check", "compare the kernels and the C++ with plain JAX"),
     ):
         description = purpose[0].upper() + purpose[1:] + "."
         command = commands.add_parser(

@@ -110,8 +110,8 @@ def _warn_once() -> None:
     # A machine with an accelerator uses its CPU only for chores, and Windows cannot build the call.
     if jax.default_backend() == "cpu" and os.name == "posix":
         warnings.warn(
-            f"jaxdecode is running without its native call, so sampling is about ten times as "
-            f"slow: {library.MISSING}. To keep to XLA in silence, set {_OVERRIDE}=xla.",
+            f"jaxdecode is running without its C++ sampler, so sampling is about ten times as "
+            f"slow: {library.MISSING}. To silence this warning, set {_OVERRIDE}=xla.",
             RuntimeWarning,
             stacklevel=4,
         )

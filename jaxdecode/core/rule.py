@@ -30,7 +30,7 @@ class _RuleType(abc.ABCMeta):
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Rule(metaclass=_RuleType):
-    """A way to edit, filter or stop. Subclass it, declare fields, and override what you need.
+    """A way to edit logits, filter tokens or stop a row. Subclass it, and override what you need.
 
     A subclass is a frozen dataclass and a pytree. Its methods see one row, and must be traceable by
     JAX. Its fields are traced arrays, so new values compile nothing, unless their metadata has
@@ -75,11 +75,11 @@ class Rule(metaclass=_RuleType):
         raise NotImplementedError
 
     def forces(self, history: History) -> ArrayLike:
-        """The id to take, as `forced_tokens` would, or -1. Of several, the first rule's counts."""
+        """The id to force, as `forced_tokens` would, or -1. If several rules do, the first wins."""
         raise NotImplementedError
 
     def logits(self, history: History, logits: jax.Array) -> jax.Array:
-        """New float32[V] logits, before the processor and the temperature. A ban stays a ban."""
+        """New float32[V] logits, before the processor and the temperature. It cannot lift a ban."""
         raise NotImplementedError
 
     def keeps(self, history: History, ids: jax.Array, logprobs: jax.Array) -> jax.Array:
@@ -96,7 +96,7 @@ class Rule(metaclass=_RuleType):
 
     @staticmethod
     def stack(rules: Sequence["Rule | None"]) -> "Rule":
-        """A rule that gives each row its own, or none for None.
+        """Joins one rule for each row into a single rule. None is a row that has none.
 
         They must be of one class, with equal static fields. Their other fields must have equal
         shapes, unless they have a `"pad"`.

@@ -47,7 +47,7 @@ class RequestConfig:
     chat: Annotated[Flag, "make the prompt a user's turn in the chat template"] = False
     images: Annotated[Strings, "a picture file, which comes before the text"] = ()
     max_new_tokens: Annotated[Count, "the most tokens to generate"] = 32
-    choices: Annotated[Strings, "an answer that it may give; it then gives no other"] = ()
+    choices: Annotated[Strings, "an allowed answer; the model gives one of these"] = ()
     stop: Annotated[Strings, "end before this text"] = ()
 
     temperature: Annotated[float, numbers(0), "0 is greedy"] = 1.0
@@ -70,7 +70,7 @@ class RequestConfig:
     thinking_end: Annotated[Natural, "the id that ends it"] = -1
     dry_multiplier: Annotated[float, numbers(0), "the penalty on repeated passages; 0 is off"] = 0.0
     dry_base: Annotated[float, numbers(1), "its growth with each token of a repeat"] = 1.75
-    dry_allowed: Annotated[int, integers(1, 128), "a shorter repeat than this is free"] = 2
+    dry_allowed: Annotated[int, integers(1, 128), "a shorter repeat than this is not penalised"] = 2
     dry_breakers: Annotated[_Ids, "ids that end a repeat, such as a newline's"] = ()
 
     # Each beam holds a copy of the KV cache. A length to a higher power can overflow float32.

@@ -145,11 +145,11 @@ def generate(
     Each step applies the bias, the penalties, DRY, the bans, the rules, a forced token and the
     processor, and then draws as `next_token` does. The model is not called after the end. Every
     array below is traced, and may be one value for all rows. So a new value of the same shape never
-    recompiles, unless it is a Python number that moves to or from off or greedy.
+    recompiles, except for the Python numbers that `sample` lists.
 
     Args:
         key: One PRNG key, or one per row. Step n uses `fold_in(key, n)`. With a key per row, a
-            row's tokens do not depend on its slot or its neighbours.
+            row's tokens do not depend on its place in the batch, or on the other rows.
         step_fn: `(state, tokens[B]) -> (logits[B, V], state)`. An eager call traces it again,
             to see the arrays that it now closes over, unless it is jitted or is a pytree of its
             arrays, like `jax.tree_util.Partial(fn, weights)`.
@@ -159,7 +159,8 @@ def generate(
         eos_ids: An id, int[E] or int[B, E], padded with -1.
         stop: A text, or a list of texts and sequences of ids, or one such list for each row. As an
             array it is int[B, S, L], padded with -1. They match new tokens only. A text has up to
-            128 bytes, and ends a row at the token in which it ends, however the tokens spell it.
+            128 bytes. The row stops at the token that completes it, however it is split into
+            tokens.
         vocabulary: A `Vocabulary`, which a stop on text needs. With it the result has `stop_index`.
         token_limits: int[B], a lower limit than N for some rows.
         prompt_tokens: int[B, P], padded with -1, for `repetition`, the constraints and the rules.
@@ -170,7 +171,7 @@ def generate(
         rules: `Rule`s, which act in their order, after the keywords. Each is shared by all rows,
             unless it comes from `Rule.stack`.
         automaton: An `Automaton`, which each row's output must follow. A row with no EOS ids ends
-            with `Finish.STOP` in an accepting state that has no edge.
+            with `Finish.STOP` once its output is accepted and no token can follow.
         automaton_index: int[B], each row's automaton in a stack, or -1 for none.
         processor: `(own_state, logits[B, V], tokens[B, N], lengths[B]) -> (logits, own_state)`,
             called before each draw with the output so far.

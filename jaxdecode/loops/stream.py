@@ -54,7 +54,7 @@ def stream(
     steps = jax.device_put(np.int32(min(check.static_int("every", every, low=1), loop.size)))
     states, loop = on_device((States(state, processor_state), loop))
     if has_tracers((states, loop, logits)):
-        need = "concrete, since the host takes each piece. Under jit, use generate"
+        need = "concrete, since it yields to Python. Under jit, use generate"
         raise check.type_error("its arguments", "a traced value", need)
     started, resume = Program(_start)(states, loop, logits), Program(_resume, donates=[0])
     # All is traced now and not at the first piece, so that it runs on the weights of this moment.

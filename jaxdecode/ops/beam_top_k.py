@@ -54,8 +54,8 @@ def beam_top_k(
 
     Returns:
       float32 `scores`, and int32 `parents` and `tokens`, each `[..., k]`. Past the last finite
-      candidate they are `(-inf, -1, -1)`. If a beam in play has NaN or +inf in its logits or its
-      score, all of its request's are `(NaN, -1, -1)`.
+      candidate they are `(-inf, -1, -1)`. If a beam that is not scored -inf has NaN or +inf in its
+      logits or its score, all of its request's are `(NaN, -1, -1)`.
 
     Example:
       >>> import jaxdecode

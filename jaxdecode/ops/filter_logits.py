@@ -22,7 +22,9 @@ def filter_logits(
     implementation: Implementation = "auto",
     **sampling: Unpack[SamplingKeywords],
 ) -> jax.Array:
-    """The logits that `sample` draws from: `(logits - max) / temperature`, and -inf where cut.
+    """The logits that `sample` draws from, with -inf for the tokens that are filtered out.
+
+    The others become `(logits - max) / temperature`.
 
     Args:
       logits: `[..., V]`.

@@ -55,7 +55,8 @@ def next_token(
     """Edits the logits, draws a token from each row, and reports on the draw.
 
     The token is what `sample` gives for the same key after `apply_logit_bias`, `apply_penalties`
-    and `apply_token_mask`, in that order. What is left out compiles to nothing.
+    and `apply_token_mask`, in that order. An argument that is left out adds nothing to the compiled
+    program.
 
     Args:
       key: One PRNG key, or one per row, as in `sample`.
@@ -74,8 +75,9 @@ def next_token(
         from. `"raw"` is the softmax of `logits`, before any edit or temperature. None computes
         neither. Static.
       top_n: How many of the likeliest tokens to report, from 0 to V. Static.
-      max_kept: Room for the survivors' ids, which `logprobs` and `entropy` can replay. A row
-        with more survivors replays too, but reads all of its logits. Static.
+      max_kept: How many ids of the tokens that passed the filters to record in `kept`, so that a
+        trainer can score the draw among the same tokens. A row with more can be scored too, but
+        that reads all of its logits. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does. Ids and the
         bitmask cover the whole vocabulary, on every shard.
       implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.

@@ -28,9 +28,9 @@ def apply_penalties(
     """Makes the tokens of a row's history less likely.
 
     The three penalties apply in the order below. Ids outside `[0, V)`, like the padding -1, are
-    ignored. The scratch is a few words for each id of the history, and for a long history at most
-    one more for each logit. A penalty that is None, or a Python number that turns it off, compiles
-    to nothing.
+    ignored. The working memory is a few words for each token of the history, and for a long history
+    at most one more for each logit. A penalty that is None, or a Python number that turns it off,
+    adds nothing to the compiled program.
 
     Args:
         logits: float[..., V].

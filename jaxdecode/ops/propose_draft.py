@@ -12,7 +12,7 @@ _UNROLLED = 8  # So that a usual `max_ngram` is one fused pass, and not a loop o
 
 
 def propose_draft(tokens: ArrayLike, *, max_draft: int, max_ngram: int = 3) -> jax.Array:
-    """Guesses that a row goes on as it did the first time that it ended this way.
+    """Drafts a row's next tokens by n-gram lookup in its own prompt and output.
 
     It finds the longest suffix, of up to `max_ngram` tokens, that also occurs earlier, and returns
     what followed its first occurrence.

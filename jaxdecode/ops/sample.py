@@ -36,9 +36,9 @@ def sample(
 ) -> jax.Array:
     """Draws one token per row from the exactly filtered distribution, without sorting.
 
-    The filters apply in the order of the arguments. Each is a scalar or one value per row, and
-    is traced: greedy and sampled requests share a batch, and new values never recompile. The
-    exceptions are None or a Python number that turns a setting off, which compiles to nothing, a
+    The filters apply in the order of the arguments. Each is a scalar or one value per row, and is
+    traced: greedy and sampled requests share a batch, and new values never recompile. The
+    exceptions are None or a Python number that turns a setting off, which leaves its code out, a
     Python `temperature=0`, which compiles to an argmax, and a Python `top_k` of up to 256, which
     compiles to a shorter program.
 
@@ -48,12 +48,12 @@ def sample(
       logits: `[..., V]`. -inf bans a token.
       temperature: Divides the logits. 0 keeps the best token alone.
       top_k: Keeps at most this many tokens, the lower id first among ties. 0 or less is off.
-      top_p: Keeps a token if the mass ranked before it, renormalised over the survivors so far,
-        is below this. 1 is off.
+      top_p: Keeps a token if the likelier tokens together have less than this probability,
+        renormalised over the tokens that the earlier filters kept. 1 is off.
       min_p: Keeps a token if its probability is at least this times the best one's. 0 is off.
       min_p_first: Applies min-p before top-k and top-p, as vLLM does. Static.
-      top_p_first: Measures top-p before top-k cuts, so that the survivors are the tokens that pass
-        both, as in FlashInfer's "joint" order. Static.
+      top_p_first: Measures top-p before top-k is applied, and keeps the tokens that pass both, as
+        in FlashInfer's "joint" order. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
       implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
 

@@ -45,7 +45,8 @@ def locate_items(
 ) -> ItemStarts:
     """Finds where each item starts in a prompt.
 
-    The items take up the runs of `placeholder_id` in order, and may be adjacent.
+    An item is a run of tokens that the model takes together, such as an image tile. The items take
+    up the runs of `placeholder_id` in order, and may be adjacent.
 
     Args:
         input_ids: int[..., L], the prompt.
@@ -80,7 +81,8 @@ def split_fuse(
 ) -> Chunks:
     """Cuts a prompt into prefill chunks of `budget` tokens, around its items.
 
-    The cost follows the number of chunks and items, not of tokens.
+    An item is a run of tokens that the model takes together, such as an image tile. The cost
+    follows the number of chunks and items, not of tokens.
 
     Args:
         seq_len: int[...], the tokens in the prompt.

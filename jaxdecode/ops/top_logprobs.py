@@ -17,7 +17,7 @@ from jaxdecode.sampling.split import AxisName
 
 
 class TopLogprobs(NamedTuple):
-    """The likeliest survivors, best first. Past the last one, entries are `(-inf, -1)`."""
+    """The likeliest tokens that pass the filters, best first, padded with `(-inf, -1)`."""
 
     logprobs: jax.Array
     tokens: jax.Array
@@ -42,7 +42,8 @@ def top_logprobs(
       **sampling: The settings of `sample`.
 
     Returns:
-      float32 `logprobs[..., n]` and int32 `tokens[..., n]`. A bad row gets NaN and -1.
+      float32 `logprobs[..., n]` and int32 `tokens[..., n]`. A row that `sample` would give -1 gets
+      NaN and -1.
 
     Example:
       >>> import jaxdecode

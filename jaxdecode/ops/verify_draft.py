@@ -19,7 +19,10 @@ _KEY_STREAM, _COIN_STREAM = range(2)
 
 
 class VerifiedDraft(NamedTuple):
-    """The accepted drafts and one more token, then -1; and how many tokens that makes."""
+    """The result of `verify_draft`.
+
+    `tokens` has the accepted draft tokens and one more, padded with -1. `count` is their number.
+    """
 
     tokens: jax.Array
     count: jax.Array  # type: ignore[assignment]  # Hides `tuple.count`.
@@ -51,8 +54,8 @@ def verify_draft(
 
     Returns:
       int32 `tokens[..., n + 1]` and `count[...]`, which is from 1 to `n + 1`. A row whose chain
-      reaches bad logits or probabilities has no tokens, and a count of 0. So has one that reaches a
-      token to which `draft_probs` gives 0, since that cannot have been drawn from them.
+      reaches bad logits or probabilities has no tokens, and a count of 0. So does one that reaches
+      a token to which `draft_probs` gives 0, since that cannot have been drawn from them.
 
     Example:
       >>> import jax, jax.numpy as jnp, jaxdecode

@@ -19,7 +19,7 @@ def check_numbers(rule: Rule) -> None:
         value, where = getattr(rule, name), f"{type(rule).__name__}: {name}"
         if np.ndim(value) or not isinstance(value, numbers.Real | np.ndarray | jax.Array):
             raise TypeError(
-                f"{where} must be one number (for one a row, use Rule.stack); got {value!r}."
+                f"{where} must be one number (for one per row, use Rule.stack); got {value!r}."
             )
         if isinstance(value, jax.Array):
             value = value.astype(np.float32)

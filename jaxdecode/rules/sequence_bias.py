@@ -17,7 +17,7 @@ class SequenceBias(Rule):
 
     Attributes:
         sequences: int[S, L], ragged or padded with -1. One token alone is always biased.
-        bias: float[S], one for each. Those that meet at a token add up, and -inf bans.
+        bias: float[S], one for each. Biases for the same token add up, and -inf bans.
 
     Example:
         >>> import jax, jaxdecode

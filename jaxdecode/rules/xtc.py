@@ -9,10 +9,10 @@ from jaxdecode.rules.numbers import check_numbers
 
 
 class Xtc(Rule):
-    """Now and then drops the likely tokens, all but the least likely of them.
+    """Exclude top choices (XTC): at random steps, drops all likely tokens but the least likely.
 
     Attributes:
-        probability: Of doing so on a step, from 0 to 1.
+        probability: The chance that it acts on a step, from 0 to 1.
         threshold: The probability from which a token counts as likely, from 0 to 1.
 
     Example:

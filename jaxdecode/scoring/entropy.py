@@ -28,12 +28,12 @@ def entropy(
 ) -> jax.Array:
     """The entropy, in nats, of the distribution that `sample` draws from.
 
-    It is differentiable in the logits and the temperature, with the survivors held fixed. Tokens
-    that are banned or cut have zero gradient.
+    It is differentiable in the logits and the temperature, with the set of tokens that pass the
+    filters held fixed. Tokens that are banned or filtered out have zero gradient.
 
     Args:
       logits: `[..., V]`.
-      kept: int `[..., K]`, the survivors to replay, as in `logprobs`.
+      kept: int `[..., K]`, the tokens that an earlier draw kept, as in `logprobs`.
       where: bool `[...]`. A row where it is False gets 0. With `kept`, pass `tokens >= 0`, or the
         padding of a rollout stands for the whole vocabulary and costs a pass over the logits.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
@@ -41,7 +41,7 @@ def entropy(
       **sampling: The settings of `sample`. With `kept`, only `temperature`.
 
     Returns:
-      float32 `[...]`. A bad row gets NaN, with zero gradient.
+      float32 `[...]`. A row that `sample` would give -1 gets NaN, with zero gradient.
 
     Example:
       >>> import jax.numpy as jnp, jaxdecode

@@ -30,27 +30,29 @@ def logprobs(
 ) -> jax.Array:
     """The log-probability of each token under the distribution that `sample` draws from.
 
-    It is differentiable in the logits and the temperature, with the survivors held fixed. On the
-    logits of a draw, it gives the very float that `next_token` reported, if that draw had no filter
-    or if its survivors fit in `kept`.
+    It is differentiable in the logits and the temperature, with the set of tokens that pass the
+    filters held fixed. On the logits of a draw, it gives exactly the float that `next_token`
+    reported, if that draw had no filter or if all the tokens that passed its filters fit in `kept`.
 
     Args:
       logits: `[..., V]`.
       tokens: `[...]`, one id per row. For N ids a row at the cost of one, pass
         `logits[..., None, :]` and `tokens[..., N]`.
-      kept: int `[..., K]`, the survivors of an earlier draw, to replay in place of the filters.
-        A scored token that is not among them joins them, for its own logprob alone. Each id counts
-        once, and those outside `[0, V)`, like the padding -1, are ignored. A row that overflowed
-        replays as that many best tokens, less its bans. A row of all -1 stands for all tokens.
+      kept: int `[..., K]`, the tokens that passed the filters of an earlier draw, as `next_token`
+        or `generate` returned them. The softmax is then over these, and no filter runs again. A
+        scored token that is not among them is added to them, for its own logprob alone. Each id
+        counts once, and those outside `[0, V)`, like the padding -1, are ignored. If the draw kept
+        more than K tokens, the same number of the best tokens of `logits` stand in for them,
+        without those that the draw had banned. A row of all -1 stands for all tokens.
       axis_name: The `jax.shard_map` axis that splits the vocabulary, if one does.
       implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`.
       **sampling: The settings of `sample`. With `kept`, only `temperature`.
 
     Returns:
-      float32 `[...]`. It is 0 for padding, which is -1 or -100, and -inf for a token that was
-      cut. It is NaN for any other id outside the vocabulary, for a bad row, and for a row that
-      overflowed with more bans than it could list, unless `logits` are masked too. All have zero
-      gradient.
+      float32 `[...]`. It is 0 for padding, which is -1 or -100, and -inf for a token that is
+      filtered out. It is NaN for any other id outside the vocabulary, and for a row that `sample`
+      would give -1. It is also NaN if the draw kept more than K tokens and banned too many to list
+      in `kept`, unless `logits` are masked in the same way. All of these have zero gradient.
 
     Example:
       >>> import jax.numpy as jnp, jaxdecode

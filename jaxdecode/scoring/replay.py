@@ -65,7 +65,7 @@ def check_kept(
         return None
     for name in declared(settings, "keyword"):
         if name != "temperature" and getattr(settings, name) is not None:
-            need = "left out when kept is given, since kept already says which tokens survive"
+            need = "left out when kept is given, since kept already holds the result of the filters"
             raise check.error(name, f"{name} and kept", need)
     return check.ints("kept", kept, "... K")
 

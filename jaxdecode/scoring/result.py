@@ -24,7 +24,8 @@ class Score:
       rank: int32, each token's place in that softmax, from 1. Ties go to the lower id. It is 0
         where `raw_logprob` is NaN.
       top_tokens: int32 `[..., top_n]`, the likeliest tokens of that softmax, padded with -1.
-      top_logprobs: float32 `[..., top_n]`, theirs, padded with -inf. NaN for a bad row.
+      top_logprobs: float32 `[..., top_n]`, their logprobs, padded with -inf. They are NaN if the
+        row's logits are bad.
     """
 
     logprob: jax.Array

@@ -147,7 +147,7 @@ def _masked(logits: jax.Array, bitmask: jax.Array | None, vocabulary: Vocabulary
 
 
 def _capped(logits: jax.Array, soft_cap: jax.Array | None) -> jax.Array:
-    """In float32. A ban stays a ban."""
+    """In float32. It cannot lift a ban."""
     logits = logits.astype(jnp.float32)
     if soft_cap is None:
         return logits

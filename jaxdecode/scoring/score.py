@@ -58,8 +58,9 @@ def score(
       head_bias: `[V]`, added to the logits.
       soft_cap: Positive. The logits become `soft_cap * tanh(logits / soft_cap)`, but -inf stays.
       bitmask: int32 or uint32 `[..., W]`, as in `apply_token_mask`.
-      kept: int `[..., K]`, the survivors to replay, as in `logprobs`. A row that lists few of them
-        multiplies only those columns of the head, unless there is a `teacher`, `raw` or `top_n`.
+      kept: int `[..., K]`, the tokens that an earlier draw kept, as in `logprobs`. A row that lists
+        few of them multiplies only those columns of the head, unless there is a `teacher`, `raw` or
+        `top_n`.
       teacher: A `Teacher`, for the `divergence`. The temperature and the bitmask apply to both
         models, and the filters and `kept` to neither.
       beta: Which divergence, for the teacher's distribution p and the student's q. 0 is KL(p, q),
@@ -71,12 +72,12 @@ def score(
         from 256 to 2,048. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary of the heads, their biases and
         a teacher's logits, if one does. Ids and the bitmask cover the whole vocabulary.
-      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`, for the cut.
+      implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`, for the filters.
       **sampling: The settings of `sample`. With `kept`, only `temperature`.
 
     Returns:
-      A `Score`. As in `logprobs`, a bad row or an id outside the vocabulary gets NaN. A value that
-      is not finite has zero gradient.
+      A `Score`. As in `logprobs`, a row of bad logits or an id outside the vocabulary gets NaN. A
+      value that is not finite has zero gradient.
 
     Example:
       >>> import jax.numpy as jnp, jaxdecode

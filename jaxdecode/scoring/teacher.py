@@ -60,7 +60,7 @@ class Teacher:
         Args:
           tokens: int `[..., K]`, padded with -1. A repeated id counts once. Any other id outside
             the vocabulary makes that row's divergence NaN.
-          logprobs: `[..., K]`, theirs in the teacher's whole distribution. A row whose
+          logprobs: `[..., K]`, their logprobs in the teacher's whole distribution. A row whose
             probabilities add up to over 1.1 is an error in NumPy arrays or lists, and gets NaN in
             JAX arrays.
         """

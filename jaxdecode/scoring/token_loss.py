@@ -53,8 +53,8 @@ def token_loss(
 
     Its gradients are those of that sum, but it makes the logits once where `score` makes them
     twice: it takes a chunk's gradient while that chunk's logits are at hand. Call it under `jit`,
-    which drops the gradients that you do not use. Without, each call compiles. It has no forward
-    mode and no second derivatives. The keywords are those of `score`.
+    which drops the gradients that you do not use. Outside `jit`, each call compiles. It has no
+    forward mode and no second derivatives. The keywords are those of `score`.
 
     Args:
       loss_fn: `loss_fn(score, *per_token)` gives a loss for each token, from that token's values
@@ -67,7 +67,8 @@ def token_loss(
         advantages of `[B, 1]`. An array with more axes than `tokens` keeps its last ones.
 
     Returns:
-      The float32 total, and the `Score`. That is for logging: to differentiate it is an error.
+      The float32 total, and the `Score`. The `Score` is for logging, and differentiating it is an
+      error.
 
     Example:
       >>> import jax.numpy as jnp, jaxdecode

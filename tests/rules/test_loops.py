@@ -159,8 +159,8 @@ class BatcherTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ([Epsilon(0.1)], r"of the classes in .* \[Never, Echo, At\]; got Epsilon"),
-        ([Echo(1.0), Never([1])], "in the order of .* got Never out of turn"),
-        ([Never([1]), Never([2])], "no more often"),
+        ([Echo(1.0), Never([1])], "in the order of .* got Never out of order"),
+        ([Never([1]), Never([2])], "each at most as often"),
         ([Never([1, 2, 3])], r"Never.ids must be no larger than the batcher's, \(2,\)"),
         ([Echo(1.0, 5)], "Echo.count must be 3"),
         ([Echo([1.0, 2.0])], r"Echo.amount must be of shape \(\)"),

@@ -22,7 +22,7 @@ _HUGE = -1e30  # No finite logprob can take a higher score than this to -inf.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BeamResult:
-    """Each request's beams, best first. An unfilled beam has score -inf and length 0.
+    """Each request's beams, best first. A beam with no output has score -inf and length 0.
 
     Attributes:
         tokens: int32[B, K, N], the new tokens with their EOS, padded with -1.
@@ -42,6 +42,8 @@ class BeamResult:
 @dataclasses.dataclass(frozen=True)
 class BeamState:
     """A search in progress. Every array has the request as its first axis.
+
+    A beam is live if it is still being extended.
 
     Attributes:
         parents: int32[B, K], the beam that each live beam continues. Reorder the model's state by
@@ -176,7 +178,7 @@ def extend(
 
 
 def beam_finalize(beams: BeamState) -> BeamResult:
-    """The best beams of each request. If it is not done, its live beams end where they stand.
+    """The best beams of each request. In one that is not done, unfinished beams count as ended.
 
     Args:
         beams: From `beam_step`.

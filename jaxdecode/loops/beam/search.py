@@ -74,8 +74,9 @@ def beam_search(
     which by default are not renormalised. A beam whose every token is banned is dropped.
 
     Args:
-        step_fn: `(state, tokens[B * K]) -> (logits[B * K, V], state)`. A row with no live beam is
-            fed token 0. Its arrays are found as in `generate`.
+        step_fn: `(state, tokens[B * K]) -> (logits[B * K, V], state)`. A row whose beam is not
+            live, because it has ended or has no candidate, is fed token 0. Its arrays are found as
+            in `generate`.
         state: Any pytree of arrays, as one prefill per request left it. It is expanded to
             `B * K` rows, and reordered before each call of `step_fn`.
         logits: float[B, V], from the prefill.
@@ -109,7 +110,7 @@ def beam_search(
         implementation: As in `beam_top_k`.
 
     Returns:
-        A `BeamResult`. With fewer possible outputs than beams, the rest are unfilled. A request is
+        A `BeamResult`. With fewer possible outputs than beams, the rest have length 0. A request is
         not `ok` if a live beam's logits hold NaN or +inf, or if every beam runs out of tokens.
 
     Example:

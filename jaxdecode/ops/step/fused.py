@@ -33,14 +33,17 @@ class NextToken:
     """The result of `next_token`. A field that was not asked for is None.
 
     Attributes:
-      token: int32 `[...]`, or -1 for a bad row.
+      token: int32 `[...]`. It is -1 for a row with NaN, +inf or nothing finite, or with a traced
+        setting out of range.
       logprob: float32 `[...]`, the token's under the reported distribution. It is 0 for -1.
       top_tokens: int32 `[..., top_n]`, that distribution's likeliest tokens, padded with -1.
-      top_logprobs: float32 `[..., top_n]`, theirs, padded with -inf. NaN if it has a bad row.
-      kept: int32 `[..., max_kept]`, the ids that survived the filters, best first, padded with -1.
-        If they do not all fit, the row has only negative entries, which record their number and
-        the bans among them. Either kind of row can be replayed.
-      kept_count: int32 `[...]`, how many survived, whether or not they fit.
+      top_logprobs: float32 `[..., top_n]`, their logprobs, padded with -inf. They are NaN if the
+        row's logits are bad.
+      kept: int32 `[..., max_kept]`, the ids that passed the filters, best first, padded with -1. If
+        they do not all fit, the row has only negative entries, which encode their number and the
+        banned tokens that rank among them. `logprobs`, `score` and `token_loss` take either kind of
+        row as `kept`.
+      kept_count: int32 `[...]`, how many tokens passed the filters, whether or not they fit.
     """
 
     token: jax.Array
@@ -56,7 +59,8 @@ def check_report(check: Checks, size: int, report: Reported, top_n: int, max_kep
         raise check.error("report", repr(report), "'filtered', 'raw' or None")
     top_n = check.static_int("top_n", top_n, high=size)
     if top_n and report is None:
-        raise check.error("top_n", str(top_n), "0 with report=None: report 'filtered' or 'raw'")
+        need = "0 with report=None. For top tokens, pass report='filtered' or 'raw'"
+        raise check.error("top_n", str(top_n), need)
     return Report(report, top_n, check.static_int("max_kept", max_kept))
 
 

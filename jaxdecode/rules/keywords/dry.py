@@ -32,7 +32,7 @@ class Dry(KeywordRule):
         Kind.REAL, "How fast that penalty grows. At least 1.", off=1.75, low=1.0
     ).field()
     dry_allowed: jax.Array = Keyword(
-        Kind.INTEGER, "A shorter repeat than this is free.", off=2, low=1, high=LONGEST_REPEAT
+        Kind.INTEGER, "A shorter repeat is not penalised.", off=2, low=1, high=LONGEST_REPEAT
     ).field()
     dry_breakers: jax.Array = Keyword(
         Kind.IDS,

@@ -15,7 +15,7 @@ from jaxdecode.sampling.fields import Keyword, Kind
 class ForcedTokens(KeywordRule):
     forced_tokens: jax.Array = Keyword(
         Kind.TOKEN,
-        "An id for each step, or -1 for a free one, like [5, -1, 7]. It overrides the other "
+        "An id for each step, or -1 to force none, like [5, -1, 7]. It overrides the other "
         "constraints' bans, and its filtered logprob is 0.",
         axes="F",
         room=(MAX_LEN,),

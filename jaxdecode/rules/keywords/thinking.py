@@ -15,7 +15,7 @@ from jaxdecode.sampling.fields import Keyword, Kind
 class Thinking(KeywordRule):
     thinking_limit: jax.Array = Keyword(
         Kind.INTEGER,
-        "After this many new tokens of thinking, its end is forced. -1 is off.",
+        "After this many new tokens of thinking, `thinking_end` is forced. -1 is off.",
         low=-1,
         switch=True,
         needs="thinking_end",
@@ -23,9 +23,9 @@ class Thinking(KeywordRule):
     thinking_end: jax.Array = Keyword(Kind.TOKEN, "The id that ends a model's thinking.").field()
     thinking_start: jax.Array = Keyword(
         Kind.TOKEN,
-        "The id that starts it. A row then thinks while the newest of the two, in its prompt and "
-        "output, is the start, and no stop matches meanwhile. Without it, a row thinks until its "
-        "output holds an end, and stops match throughout.",
+        "The id that starts it. Thinking then runs from this token to the next `thinking_end`, may "
+        "begin in the prompt, and matches no stop. Without it, thinking runs from the first new "
+        "token to the first `thinking_end`, and stops match throughout.",
         switch=True,
         needs="thinking_end",
     ).field()
