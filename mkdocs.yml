@@ -27,7 +27,7 @@ plugins:
   - search: { separator: '[\s\-.,:=()\[\]"`/]+' }
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 

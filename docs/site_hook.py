@@ -39,4 +39,5 @@ def on_page_markdown(markdown: str, **_: object) -> str:
 
 
 def _listing(title: str, language: str, text: str) -> str:
-    return f"# {title}\n\n````{language}\n{text}````\n"
+    """A file as a page, which a search ranks below the guides."""
+    return f"---\nsearch: {{ boost: 0.1 }}\n---\n# {title}\n\n````{language}\n{text}````\n"

@@ -83,13 +83,23 @@ def heading(name):
     return f"`{name}` (class)" if clashes else f"`{name}`"
 
 
+def link(name):
+    anchor = re.sub(r"[^\w ]", "", heading(name)).lower().replace(" ", "-")
+    return f"[`{name.rpartition('.')[2]}`](#{anchor})"
+
+
+def linked(text):
+    """Makes a link of the name in "as in `sample`"."""
+    pattern = rf"([Aa]s\s+(?:in|for)\s+)`({'|'.join(jaxdecode.__all__)})`"
+    return re.sub(pattern, lambda match: match[1] + link(match[2]), text)
+
+
 def contents():
     groups = {}
     for name, _ in public():
-        anchor = re.sub(r"[^\w ]", "", heading(name)).lower().replace(" ", "-")
-        module, _, short = name.rpartition(".")
+        module = name.rpartition(".")[0]
         kind = f"In `{module}`" if module else "Classes" if name[0].isupper() else "Functions"
-        groups.setdefault(kind, []).append(f"[`{short}`](#{anchor})")
+        groups.setdefault(kind, []).append(link(name))
     return [
         textwrap.fill(f"**{kind}:** {', '.join(links)}", 100, break_on_hyphens=False) + "\n"
         for kind, links in groups.items()
@@ -98,7 +108,7 @@ def contents():
 
 def entry(level, name, value):
     call = textwrap.fill(signature(name, value), 96, subsequent_indent="    ")
-    text = markdown(inspect.getdoc(value))
+    text = linked(markdown(inspect.getdoc(value)))
     return f"{'#' * level} {heading(name)}\n\n```text\n{call}\n```\n\n{text}\n"
 
 

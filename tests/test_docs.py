@@ -30,7 +30,7 @@ class DocsTest(parameterized.TestCase):
 
     @parameterized.named_parameters((page.stem, page) for page in PROGRAMS)
     @pytest.mark.ci
-    @pytest.mark.usual("README", "BUILD", "engines")
+    @pytest.mark.usual("README", "BUILD", "engines", "sampling", "distillation")
     def test_page_runs(self, page):
         self.run_page(page)
 

@@ -140,7 +140,10 @@ class BuildTest(parameterized.TestCase):
         (lambda: trie([[1, VOCAB]]), "sequences must be ids from 0 to vocab_size - 1 = 39; got 40"),
         (lambda: trie([[1], [1, -1, 2]]), r"sequences\[1\] must be padded only at its ends"),
         (lambda: trie({(1,)}), "sequences must be a list .* got a set"),
-        (lambda: jax.jit(trie)(np.int32([[1]])), "sequences must be concrete, so build it outside jit"),
+        (
+            lambda: jax.jit(trie)(np.int32([[1]])),
+            "sequences must be concrete, so build it outside jit",
+        ),
         (lambda: machine({0: {1: "e"}}, accepting="e"), "accepting must be a collection of states"),
         (lambda: machine({0: {1: [1]}}), r"the states in transitions\[0\] must be hashable"),
         (lambda: trie([[-2]]), "sequences must be ids from 0 to .*; got -2"),
