@@ -39,7 +39,7 @@ from jaxdecode.scoring.score import score
 from jaxdecode.scoring.teacher import Teacher
 from jaxdecode.scoring.token_loss import token_loss
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Automaton",

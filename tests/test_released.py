@@ -23,36 +23,41 @@ SIGNATURES = [
 ]
 ATTRIBUTES = (
     "__version__ Batcher.pending Batcher.cache Batcher.params paddle.BeamStep paddle.ImageChunks"
+    " Batcher.automaton Automaton.capacity Vocabulary.pieces Vocabulary.special"
 )
 CHECKED = "rebuild_padding remove_padding min_p_filter top_k beam_top_k sample filter_logits"
 CHECKED += " long_top_k greedy next_token raw_report replay shard_summary"
+CHECKED += " python_top_k split_fuse many_beams"
 SUITES = """sample logprobs penalties generate verify_draft top_k beam_top_k beam_step min_p_filter
-rebuild_padding split_fuse schedule_step growth next_token replay constraints"""
+rebuild_padding split_fuse schedule_step growth next_token replay constraints reads score automata
+sweep rules"""
 REQUEST_FLAGS = """--prompt x --system x --chat --image x --max-new-tokens 1 --temperature 1
 --top-k 1 --top-p 1 --min-p 1 --seed 1 --stop x --repetition-penalty 1 --frequency-penalty 1
 --presence-penalty 1 --bias {} --min-new-tokens 1 --no-repeat-ngram 1 --bad-words []
 --forced-tokens [] --banned-tokens [] --thinking-limit 1 --thinking-end 1 --num-beams 1
 --length-penalty 1 --early-stopping never --prompt-ids [] --prompt-length 1 --no-chat --model x
---dtype bfloat16"""
+--dtype bfloat16 --choice x --thinking-start 1 --dry-multiplier 1 --dry-base 2 --dry-allowed 1
+--dry-breakers [] --renormalize --no-renormalize"""
 COMMANDS = [
     "--version",
     "run --list",
     f"run {REQUEST_FLAGS}",
     "check --xla",
+    "check --native --jobs 2 --timeout 9",
     *(
         f"run demo --json --trace --implementation {x}"
-        for x in ("auto", "xla", "pallas", "interpret")
+        for x in ("auto", "xla", "native", "pallas", "interpret")
     ),
     "check --full " + " ".join(f"--op {op}" for op in CHECKED.split()),
     "check " + " ".join(f"--width {n}" for n in (1, 129, 1000, 50257, 151936, 262144)),
     f"bench {SUITES} --batch 1 2 --vocab 9 --dtype float32 bfloat16 float16 --peers --quick --json",
-    *(f"bench --implementation {x}" for x in ("auto", "xla", "pallas")),
+    *(f"bench --implementation {x}" for x in ("auto", "xla", "native", "pallas")),
     "bench --plot a.png",
     "bench --compile-only",
     "bench --serving",
     "bench --serving serving --model a/b",
 ]
-CONFIGS = "beams demo greedy image min_p ops sampling serving editing writing"
+CONFIGS = "beams demo greedy image min_p ops sampling serving editing writing groups"
 OPS = """apply_logit_bias apply_penalties apply_token_mask beam_top_k filter_logits locate_items
 logprobs min_p_filter rebuild_padding remove_padding restore_padding sample split_fuse top_k
 top_logprobs verify_draft apply_bad_words apply_no_repeat_ngram propose_draft"""
@@ -142,6 +147,15 @@ class CommandLineTest(DemoTestCase):
         parsed = self.parse([request], model="a/b", **order)
         self.assertEqual(vars(parsed), vars(parsed) | order)
         self.assertEqual((parsed.requests[0].system, parsed.requests[0].bias), ("y", {5: 2.0}))
+
+    def test_config_keys_of_choices_samples_and_dry(self):
+        request = {"prompt": "x", "choices": ("a", "b"), "thinking_start": 4, "thinking_end": 5}
+        request |= {"dry_multiplier": 0.5, "dry_base": 2.0, "dry_allowed": 3, "dry_breakers": (6,)}
+        beams = {"prompt": "x", "num_beams": 2, "renormalize": True}
+        parsed = self.parse([request | {"samples": 2, "seed": 7}, beams], model="a/b")
+        expected = request | {"seed": 7}, request | {"seed": 8}, beams
+        for got, keys in zip(parsed.requests, expected, strict=True):
+            self.assertEqual(vars(got), vars(got) | keys)
 
     def test_config_keys_of_random_weights(self):
         parsed = self.parse([{"prompt_ids": [1, 2]}, {"prompt_length": 7}], model=MODEL)
