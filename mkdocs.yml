@@ -18,8 +18,12 @@ theme:
   font: false # So that the site asks nothing of any other host.
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.follow]
   palette:
-    - { media: "(prefers-color-scheme: light)", scheme: default }
-    - { media: "(prefers-color-scheme: dark)", scheme: slate }
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: { icon: material/weather-night, name: Dark }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: { icon: material/weather-sunny, name: Light }
 extra_css: [site.css]
 
 plugins:

@@ -1,4 +1,4 @@
-"""A small model drafts for a larger one. The drafts change no token, greedy or sampled.
+"""Speculative decoding with a small draft model, which gives the tokens of ordinary decoding.
 
     pip install '.[demo]'
     python examples/draft_model.py [TARGET DRAFTER]

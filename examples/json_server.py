@@ -1,4 +1,4 @@
-"""An asyncio front on `Batcher`: requests arrive, stream, hang up, and are held to a JSON schema.
+"""An asyncio server around `Batcher`, with streaming, cancellation and JSON schemas.
 
     pip install '.[demo]' llguidance
     python examples/json_server.py

@@ -1,4 +1,4 @@
-"""SmolLM2 in plain JAX, for the other examples. It is written to be short, not fast."""
+"""SmolLM2 in plain JAX, for the tutorial and the examples. It is written to be short, not fast."""
 
 from pathlib import Path
 
