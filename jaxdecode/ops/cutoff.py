@@ -26,15 +26,38 @@ def scaled_logits(
 ) -> jax.Array:
     """`(logits - max) / temperature` for the tokens `ids[rows, n]`: -inf if cut, NaN if bad."""
     top = cutoff.top[:, None]
-    cut = Cut(cutoff.cut.ordinal[:, None], cutoff.cut.last[:, None])
-    kept = cut.keeps(logit_ordinal(jax.lax.stop_gradient(logits)), ids) & ~jnp.isnan(top)
+    kept = _keeps(cutoff, logits, ids) & ~jnp.isnan(top)
     # Masked before the product too, or a banned token would put NaN in the gradient.
-    below = jnp.where(kept, logits.astype(jnp.float32) - top, 0.0)
+    scaled = jnp.where(kept, logits.astype(jnp.float32) - top, 0.0) * _scale(settings)
+    return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
+
+
+def weigh(
+    cutoff: Cutoff, settings: SamplingSettings, logits: jax.Array, ids: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The `exp` of `scaled_logits`, and those logits. Both are 0 wherever there is no weight.
+
+    A gradient is this function of every logit, so it has one mask for all that has no weight.
+    """
+    below, scale = logits.astype(jnp.float32) - cutoff.top[:, None], _scale(settings)
+    # The tangent of a very low logit can overflow, and its weight of 0 would turn that to NaN.
+    weighs = jax.lax.stop_gradient(below * scale) > _NO_WEIGHT
+    if settings.greedy or jax.tree.leaves(settings):
+        weighs &= _keeps(cutoff, logits, ids)
+    scaled = jnp.where(weighs, below, 0.0) * scale
+    return jnp.where(weighs, jnp.exp(scaled), 0.0), scaled
+
+
+def _keeps(cutoff: Cutoff, logits: jax.Array, ids: jax.Array) -> jax.Array:
+    cut = Cut(cutoff.cut.ordinal[:, None], cutoff.cut.last[:, None])
+    return cut.keeps(logit_ordinal(jax.lax.stop_gradient(logits)), ids)
+
+
+def _scale(settings: SamplingSettings) -> jax.Array:
     # A GPU's division is approximate, so a constant that XLA folded could round unlike a draw's.
     temperature = jax.lax.optimization_barrier(settings.temperature)
     scale = dataclasses.replace(settings, temperature=temperature).scale()
-    scaled = below * jnp.asarray(scale, jnp.float32).reshape(-1, 1)
-    return jnp.where(jnp.isnan(top), jnp.nan, jnp.where(kept, scaled, -jnp.inf))
+    return jnp.asarray(scale, jnp.float32).reshape(-1, 1)
 
 
 def normalised(scaled: jax.Array, mass: jax.Array) -> jax.Array:
@@ -42,14 +65,6 @@ def normalised(scaled: jax.Array, mass: jax.Array) -> jax.Array:
     finite = scaled > -jnp.inf
     logprobs = scaled - jnp.log(jnp.where(finite, mass, 1.0))
     return jnp.where(finite, logprobs, jax.lax.stop_gradient(scaled))
-
-
-def weigh(scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The weights of scaled logits, and those logits with 0 wherever there is no weight."""
-    # The tangent of a very low logit can overflow, and its weight of 0 would turn that to NaN.
-    weighs = scaled > _NO_WEIGHT
-    scaled = jnp.where(weighs, scaled, 0.0)
-    return jnp.where(weighs, jnp.exp(scaled), 0.0), scaled
 
 
 def exact_sum(weights: jax.Array) -> jax.Array:
@@ -90,7 +105,7 @@ def differentiable_cutoff(
     excess = jnp.where(is_top, logits.astype(jnp.float32) - known.top[:, None], 0.0).sum(-1)
     ties = vocabulary.sum(is_top.sum(-1, dtype=jnp.float32))
     known = known._replace(top=known.top + vocabulary.sum(excess) / jnp.maximum(ties, 1))
-    weights, _ = weigh(scaled_logits(known, settings, logits, ids))
+    weights, _ = weigh(known, settings, logits, ids)
     return known._replace(mass=vocabulary.sum(weights.sum(-1)))
 
 

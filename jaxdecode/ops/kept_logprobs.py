@@ -33,9 +33,10 @@ def _replayed_rows(
     settings: SamplingSettings,
 ) -> tuple[jax.Array, jax.Array | None]:
     logits, cutoff, settings = lax.stop_gradient((logits, cutoff, settings))
-    scaled = scaled_logits(cutoff, settings, jnp.where(kept >= 0, logits, -jnp.inf), kept)
+    logits = jnp.where(kept >= 0, logits, -jnp.inf)
+    scaled = scaled_logits(cutoff, settings, logits, kept)
     own = jnp.where(kept == token[:, None], scaled, 0.0).sum(1)
-    mass, fits = exact_sum(weigh(scaled)[0]), kept[:, 0] >= 0
+    mass, fits = exact_sum(weigh(cutoff, settings, logits, kept)[0]), kept[:, 0] >= 0
 
     def replaced(old: jax.Array, new: jax.Array, where: jax.Array) -> jax.Array:
         return differentiated_as(lambda x: x, jnp.where(where, new, old), old)

@@ -9,7 +9,7 @@ import jax
 
 from jaxdecode.core.backend import Backend, Path
 from jaxdecode.core.op import Op
-from jaxdecode.ops.cutoff import find_cutoff, scaled_logits, weigh
+from jaxdecode.ops.cutoff import find_cutoff, weigh
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import SamplingSettings
@@ -28,7 +28,7 @@ def in_two_passes(
     """Of `logits[rows, V]`. XLA drops the second pass if nothing reads the moment."""
     cutoff, vocabulary = find_cutoff(logits, settings, backend=backend), backend.vocabulary
     ids = vocabulary.ids(logits.shape[-1])[None]
-    weights, scaled = weigh(scaled_logits(cutoff, settings, logits, ids))
+    weights, scaled = weigh(cutoff, settings, logits, ids)
     if stores:
         return cutoff, vocabulary.sum((weights * scaled).sum(1))
     # The cutoff has a mass too, but a CPU stores the operands of a sum that is not one of two.

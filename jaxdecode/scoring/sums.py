@@ -122,7 +122,7 @@ def listed(logits: jax.Array, ids: jax.Array, settings: SamplingSettings) -> Dis
     # A lone survivor is certain, even a forced token whose logit is -inf.
     logits = jnp.where((banned & ((ids >= 0).sum(1) == 1))[:, None] & (ids >= 0), 0.0, logits)
     cutoff = _cutoff(*summary.best(to_ordinal(flushed(lax.stop_gradient(logits))), ids), settings)
-    weights, scaled = weigh(scaled_logits(cutoff, settings, logits, ids))
+    weights, scaled = weigh(cutoff, settings, logits, ids)
     return Distribution(Sums(exact_sum(weights), (weights * scaled).sum(1)), cutoff, banned=banned)
 
 
@@ -200,7 +200,7 @@ def _measure_members(
     ) -> tuple[jax.Array, jax.Array]:
         x, ids = members.only(x, vocabulary)
         cutoff, settings = jax.tree.map(lambda value: value[None], shared)
-        weights, scaled = weigh(scaled_logits(cutoff, settings, x, ids))
+        weights, scaled = weigh(cutoff, settings, x, ids)
         return summary.row_sums(*summary.sums(weights, weights * scaled))
 
     # Without a barrier, XLA would store what the two passes have in common, or both their masks.
@@ -244,7 +244,7 @@ def _formula(
         x: jax.Array, kept: jax.Array, ids: jax.Array, shared: tuple[Cutoff, SamplingSettings, T]
     ) -> Sums:
         cutoff, settings, token = shared
-        weights, scaled = weigh(scaled_logits(cutoff, settings, kept, ids))
+        weights, scaled = weigh(cutoff, settings, kept, ids)
         # A mask, since the gradient of a gather is a scatter, which needs a row of its own.
         own = None if token is None else jnp.where(ids == token, x, 0.0).sum(-1, keepdims=True)
         return Sums(weights.sum(-1), (weights * scaled).sum(-1), own)
