@@ -13,7 +13,7 @@ from jaxdecode.automata.guide import Guide
 from jaxdecode.automata.schema import pattern_of
 from jaxdecode.automata.vocabulary import Vocabulary, check_vocabulary
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks, check_eos_ids, never_empty
+from jaxdecode.core.checks import ArrayLike, Checks, OpChecks, check_eos_ids
 from jaxdecode.sampling.automaton import MAX_VOCAB, SPARE, Tables
 
 
@@ -160,7 +160,7 @@ class Automaton:
         Args:
             index: int `[...]`, into a stack. -1 is no automaton.
         """
-        check = Checks("Automaton.start")
+        check = OpChecks("Automaton.start")
         return self._guide(check).start(check_index(check, self, index, "index"))
 
     def bitmask(
@@ -173,7 +173,7 @@ class Automaton:
             eos_ids: An id, int `[E]` or int `[..., E]`, padded with -1.
             implementation: As in `sample`. It has no kernel, so on a GPU it runs XLA.
         """
-        check = Checks("Automaton.bitmask")
+        check = OpChecks("Automaton.bitmask")
         states = check.ints("states", states)
         return self._guide(check, implementation).allowed(states, self._eos_ids(check, eos_ids))
 
@@ -187,8 +187,10 @@ class Automaton:
             tokens: int `[...]`. The padding -1 leaves a state as it is.
             implementation: As in `bitmask`.
         """
-        check = Checks("Automaton.advance")
-        arrays = [Checks(check.op).ints(*pair) for pair in (("states", states), ("tokens", tokens))]
+        check = OpChecks("Automaton.advance")
+        arrays = [
+            OpChecks(check.op).ints(*pair) for pair in (("states", states), ("tokens", tokens))
+        ]
         try:
             jnp.broadcast_shapes(*(x.shape for x in arrays))
         except ValueError:
@@ -209,7 +211,7 @@ class Automaton:
             index: int `[...]`, into a stack. For beams `[B, K, N]`, one for each request has the
                 shape `[B, 1]`, and its EOS ids `[B, 1, E]`.
         """
-        check = Checks("Automaton.lookup")
+        check = OpChecks("Automaton.lookup")
         tokens = check.sequences("tokens", tokens, "... N", low=np.iinfo(np.int32).min)
         index = check_index(check, self, index, "index")
         return self._guide(check).look_up(tokens, index, self._eos_ids(check, eos_ids))
@@ -219,7 +221,8 @@ class Automaton:
 
     def _eos_ids(self, check: Checks, eos_ids: ArrayLike) -> jax.Array:
         check.sizes["V"] = self.vocab_size
-        return never_empty(check_eos_ids(check, eos_ids))
+        ids = check_eos_ids(check, eos_ids)
+        return ids if ids.size else check_eos_ids(check, -1)
 
 
 def _from_pattern(

@@ -6,8 +6,8 @@ Each is found as a list of ids, so its cost follows the history's length and not
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.op import Op
+from jaxdecode.core.checks import ArrayLike, OpChecks
+from jaxdecode.core.op import Op, dispatch
 from jaxdecode.ops.penalties import edit_rows, needed_edits
 from jaxdecode.sampling.edits import Edits, Penalties
 from jaxdecode.xla.repeats import LONGEST_REPEAT, bad_word_ends, newest_first, repeats
@@ -30,10 +30,9 @@ def apply_no_repeat_ngram(logits: ArrayLike, tokens: ArrayLike, n: ArrayLike) ->
         >>> jaxdecode.apply_no_repeat_ngram([0.0, 0.0, 0.0], [1, 2, 0, 1, -1], 2).tolist()
         [0.0, 0.0, -inf]
     """
-    check = Checks("apply_no_repeat_ngram")
+    check = OpChecks("apply_no_repeat_ngram")
     logits, tokens = check.logits("logits", logits), check.ints("tokens", tokens, "... N")
-    n = check.ints("n", n, low=0, high=LONGEST_REPEAT)
-    return _spoil_rows(_ban(logits, _ngram_ends(tokens, n)), (n < 0) | (n > LONGEST_REPEAT))
+    return _ban_ngrams(logits, tokens, check.ints("n", n, low=0, high=LONGEST_REPEAT))
 
 
 def apply_bad_words(logits: ArrayLike, tokens: ArrayLike, words: ArrayLike) -> jax.Array:
@@ -52,9 +51,19 @@ def apply_bad_words(logits: ArrayLike, tokens: ArrayLike, words: ArrayLike) -> j
         >>> jaxdecode.apply_bad_words([0.0, 0.0, 0.0], [2, 1], [[0], [1, 2], [2, 1]]).tolist()
         [-inf, 0.0, -inf]
     """
-    check = Checks("apply_bad_words")
+    check = OpChecks("apply_bad_words")
     logits, tokens = check.logits("logits", logits), check.ints("tokens", tokens, "... N")
-    return _ban(logits, _bad_word_ends(tokens, check.sequences("words", words, "... W L")))
+    return _ban_words(logits, tokens, check.sequences("words", words, "... W L"))
+
+
+@dispatch
+def _ban_ngrams(logits: jax.Array, tokens: jax.Array, n: jax.Array) -> jax.Array:
+    return _spoil_rows(_ban(logits, _ngram_ends(tokens, n)), (n < 0) | (n > LONGEST_REPEAT))
+
+
+@dispatch
+def _ban_words(logits: jax.Array, tokens: jax.Array, words: jax.Array) -> jax.Array:
+    return _ban(logits, _bad_word_ends(tokens, words))
 
 
 def _ban(logits: jax.Array, ids: jax.Array) -> jax.Array:

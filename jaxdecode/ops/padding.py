@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
+from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks, OpChecks
 from jaxdecode.core.op import Op
 from jaxdecode.sampling.padding import BAD, EMPTY, last_row
 from jaxdecode.sampling.ranking import GROUP
@@ -55,7 +55,7 @@ def rebuild_padding(
       >>> jaxdecode.rebuild_padding([[1.0], [2.0], [3.0]], [2, 0, 1]).tolist()
       [[2.0], [0.0], [3.0]]
     """
-    check = Checks("rebuild_padding")
+    check = OpChecks("rebuild_padding")
     packed = check.data("packed", packed, "T D")
     seq_lens = _check_lengths(check, seq_lens, capacity=packed.shape[0])
     return last_rows(packed, seq_lens, Backend.resolve(check, implementation, packed))
@@ -85,7 +85,7 @@ def remove_padding(
       >>> packed.values.tolist(), packed.slots.tolist(), packed.positions.tolist()
       ([1, 2, 3, 0], [0, 0, 1, -1], [0, 1, 0, 0])
     """
-    check = Checks("remove_padding")
+    check = OpChecks("remove_padding")
     padded = check.data("padded", padded, "B L *")
     batch, length = padded.shape[:2]
     _check_rows(check, "padded", batch * length)
@@ -116,7 +116,7 @@ def restore_padding(
       >>> jaxdecode.restore_padding([1, 2, 3], [2, 1], max_len=3).tolist()
       [[1, 2, 0], [3, 0, 0]]
     """
-    check = Checks("restore_padding")
+    check = OpChecks("restore_padding")
     packed = check.data("packed", packed, "T *")
     max_len = check.static_int("max_len", max_len)
     seq_lens = _check_lengths(check, seq_lens, longest=max_len, capacity=packed.shape[0])

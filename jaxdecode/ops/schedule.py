@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdecode.core.checks import INT32_MAX, ArrayLike, Checks
+from jaxdecode.core.checks import INT32_MAX, ArrayLike, OpChecks
 from jaxdecode.core.op import Op
 from jaxdecode.ops.chunk_rule import Items, cut, gather_items
 
@@ -82,7 +82,7 @@ def schedule_step(
         >>> plan.slots.tolist(), plan.positions.tolist(), plan.samples.tolist()
         ([0, 2, 2, 2], [7, 0, 1, 2], [True, False, False])
     """
-    check = Checks("schedule_step")
+    check = OpChecks("schedule_step")
     prompt_lens = check.ints("prompt_lens", prompt_lens, "... S", low=0)
     if not check.sizes["S"]:
         raise check.error("prompt_lens", f"shape {prompt_lens.shape}", "at least one slot long")

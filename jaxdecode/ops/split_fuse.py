@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, OpChecks
 from jaxdecode.core.op import Op
 from jaxdecode.ops.chunk_rule import Items, cut, gather_items
 
@@ -63,7 +63,7 @@ def locate_items(
         >>> starts.tolist(), ok.tolist()
         ([1, 3, 5], True)
     """
-    check = Checks("locate_items")
+    check = OpChecks("locate_items")
     input_ids = check.ints("input_ids", input_ids, "... L")
     item_lens = check.ints("item_lens", item_lens, "... N", low=0)
     placeholder_id = check.ints("placeholder_id", placeholder_id)
@@ -105,7 +105,7 @@ def split_fuse(
         >>> chunks.lens.tolist(), chunks.items.tolist(), chunks.count.tolist()
         ([3, 4, 2, 0], [0, 1, 0, 0], 3)
     """
-    check = Checks("split_fuse")
+    check = OpChecks("split_fuse")
     item_starts = check.ints("item_starts", item_starts, "... N")
     item_lens = check.ints("item_lens", item_lens, "... N", low=0)
     seq_len = check.ints("seq_len", seq_len, low=0)
