@@ -222,7 +222,7 @@ class Automaton:
     def _eos_ids(self, check: Checks, eos_ids: ArrayLike) -> jax.Array:
         check.sizes["V"] = self.vocab_size
         ids = check_eos_ids(check, eos_ids)
-        return ids if ids.size else check_eos_ids(check, -1)
+        return ids if ids.size else check.ints("eos_ids", [-1], "1")
 
 
 def _from_pattern(

@@ -96,6 +96,17 @@ def token_mask(logits: jax.Array, bitmask: jax.Array) -> jax.Array:
     return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
 
 
+def ban_after(logits: jax.Array, history: jax.Array, words: jax.Array) -> jax.Array:
+    """Bans the last id of each of `words[rows, W, L]` whose others end the row's history."""
+    matches = (words[..., :-1] == history[:, None, 1 - words.shape[-1] :]).all(-1)
+    ids = jnp.where(matches, words[..., -1], logits.shape[1])
+    return logits.at[jnp.arange(len(logits))[:, None], ids].set(-jnp.inf, mode="drop")
+
+
+def bigrams(history: jax.Array) -> jax.Array:
+    return jnp.stack([history[:, :-1], history[:, 1:]], axis=-1)
+
+
 def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
     wide = probs.astype(jnp.float32)
     return jnp.where(wide >= min_p[:, None] * wide.max(-1, keepdims=True), probs, 0)
@@ -104,6 +115,17 @@ def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
 def rebuild_padding(packed: jax.Array, seq_lens: jax.Array) -> jax.Array:
     last_rows = jnp.take(packed, jnp.cumsum(seq_lens) - 1, axis=0, mode="clip")
     return jnp.where(seq_lens[:, None] > 0, last_rows, 0)
+
+
+def remove_padding(padded: jax.Array, seq_lens: jax.Array) -> jax.Array:
+    is_real = jnp.arange(padded.shape[1])[None] < seq_lens[:, None]
+    places = jnp.flatnonzero(is_real, size=padded.size, fill_value=padded.size)
+    return padded.ravel().at[places].get(mode="fill", fill_value=0)
+
+
+def restore_padding(packed: jax.Array, seq_lens: jax.Array, max_len: int) -> jax.Array:
+    starts, steps = jnp.cumsum(seq_lens) - seq_lens, jnp.arange(max_len)[None]
+    return jnp.where((steps < seq_lens[:, None])[..., None], packed[starts[:, None] + steps], 0)
 
 
 def beam_top_k(

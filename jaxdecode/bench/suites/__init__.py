@@ -21,6 +21,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "sample": sample.sample,
     "reads": reads.reads,
     "sweep": sweep.sweep,
+    "eager": sweep.eager,
     "logprobs": sweep.only("logprobs", "entropy", "filter_logits"),
     "penalties": sweep.only("apply_"),
     "next_token": next_token.next_token,

@@ -1,4 +1,7 @@
-"""Each op against its plain form in stock JAX, from a few long rows to many short ones."""
+"""Each op and its gradient against stock JAX, from a few long rows to many short ones.
+
+Then each function that a Python loop might call, eagerly against its own time under `jit`.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -13,12 +16,23 @@ import jaxdecode
 from jaxdecode.bench import baselines, inputs
 from jaxdecode.bench.case import Case, Choice, Rival, Setup
 from jaxdecode.bench.suites.sample import MIN_P, TOP_K, TOP_P, row_params
-from jaxdecode.bench.suites.sampling import penalize, token_ids
+from jaxdecode.bench.suites.sampling import free_model, penalize, token_ids
 
 _LOGITS = 1 << 17  # In a batch of short rows.
-_SHORT_ROWS = (1000, 128, 64, 6)
+_SHORT_ROWS = (1000, 128, 64, 23, 6)
 _EAGER_VOCAB = 32000
 _HISTORY = 256
+# Of the ops below, those that have a gradient in the logits.
+_DIFFERENTIABLE = (
+    "next_token",
+    "top_",
+    "logprobs",
+    "entropy",
+    "filter",
+    "min_p",
+    "beam",
+    "apply_p",
+)
 
 
 class _Given(NamedTuple):
@@ -27,7 +41,10 @@ class _Given(NamedTuple):
     key: jax.Array
     tokens: Any
     history: Any
+    words: Any
     bitmask: Any
+    lens: Any
+    hidden: Any
     params: dict[str, Any]
 
 
@@ -35,13 +52,22 @@ _Op = Callable[[jax.Array, _Given], Any]
 
 
 def _gradient(op: _Op) -> _Op:
-    return jax.grad(lambda x, given: op(x, given).sum())
+    """Of its first float result, which is also the cotangent, so that XLA can fold nothing."""
+
+    def pull_back(x: jax.Array, given: _Given) -> Any:
+        def first(x: jax.Array) -> jax.Array:
+            return next(y for y in jax.tree.leaves(op(x, given)) if y.dtype != jnp.int32)
+
+        y, backward = jax.vjp(first, x)
+        return backward(y)
+
+    return pull_back
 
 
 def _ops(vocab: int, how: Choice) -> dict[str, tuple[_Op, _Op]]:
     """By name: the library's call, and stock JAX's."""
     k, n = min(TOP_K, vocab // 8 + 2), min(5, vocab)
-    ops: dict[str, tuple[_Op, _Op]] = {
+    return {
         "sample": (
             lambda x, g: jaxdecode.sample(g.key, x, **how),
             lambda x, g: jax.random.categorical(g.key, x.astype(jnp.float32)),
@@ -92,18 +118,64 @@ def _ops(vocab: int, how: Choice) -> dict[str, tuple[_Op, _Op]]:
             lambda x, g: jaxdecode.apply_token_mask(x, g.bitmask),
             lambda x, g: baselines.token_mask(x, g.bitmask),
         ),
+        "apply_no_repeat_ngram": (
+            lambda x, g: jaxdecode.apply_no_repeat_ngram(x, g.history, 2),
+            lambda x, g: baselines.ban_after(x, g.history, baselines.bigrams(g.history)),
+        ),
+        "apply_bad_words": (
+            lambda x, g: jaxdecode.apply_bad_words(x, g.history, g.words),
+            lambda x, g: baselines.ban_after(x, g.history, g.words[None]),
+        ),
+        "remove_padding": (
+            lambda x, g: jaxdecode.remove_padding(x, g.tokens, **how).values,
+            lambda x, g: baselines.remove_padding(x, g.tokens),
+        ),
+        "restore_padding": (
+            lambda x, g: jaxdecode.restore_padding(x, g.lens, max_len=2, **how),
+            lambda x, g: baselines.restore_padding(x, g.lens, 2),
+        ),
+        "rebuild_padding": (
+            lambda x, g: jaxdecode.rebuild_padding(x, g.lens, **how),
+            lambda x, g: baselines.rebuild_padding(x, g.lens),
+        ),
     }
-    for name in ("logprobs", "entropy"):
-        ops[f"{name}, gradient"] = _gradient(ops[name][0]), _gradient(ops[name][1])
-    return ops
+
+
+def _others(vocab: int, how: Choice) -> dict[str, _Op]:
+    """The functions that stock JAX has no short form of. Other suites time them at scale."""
+    automaton = jaxdecode.Automaton.from_sequences(token_ids(_HISTORY, 3, vocab), vocab_size=vocab)
+    beams = partial(jaxdecode.beam_init, 1, num_beams=1, max_new_tokens=_HISTORY)
+    started, step = beams(), jax.jit(free_model)
+    head, chain = jnp.ones((1, vocab)), jnp.zeros((1, 3, vocab))
+    return {
+        "verify_draft": lambda x, g: jaxdecode.verify_draft(g.key, chain, g.words[0], **how),
+        "propose_draft": lambda x, g: jaxdecode.propose_draft(g.history, max_draft=4),
+        "locate_items": lambda x, g: jaxdecode.locate_items(g.history, g.lens, placeholder_id=0),
+        "split_fuse": lambda x, g: jaxdecode.split_fuse(64, g.lens, g.lens, budget=8, max_chunks=9),
+        "schedule_step": lambda x, g: jaxdecode.schedule_step(*[g.lens] * 4, token_budget=8),
+        "beam_init": lambda x, g: beams(),
+        "beam_step": lambda x, g: jaxdecode.beam_step(started, x[:, None], **how),
+        "beam_finalize": lambda x, g: jaxdecode.beam_finalize(started),
+        "Automaton.bitmask": lambda x, g: automaton.bitmask(g.lens, **how),
+        "Automaton.advance": lambda x, g: automaton.advance(g.lens, g.tokens, **how),
+        "Automaton.lookup": lambda x, g: automaton.lookup(g.words),
+        "score": lambda x, g: jaxdecode.score(g.hidden, head, g.tokens, **how),
+        "generate": lambda x, g: jaxdecode.generate(g.key, step, x, x, max_new_tokens=16, **how),
+        "beam_search": lambda x, g: jaxdecode.beam_search(
+            step, x, x, num_beams=4, max_new_tokens=16, **how
+        ),
+    }
 
 
 def _arguments(x: np.ndarray) -> tuple[np.ndarray, _Given]:
     rows, vocab = x.shape
-    history = token_ids(rows, min(_HISTORY, vocab), vocab)
-    bitmask = token_ids(rows, -(-vocab // 32), 2**31)
+    history, words = token_ids(rows, min(_HISTORY, vocab), vocab), token_ids(8, 2, vocab)
+    bitmask, lens = token_ids(rows, -(-vocab // 32), 2**31), np.full(-(-rows // 2), 2, np.int32)
+    lens[0] -= rows % 2
     params = row_params((rows,), top_p=TOP_P, min_p=MIN_P)
-    return x, _Given(jax.random.key(0), history[:, 0], history, bitmask, params)
+    return x, _Given(
+        jax.random.key(0), history[:, 0], history, words, bitmask, lens, x[:, :1], params
+    )
 
 
 def sweep(setup: Setup) -> Iterator[Case]:
@@ -111,17 +183,23 @@ def sweep(setup: Setup) -> Iterator[Case]:
     shapes = [(batch, setup.vocab) for batch in setup.batches]
     shapes += [(scale // vocab + 1, vocab) for vocab in _SHORT_ROWS]
     for dtype, (rows, vocab) in itertools.product(setup.dtypes, shapes):
-        made = inputs.each_kind((rows, vocab), dtype, _arguments)
-        for name, (ours, stock) in _ops(vocab, how).items():
+        made, ops = inputs.each_kind((rows, vocab), dtype, _arguments), _ops(vocab, how)
+        for name in [name for name in ops if name.startswith(_DIFFERENTIABLE)]:
+            ops[f"{name}, gradient"] = _gradient(ops[name][0]), _gradient(ops[name][1])
+        for name, (ours, stock) in ops.items():
             rivals = [Rival("stock JAX", stock)]
             yield Case(name, f"V={vocab}", rows, dtype, ours, made, rivals, warm=True)
 
-    vocab, dtype = min(_EAGER_VOCAB, setup.vocab), setup.dtypes[0]
-    made, ops = inputs.each_kind((1, vocab), dtype, _arguments), _ops(vocab, how)
-    eager = partial(Case, setting=f"V={vocab}, eager", batch=1, dtype=dtype, inputs=made)
-    for name in ("sample, top-k and top-p", "next_token", "logprobs"):
-        ours = ops[name][0]
-        yield eager(name, fn=ours, rivals=[Rival("under jit", ours)], warm=True, eager=True)
+
+def eager(setup: Setup) -> Iterator[Case]:
+    how, vocab = Choice(implementation=setup.implementation), min(_EAGER_VOCAB, setup.vocab)
+    made = inputs.each_kind((1, vocab), setup.dtypes[0], _arguments)
+    calls = {name: ours for name, (ours, _) in _ops(vocab, how).items()} | _others(vocab, how)
+    for name, ours in calls.items():
+        rivals = [Rival("under jit", ours)]
+        yield Case(
+            name, f"V={vocab}", 1, setup.dtypes[0], ours, made, rivals, warm=True, eager=True
+        )
 
 
 def only(*words: str) -> Callable[[Setup], Iterator[Case]]:
