@@ -117,6 +117,11 @@ def page():
     for name, value in public():
         parts.append(entry(2, name, value))
         if inspect.isclass(value):
+            parts += [
+                f"### `{name}.{n}`\n\nA property. {inspect.getdoc(member)}\n"
+                for n, member in vars(value).items()
+                if isinstance(member, property) and not n.startswith("_")
+            ]
             # A ready-made rule's method would only repeat the docstring that it inherits.
             parts += [entry(3, f"{name}.{n}", m) for n, m in methods(value) if m.__doc__]
     return "\n".join(parts)

@@ -23,11 +23,14 @@ class Automaton:
     """Constrains the output to a grammar, or to a catalogue of token sequences.
 
     Pass it to `generate`, `beam_search` or `Batcher`. It is a pytree of arrays that take 12 bytes
-    for each edge of its `capacity`. Two of the same capacity have the same shapes, so a new one
-    compiles nothing. Build it with one of the static methods: the layout of its arrays is private.
+    for each transition of its `capacity`. Two of the same capacity have the same shapes, so a new
+    one compiles nothing.
 
-    A state allows its edges' tokens. The EOS ids are allowed in accepting states, and nowhere else.
-    The state -1 allows every token, and -2, which follows a token that was not allowed, none.
+    Build it with one of the static methods: the layout of its arrays is private.
+
+    A state allows the tokens of its transitions. The EOS ids are allowed in accepting states, and
+    nowhere else. The state -1 allows every token. The state -2 allows none, and follows a token
+    that was not allowed.
 
     Example:
         >>> import jaxdecode
@@ -52,8 +55,8 @@ class Automaton:
         Args:
             sequences: Lists of ids, without an EOS. They may be ragged, or padded with -1.
             vocab_size: V, as in the logits.
-            capacity: Room for this many edges. The default is as many as it has, which is at most
-                the number of ids in `sequences`.
+            capacity: The most transitions that it can hold. The default is as many as it has, which
+                is at most the number of ids in `sequences`.
         """
         check = Checks("Automaton.from_sequences")
         size = check.static_int("vocab_size", vocab_size, low=1, high=MAX_VOCAB)
@@ -151,7 +154,7 @@ class Automaton:
 
     @property
     def capacity(self) -> int:
-        """The edges that it has room for."""
+        """The most transitions that it can hold. Built with no `capacity`, it has exactly these."""
         return self.labels.shape[-1] - SPARE
 
     def start(self, index: ArrayLike = 0) -> jax.Array:
@@ -262,7 +265,8 @@ def _tables_of(automaton: Automaton) -> Tables:
 
 def check_automaton(check: Checks, value: object, size: int, name: str = "automaton") -> Automaton:
     if not isinstance(value, Automaton):
-        raise check.type_error(name, type(value).__name__, "a jaxdecode.Automaton")
+        need = "a jaxdecode.Automaton. To join several, use Automaton.stack"
+        raise check.type_error(name, type(value).__name__, need)
     if value.vocab_size != size:
         raise check.error(name, f"one for {value.vocab_size}", f"built with vocab_size={size}")
     return value

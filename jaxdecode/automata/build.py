@@ -64,7 +64,7 @@ def reachable(
     accepting = _states(check, "accepting", accepting)
     _states(check, "start", [start])
     if not transitions.get(start):
-        raise check.error("start", repr(start), "a state that has edges in transitions")
+        raise check.error("start", repr(start), "a state that is a key of transitions")
 
     states, numbers, tokens, targets = [start], {start: 0}, [], []
     sources = collections.defaultdict(list)
@@ -86,8 +86,8 @@ def reachable(
         raise check.error("accepting", "none", "a collection with a state that start leads to")
     can_end = _leading_to(accepting, sources)
     if traps := [state for state in states if state not in can_end]:
-        need = "free of edges to a state from which no accepting state can be reached"
-        raise check.error("transitions", f"an edge to state {traps[0]!r}", need)
+        need = "free of any state from which no accepting state can be reached"
+        raise check.error("transitions", f"a transition to state {traps[0]!r}", need)
     return Graph(np.array(list(map(len, tokens))), accepts, *map(np.concatenate, (tokens, targets)))
 
 
@@ -103,7 +103,7 @@ def _leading_to(ends: Collection[Hashable], sources: Mapping[Any, list[Hashable]
 
 def as_tables(check: Checks, graph: Graph, vocab_size: int, capacity: int | None) -> Tables:
     degrees, accepting, tokens, targets, places = graph
-    size = _checked_capacity(check, capacity, len(tokens), "the number of edges") + SPARE
+    size = _checked_capacity(check, capacity, len(tokens), "the number of transitions") + SPARE
     offsets = 2 * np.append(0, degrees.cumsum()) + np.append(accepting, False)
     flags = accepting * Edges.TO_ACCEPTING + (degrees > 0) * Edges.TO_MORE
     labels = (tokens << FLAG_BITS | flags[targets]).astype(np.int32)

@@ -248,12 +248,15 @@ class Batcher:
             params: Likewise.
             cache: An empty cache for one sequence of `max_len` tokens. Each slot gets a copy.
             check: Whether to run `check` on the new batcher.
-            **keywords: Those of `Batcher`, but for `encoder`.
+            **keywords: Those of `Batcher`, except `encoder`. `max_slots`, `max_len`, `token_budget`
+                and `vocab_size` are required.
         """
         checks = Checks("Batcher.from_model")
         if keywords.get("encoder") is not None:
             need = "None, since forward takes only ids. For images, build a Batcher from a model_fn"
             raise checks.error("encoder", "an encoder", need)
+        for name in sorted({"max_slots", "max_len", "token_budget"} - keywords.keys()):
+            raise TypeError(f"{checks.op}: missing the required keyword argument {name!r}.")
         slots, max_len, budget = (
             checks.static_int(name, keywords.get(name), low=1)
             for name in ("max_slots", "max_len", "token_budget")
@@ -269,7 +272,7 @@ class Batcher:
 
     @property
     def pending(self) -> int:
-        """The number of requests that have yet to get their finish."""
+        """The number of requests that are queued or running."""
         return len(self._jobs)
 
     @property
@@ -295,7 +298,7 @@ class Batcher:
 
     @property
     def automaton(self) -> Automaton | None:
-        """Set it only while no pending request uses it. One of the same shapes compiles nothing."""
+        """The automaton. Set it only while no request uses it. Equal shapes compile nothing."""
         return self._automaton
 
     @automaton.setter

@@ -226,17 +226,23 @@ class Checks:
                 on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
                 x = jnp.asarray(value) if on_device else np.asarray(value)
             except (TypeError, ValueError):
-                raise self.type_error(name, "a ragged or mixed sequence", "an array") from None
+                need = "an array" + ", with short rows padded with -1" * name.endswith("tokens")
+                raise self.type_error(name, "a ragged or mixed sequence", need) from None
             except OverflowError as error:  # A wide integer, in a list beside a JAX array.
                 raise self.error(name, str(error), "integers that fit in its dtype") from None
             if x.dtype.kind in "OSU":
-                raise self.type_error(name, f"{value!r:.40}", "an array of numbers")
+                are_ids = name.endswith(("prompt", "tokens"))
+                need = "an array of numbers" + ": the token ids, from your tokenizer" * are_ids
+                raise self.type_error(name, f"{value!r:.40}", need)
         if not self._bind(x.shape, shape.split()):
             known = [f"{n} = {self.sizes[n]}" for n in shape.split() if n in self.sizes]
             if "..." in shape and self._batch is not None:
                 known.insert(0, f"... broadcasts to {self._batch}")
             need = f"of shape [{', '.join(shape.replace('*', '...').split())}]"
             need += f", where {' and '.join(known)}" if known else ""
+            if shape == "...":
+                others = "or broadcast to it, like a scalar" if self.batch else "a scalar"
+                need = f"of shape {self.batch}, {others}"
             raise self.error(name, f"shape {x.shape}", need)
         return x
 

@@ -22,6 +22,15 @@ PENALTIES: dict[str, Keyword] = declared(Penalties, "keyword")
 _SETTINGS = SAMPLING | PENALTIES
 _LITERALS = {int, float, bool, type(None)}
 _KEYWORDS: dict[str, set[str]] = {}  # By function.
+# Names that people bring from other libraries or functions, and that the nearest spelling would
+# misread. Each has the keywords that it may mean, and what to write if the function has that one.
+_BIASES = {"bias_ids": "bias_ids=[id] and bias=[value]", "bias": "bias={id: value}"}
+_MEANT = {
+    "logit_bias": _BIASES,
+    "bias_ids": _BIASES,
+    "do_sample": {"temperature": "temperature=0 for greedy decoding, or leave it out to sample"},
+    "prompt_tokens": {"prompt": "the ids as prompt"},
+}
 
 
 def check_sampling(check: Checks, size: int, given: Mapping[str, Any]) -> SamplingSettings:
@@ -102,6 +111,10 @@ def suggests_keywords(function: F, partner: str = "") -> F:
         for name in keywords.keys() - known:
             nearest = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            if meant := [text for key, text in _MEANT.get(name, {}).items() if key in known]:
+                hint = f" Pass {meant[0]}."
+            if op == "sample" and name in _KEYWORDS["next_token"]:
+                hint = " It is a keyword of next_token, which also draws a token."
             if name in _KEYWORDS.get(partner, ()):
                 hint = f" It is the {partner}'s keyword: write {partner}(..., {name}=...)."
             raise TypeError(f"{op}: got an unexpected keyword argument {name!r}.{hint}")

@@ -82,6 +82,9 @@ def check_loop(
 ) -> tuple[Loop, jax.Array, Any]:
     """The loop, its first logits and its processor's state. These keywords are the public ones."""
     logits = check_prefill(check, on_device(logits))
+    if isinstance(max_new_tokens, list | tuple):
+        need = "one int. For a limit on each row, pass token_limits too"
+        raise check.type_error("max_new_tokens", f"{max_new_tokens!r:.40}", need)
     size = check.static_int("max_new_tokens", max_new_tokens, low=1)
     stop, table = split_stops(check, () if stop is None else stop, vocabulary is not None)
     ids, texts = never_empty(check.sequences("stop", stop, "... S L")), None

@@ -72,7 +72,8 @@ def _encoded(check: Checks, text: str | bytes, has_vocabulary: bool) -> bytes:
     if not isinstance(text, str):
         raise check.type_error("a text in stop", f"{text!r:.40}", "a str, so decode it")
     if not has_vocabulary:
-        need = "ids, unless there is a vocabulary=jaxdecode.Vocabulary.from_tokenizer(tokenizer)"
+        owner = check.op.partition(".")[0]  # For a request, that is the `Batcher`.
+        need = f"ids, unless {owner} has vocabulary=jaxdecode.Vocabulary.from_tokenizer(tokenizer)"
         raise check.error("stop", f"the text {text!r:.40}", need)
     try:
         encoded = text.encode()

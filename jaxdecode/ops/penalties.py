@@ -122,7 +122,7 @@ def check_optional_bias(
 ) -> tuple[jax.Array, jax.Array] | tuple[None, None]:
     """`check_bias`, for a call in which the two may be left out together."""
     if (bias_ids is None) != (bias is None):
-        raise check.error("bias_ids and bias", "only one", "given together")
+        raise check.error("bias_ids and bias", "only one", "given together, as two lists")
     return (None, None) if bias_ids is None else check_bias(check, "bias_ids", bias_ids, bias)
 
 

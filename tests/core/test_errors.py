@@ -26,9 +26,17 @@ def serve(model_fn=None, **options):
     batcher.step()
 
 
+class Newest(jd.Rule):
+    count: int
+
+    def bans(self, history):
+        return history.newest(self.count)
+
+
 BAD_VALUES = [
     (lambda: generate(stop=[3, 4]), f"stop {FLAT}"),
     (lambda: generate(bad_words=np.array([3, 4])), f"bad_words {FLAT}"),
+    (lambda: serve(stop="."), "stop must be ids, unless Batcher has vocabulary="),
     (lambda: serve(stop=[3, 4]), f"stop {FLAT}"),
     (lambda: serve(banned_tokens=[3, 4]), f"banned_tokens {FLAT}"),
     (lambda: generate(lambda n, _: (n, X), 0), r"look swapped: return a pair \(logits, state\)"),
@@ -37,7 +45,10 @@ BAD_VALUES = [
     (lambda: jd.top_k(X, 1, implementation="cuda"), "implementation must be one of 'auto'"),
     (lambda: jd.min_p_filter(X[:, :0], 0.1), "min_p_filter: probs must be from 1 to"),
     (lambda: jd.min_p_filter(X, [0.1, 1.5]), "min_p must be from 0 to 1; got 1.5"),
-    (lambda: jd.min_p_filter(X, np.zeros((2, 1))), r"min_p .* broadcasts to \(2,\); got shape"),
+    (
+        lambda: jd.min_p_filter(X, np.zeros((2, 1))),
+        r"min_p .* \(2,\), or broadcast to it.*; got",
+    ),
     (lambda: jd.beam_top_k(X, [0.0], 1), r"beam_scores .* K = 2; got shape \(1,\)"),
     (lambda: jd.beam_top_k(X[:0], [], 1), "at least one beam"),
     (lambda: jd.sample(KEY, X, temperature=-1), "sample: temperature must be at least 0"),
@@ -59,6 +70,16 @@ BAD_TYPES = [
     (lambda: jd.Batcher(top_p=0.5), r"'top_p'. It is the Request's keyword"),
     (lambda: jd.top_k(X.astype(np.int32), 1), "x must be float32, bfloat16 or float16; got dtype"),
     (lambda: jd.top_k([[1.0], [1.0, 2.0]], 1), "x must be an array; got a ragged"),
+    (lambda: generate(prompt_tokens=[[1], [1, 2]]), "prompt_tokens .* padded with -1; got a rag"),
+    (lambda: generate(prompt_tokens="Hi"), "prompt_tokens .* ids, from your tokenizer; got 'Hi'"),
+    (lambda: generate(automaton=[None]), "To join several, use Automaton.stack; got list"),
+    (lambda: generate(do_sample=False), "'do_sample'. Pass temperature=0"),
+    (lambda: jd.generate(KEY, max, None, X, max_new_tokens=[1, 2]), "pass token_limits too"),
+    (lambda: jd.next_token(KEY, X, logit_bias={}), r"'logit_bias'. Pass bias_ids=\[id\] and"),
+    (lambda: jd.Request([1], 1, bias_ids=[1]), "'bias_ids'. Pass bias={id: value}"),
+    (lambda: jd.Request([1], 1, prompt_tokens=[1]), "Pass the ids as prompt"),
+    (lambda: jd.sample(KEY, X, repetition=2), "'repetition'. It is a keyword of next_token"),
+    (lambda: jd.Batcher.from_model(max, max, 0, 0, max_slots=1), "missing .* 'max_len'"),
     (lambda: jd.top_k(X, 2.0), "k must be an int; got 2.0"),
     (lambda: jax.jit(jd.top_k)(X, 2), "k must be a Python int.*static_argnames"),
     (lambda: jd.sample(0, X), "key must be a PRNG key"),
@@ -81,6 +102,10 @@ class ErrorsTest(parameterized.TestCase):
     @parameterized.parameters(BAD_TYPES)
     def test_bad_types(self, call, message):
         self.assertRaisesRegex(TypeError, message, call)
+
+    def test_a_traced_field_that_decides_a_shape(self):
+        with pytest.raises(TypeError, match='unless its metadata has "static": True'):
+            generate(rules=[Newest(2)])
 
     @parameterized.parameters(
         (lambda x: jd.sample(KEY, x),),

@@ -64,6 +64,8 @@ class Call(NamedTuple):
         except Exception as error:
             beams = " In a beam search, history.key is None." * self.history._is_beam
             error.add_note(f"That was in {self.check.op}, which sees one row.{beams}")
+            if isinstance(error, jax.errors.ConcretizationTypeError):
+                error.add_note('A field is traced, unless its metadata has "static": True.')
             raise
 
     @property
