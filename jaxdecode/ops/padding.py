@@ -169,11 +169,9 @@ def _remove_rows(
     lengths = jnp.pad(jnp.where(valid, seq_lens, 0), ((0, 0), (1, 0)))
     bounds = jnp.cumsum(lengths, axis=1, dtype=jnp.int32)
     token = jnp.arange(capacity, dtype=jnp.int32)[None]
-    # A binary search. JAX 0.10's `searchsorted` fails under `vmap` on an Explicit mesh.
-    slots = jnp.zeros((rows, capacity), jnp.int32)
-    for bit in reversed(range(batch.bit_length())):
-        further = jnp.minimum(slots + (1 << bit), batch)
-        slots = jnp.where(jnp.take_along_axis(bounds, further, axis=1) <= token, further, slots)
+    # A token's slot is the number of sequences that have ended by its place.
+    ended = jax.vmap(lambda ends: jnp.zeros_like(ends, shape=capacity).at[ends].add(1, mode="drop"))
+    slots = jnp.cumsum(ended(bounds[:, 1:]), axis=1, dtype=jnp.int32)
     used = token < bounds[:, -1:]
     positions = jnp.where(used, token - jnp.take_along_axis(bounds, slots, axis=1), 0)
     values = gather_rows(

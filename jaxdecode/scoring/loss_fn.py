@@ -33,6 +33,9 @@ def check_per_token(check: Checks, tokens: jax.Array, per_token: tuple[Any, ...]
         if jnp.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
             raise check.type_error(name, "PRNG keys", "numbers: draw them before the call")
         x = Checks(check.op).data(name, value, "...")
+        if 0 < x.ndim < len(shape):  # NumPy's rule would spread a value per sequence along tokens.
+            need = f"a scalar, or have all the axes of the tokens, {shape}. Add one as x[:, None]"
+            raise check.error(name, f"shape {x.shape}", need)
         x = x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
         if any(own not in (1, size) for own, size in zip(x.shape, shape, strict=False)):
             need = f"of a shape that broadcasts to that of the tokens, {shape}"

@@ -63,8 +63,8 @@ def token_loss(
       hidden: `[..., D]`, as in `score`.
       head: `[D, V]`.
       tokens: `[...]`, padded with -1 or -100.
-      *per_token: Arrays, or pytrees of them, that broadcast to the shape of `tokens`, such as
-        advantages of `[B, 1]`. An array with more axes than `tokens` keeps its last ones.
+      *per_token: Arrays, or pytrees of them. Each is a scalar, or has the axes of `tokens` with
+        their sizes or 1, like advantages of `[B, 1]`. An array keeps any further axes.
 
     Returns:
       The float32 total, and the `Score`. The `Score` is for logging, and differentiating it is an

@@ -25,6 +25,23 @@ class Repeats(NamedTuple):
 def newest_first(tokens: jax.Array) -> jax.Array:
     """The tokens from the last to the first, without the padding, and then at least one -1."""
     tokens = jnp.pad(tokens[::-1], (0, 1), constant_values=-1)
+    # A CPU scatters slowly, and an accelerator would wait for the host at the branch.
+    return lax.platform_dependent(tokens, cpu=_shifted_or_gathered, default=_gathered)
+
+
+def _shifted_or_gathered(tokens: jax.Array) -> jax.Array:
+    """A history has padding at its ends alone, as a rule."""
+    begins = (tokens >= 0) & (jnp.pad(tokens[:-1], (1, 0), constant_values=-1) < 0)
+
+    def shifted(tokens: jax.Array) -> jax.Array:
+        first = jnp.where(begins, jnp.arange(len(tokens), dtype=jnp.int32), 0).max()
+        padded = jnp.pad(jnp.maximum(tokens, -1), (0, len(tokens)), constant_values=-1)
+        return lax.dynamic_slice_in_dim(padded, first, len(tokens))
+
+    return lax.cond(any_row(begins.sum(dtype=jnp.int32) > 1), _gathered, shifted, tokens)
+
+
+def _gathered(tokens: jax.Array) -> jax.Array:
     places = jnp.where(tokens >= 0, jnp.cumsum(tokens >= 0, dtype=jnp.int32) - 1, len(tokens))
     return jnp.full_like(tokens, -1).at[places].set(tokens, mode="drop")
 

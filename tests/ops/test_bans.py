@@ -41,6 +41,15 @@ class BansTest(parameterized.TestCase):
             self.assertEqual({x.dtype for x in got}, {case[0].dtype})
             assert_array_equal(wide(got), expected(*case))
 
+    def test_histories_that_are_padded_only_at_their_ends(self):
+        """A CPU then shifts each history, and does not gather its tokens."""
+        for seed in range(10):
+            logits, tokens, *others = random_case(seed)
+            packed = np.take_along_axis(tokens, np.argsort(tokens < 0, kind="stable"), 1)
+            shifted = np.stack([np.roll(row, (row < 0).sum() * seed // 9) for row in packed])
+            got = both(logits, shifted, *others)
+            assert_array_equal(wide(got), expected(logits, tokens, *others))
+
     def test_under_vmap_with_x64_and_on_a_mesh(self):
         case = random_case(0)
         with jax.enable_x64(True):

@@ -101,7 +101,7 @@ class TokenLossTest(LossTestCase):
 
         def ours(head):
             return jaxdecode.token_loss(
-                loss_fn, HIDDEN, head, TOKENS, extras, 0.5, [True, False, True]
+                loss_fn, HIDDEN, head, TOKENS, extras, 0.5, [[True, False, True]]
             )[0]
 
         def stock(head):
@@ -260,7 +260,8 @@ class TokenLossTest(LossTestCase):
             (lambda s: s.logprob * mask.ravel(), (), "one value for each token.*not by closure"),
             (lambda s, m: s.logprob * m / m.sum(), (mask,), "values alone.*reduce_sum over tokens"),
             (lambda s, a: s.logprob * jax.nn.standardize(a), (mask,), "values alone"),
-            (lambda s, a: s.logprob, (np.ones(2),), r"per_token\[0\] must be .* \(2, 3\)"),
+            (lambda s, a: s.logprob, (np.ones((3, 1)),), r"per_token\[0\] must be .* \(2, 3\)"),
+            (lambda s, a: s.logprob, (np.ones(3),), r"per_token\[0\] must be a scalar, or have"),
             (lambda s, a: s.logprob, (jax.random.key(0),), "must be numbers"),
             (lambda s: s.divergence, (), r"is None. Pass teacher=\.$"),
             (lambda s: s.logprob - s.raw_logprob, (), r"is None. Pass raw=True\.$"),

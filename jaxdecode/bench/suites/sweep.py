@@ -22,17 +22,6 @@ _LOGITS = 1 << 17  # In a batch of short rows.
 _SHORT_ROWS = (1000, 128, 64, 23, 6)
 _EAGER_VOCAB = 32000
 _HISTORY = 256
-# Of the ops below, those that have a gradient in the logits.
-_DIFFERENTIABLE = (
-    "next_token",
-    "top_",
-    "logprobs",
-    "entropy",
-    "filter",
-    "min_p",
-    "beam",
-    "apply_p",
-)
 
 
 class _Given(NamedTuple):
@@ -184,7 +173,7 @@ def sweep(setup: Setup) -> Iterator[Case]:
     shapes += [(scale // vocab + 1, vocab) for vocab in _SHORT_ROWS]
     for dtype, (rows, vocab) in itertools.product(setup.dtypes, shapes):
         made, ops = inputs.each_kind((rows, vocab), dtype, _arguments), _ops(vocab, how)
-        for name in [name for name in ops if name.startswith(_DIFFERENTIABLE)]:
+        for name in [name for name in ops if not name.startswith("sample")]:
             ops[f"{name}, gradient"] = _gradient(ops[name][0]), _gradient(ops[name][1])
         for name, (ours, stock) in ops.items():
             rivals = [Rival("stock JAX", stock)]
