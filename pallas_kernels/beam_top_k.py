@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdecode.sampling.beams import beam_offset, continuation
+from jaxdecode.sampling.beams import beam_offset, continuation, from_stored_scores
 from jaxdecode.sampling.ranking import ABSENT, MAX_WIDTH, MIN_ORDINAL, from_ordinal, to_ordinal
 from pallas_kernels import threads, threshold, tiles
 from pallas_kernels.order import Order
@@ -24,7 +24,7 @@ from pallas_kernels.overlay import Overlay
 from pallas_kernels.selector import Selector, launch_selection
 from pallas_kernels.summary import load_summary, summarise, summarise_edited
 from pallas_kernels.sweep import Rows
-from pallas_kernels.tiles import THREADS, WORD, Ref, largest, total
+from pallas_kernels.tiles import THREADS, Ref, largest, total
 from pallas_kernels.top_k import top_k
 
 # The threshold is guessed from one tile, which takes the best of all the beams at each place. Beams
@@ -62,7 +62,9 @@ def beam_top_k(
 ) -> tuple[jax.Array, ...]:
     requests, beams, width = logits.shape
     if beams >= _MANY_BEAMS and width <= _SHORT_ROW and beams * width <= MAX_WIDTH:
-        return _from_stored_scores(logits, beam_scores, bitmask, shifts, k, normalize)
+        return from_stored_scores(
+            top_k, _log_masses, logits, beam_scores, bitmask, shifts, k, normalize
+        )
     x = tiles.at_least_a_block(logits.reshape(requests * beams, width), -jnp.inf)
     overlay, whole = Overlay(), None  # `whole` is the summary that the log-softmax needs.
     if bitmask is not None:
@@ -137,29 +139,5 @@ def beam_top_k(
     )(x, maxima, (beam_scores, shifts, whole, overlay))
 
 
-def _from_stored_scores(
-    logits: jax.Array,
-    beam_scores: jax.Array,
-    bitmask: jax.Array | None,
-    shifts: jax.Array | None,
-    k: int,
-    normalize: bool,
-) -> tuple[jax.Array, ...]:
-    (requests, _, width), x = logits.shape, logits.astype(jnp.float32)
-    top, log_mass = to_ordinal(x).max(-1), jnp.zeros_like(beam_scores)
-    if normalize:
-        shifts = from_ordinal(top)
-        log_mass = jnp.log(jnp.exp(x - shifts[..., None]).sum(-1))
-    elif shifts is None:
-        shifts = jnp.zeros_like(beam_scores)
-    offsets, bad = beam_offset(beam_scores, top, log_mass)
-    scores = continuation(x, shifts[..., None], offsets[..., None])
-    if bitmask is not None:
-        bits = bitmask[..., None] >> jnp.arange(WORD, dtype=bitmask.dtype)[None, None, None] & 1
-        scores = jnp.where(bits.reshape(*x.shape[:2], -1)[..., :width] == 1, scores, -jnp.inf)
-    scores = scores.reshape(requests, -1)
-    scores = jnp.pad(scores, ((0, 0), (0, max(k - scores.shape[1], 0))), constant_values=-jnp.inf)
-    scores, ids = top_k(scores, k=k, flush=False)
-    bad = bad.any(1, keepdims=True)
-    places = (jnp.where((scores > -jnp.inf) & ~bad, part, -1) for part in jnp.divmod(ids, width))
-    return jnp.where(bad, jnp.nan, scores), *places
+def _log_masses(logits: jax.Array, maxima: jax.Array) -> jax.Array:
+    return jnp.log(jnp.exp(logits - maxima[..., None]).sum(-1))

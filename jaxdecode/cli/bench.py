@@ -20,6 +20,7 @@ from jaxdecode.bench.suites import DEFAULT, SUITES
 from jaxdecode.cli import serving
 from jaxdecode.cli.errors import path_of
 from jaxdecode.demo.errors import InputError
+from jaxdecode.native import library
 
 _CPU_BATCHES, _ACCELERATOR_BATCHES, _COMPILED_BATCHES = (1, 32), (1, 32, 128), (32,)
 _QUICK = timing.Effort(rounds=1, turn_seconds=0.01, cache_bytes=1 << 16)
@@ -56,6 +57,7 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vocab", type=positive, default=USUAL_VOCAB, help=f"default: {USUAL_VOCAB}")
     add("--dtype", choices=DTYPES, nargs="+", default=DTYPES[:2], help="default: the first two")
     add("--implementation", choices=("auto", "xla", "native", "pallas"), default="auto")
+    add("--vector-bits", type=int, choices=(128, 256), help="hold the native call to this width")
     add("--peers", action="store_true", help="also time PyTorch, and FlashInfer on a GPU")
     add("--quick", action="store_true", help="one short round on cached inputs")
     add("--json", action="store_true", help="print one JSON object in place of the tables")
@@ -110,6 +112,10 @@ def _compile(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
 def _time(names: list[str], setup: Setup, args: argparse.Namespace) -> int:
     path = path_of(setup.implementation)
     draw = _plotter(args.plot) if args.plot else None
+    if args.vector_bits:
+        if library.MISSING:
+            raise InputError(f"--vector-bits needs the native call, but {library.MISSING}.")
+        library.limit_vector_bits(args.vector_bits)
     effort = _QUICK if args.quick else timing.Effort()
     bandwidth = timing.copy_bandwidth(effort)
     about = _about(setup) | {"path": path, "copy_bytes_per_second": bandwidth}

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import jax
 
-_HANDLERS = ("next_token", "top_k", "beam_top_k", "min_p_filter", "follow", "allowed")
+_HANDLERS = (
+    "next_token",
+    "top_k",
+    "beam_top_k",
+    "min_p_filter",
+    "are_probabilities",
+    "draw_residual",
+    "follow",
+    "allowed",
+)
 _OLDEST_FFI = (0, 3)  # That of jaxlib 0.10.2, which every supported jaxlib accepts.
 _REINSTALL = (
     "install jaxdecode again, with pip's --force-reinstall --no-cache-dir or uv's --reinstall "

@@ -1,22 +1,31 @@
 """The native side of each op: functions of `[rows, ...]` arrays, as the kernels are."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
 from jaxdecode.native.custom_call import custom_call
+from jaxdecode.sampling import min_p as min_p_rule
 from jaxdecode.sampling import noise
 from jaxdecode.sampling.automaton import Place, Tables, mask_words
+from jaxdecode.sampling.beams import from_stored_scores
 from jaxdecode.sampling.edits import Edits, Penalties
-from jaxdecode.sampling.ranking import Cut
+from jaxdecode.sampling.ranking import INF_ORDINAL, Cut, flushed, to_ordinal
 from jaxdecode.sampling.report import Report, Step
 from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import SamplingSettings
 
+# Up to these widths, XLA's fused loops take less time than the call spends on each row.
+_SHORT_ARGMAX, _SHORT_BEAM, _SHORT_PROBS = 16, 64, 128
+_LOGITS_PER_THREAD = 1 << 18  # Fewer are not worth waking a thread for.
+
 
 def sample(logits: jax.Array, keys: noise.Key, settings: SamplingSettings) -> jax.Array:
+    if settings.greedy and logits.shape[1] <= _SHORT_ARGMAX and not jax.tree.leaves(settings):
+        return _argmax_by_columns(logits)
     return next_token(logits, keys, settings, Edits(), Penalties(), report=Report()).token
 
 
@@ -78,15 +87,60 @@ def beam_top_k(
     k: int,
     normalize: bool,
 ) -> tuple[jax.Array, ...]:
-    types = _with_k(logits.shape[0], k, scores=jnp.float32, parents=jnp.int32, tokens=jnp.int32)
+    requests, beams, width = logits.shape
+    if width <= _SHORT_BEAM:
+        return from_stored_scores(
+            top_k, _log_masses, logits, beam_scores, bitmask, shifts, k, normalize
+        )
+    # A thread takes a whole request, so a few requests are split into parts of some beams each.
+    threads = min(os.cpu_count() or 1, logits.size // _LOGITS_PER_THREAD)
+    parts = next((n for n in range(1, beams) if beams % n == 0 and n * requests >= threads), beams)
     arrays = {"logits": logits, "beam_scores": beam_scores, "bitmask": bitmask, "shifts": shifts}
-    results = custom_call("beam_top_k", {**arrays, "normalize": normalize}, types)
-    return tuple(results.values())
+    arrays = jax.tree.map(lambda x: x.reshape(requests * parts, -1, *x.shape[2:]), arrays)
+    types = _with_k(requests * parts, k, scores=jnp.float32, parents=jnp.int32, tokens=jnp.int32)
+    arguments = {"logits": arrays["logits"], **arrays, "normalize": normalize}
+    found = custom_call("beam_top_k", arguments, types).values()
+    scores, parents, tokens = (x.reshape(requests, -1) for x in found)
+    if parts == 1:
+        return scores, parents, tokens
+    # A tie goes to the earlier part, and the NaNs of a bad one rank first.
+    scores, places = top_k(scores, k=k, flush=False)
+    parents, tokens = (jnp.take_along_axis(x, places, axis=1) for x in (parents, tokens))
+    return scores, jnp.where(parents < 0, -1, parents + places // k * (beams // parts)), tokens
 
 
 def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
+    if probs.shape[1] <= _SHORT_PROBS:
+        top = _one_result("top", probs, greedy=True)
+        return min_p_rule.apply(probs, min_p_rule.threshold(top, min_p)[:, None])
     types = {"filtered": jax.ShapeDtypeStruct(probs.shape, probs.dtype)}
     return custom_call("min_p_filter", {"logits": probs, "min_p": min_p}, types)["filtered"]
+
+
+def are_probabilities(probs: jax.Array) -> jax.Array:
+    types = {"valid": jax.ShapeDtypeStruct(probs.shape[:1], jnp.int32)}
+    return custom_call("are_probabilities", {"logits": probs}, types)["valid"] != 0
+
+
+def draw_residual(
+    logits: jax.Array,
+    draft_probs: jax.Array,
+    position: jax.Array,
+    rejected: jax.Array,
+    keys: noise.Key,
+    cutoff: Cutoff,
+    settings: SamplingSettings,
+) -> jax.Array:
+    arguments = {
+        "logits": logits,
+        "draft_probs": draft_probs,
+        "position": position,
+        "rejected": rejected.astype(jnp.int32),
+        "words": keys.words,
+        "temperature": settings.temperature,
+        **_cutoff_fields(cutoff),
+    }
+    return custom_call("draw_residual", arguments, {"token": position})["token"]
 
 
 def follow(states: jax.Array, tokens: jax.Array, tables: Tables, *, vocab_size: int) -> Place:
@@ -105,6 +159,26 @@ def allowed(
     types = _with_k(len(states), mask_words(vocab_size), bitmask=jnp.uint32)
     arguments = {"states": states, "eos_ids": eos_ids, "kind": kind}
     return _walk("allowed", arguments, tables, vocab_size, types)["bitmask"]
+
+
+def _one_result(name: str, logits: jax.Array, *, greedy: bool = False) -> jax.Array:
+    """A float that describes each row's distribution."""
+    types = dict.fromkeys(("top", name), jax.ShapeDtypeStruct(logits.shape[:1], jnp.float32))
+    return custom_call("next_token", {"logits": logits, "greedy": greedy}, types)[name]
+
+
+def _log_masses(logits: jax.Array, maxima: jax.Array) -> jax.Array:
+    """With the bits that the call for long beams finds, whatever the batch."""
+    return _one_result("log_mass", logits.reshape(maxima.size, -1)).reshape(maxima.shape)
+
+
+def _argmax_by_columns(logits: jax.Array) -> jax.Array:
+    """The greedy tokens, in one loop that XLA vectorises over the rows."""
+    top, *columns = jnp.unstack(to_ordinal(flushed(logits)), axis=1)
+    token = jnp.zeros_like(top)
+    for index, column in enumerate(columns, 1):
+        top, token = jnp.maximum(top, column), jnp.where(column > top, index, token)
+    return jnp.where(abs(top) < INF_ORDINAL, token, -1)
 
 
 def _walk(
@@ -130,6 +204,10 @@ def _with_k(rows: int, k: int, **dtypes: jax.typing.DTypeLike) -> dict[str, jax.
 def _cutoff_types(rows: int) -> dict[str, jax.Array]:
     cutoff = Step.types(Report("filtered"), rows).cutoff
     assert cutoff is not None
+    return _cutoff_fields(cutoff)
+
+
+def _cutoff_fields(cutoff: Cutoff) -> dict[str, jax.Array]:
     return {"top": cutoff.top, **cutoff.cut._asdict(), "mass": cutoff.mass}
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, OpChecks
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.ops.shard_summary import of_shard
@@ -64,7 +64,7 @@ def beam_top_k(
       >>> best.parents.tolist(), best.tokens.tolist()
       ([1, 1, 0], [0, 1, 1])
     """
-    check = Checks("beam_top_k")
+    check = OpChecks("beam_top_k")
     logits = check.logits("logits", logits, "... K V")
     if logits.shape[-2] == 0:
         raise check.error("logits", f"shape {logits.shape}", "[..., K, V] with at least one beam")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, OpChecks
 from jaxdecode.core.limits import too_wide
 from jaxdecode.core.op import Op
 from jaxdecode.core.sharding import vocabulary_size
@@ -46,7 +46,7 @@ def top_k(
       >>> values.tolist(), indices.tolist()
       ([7.0, 7.0, 3.0], [1, 3, 2])
     """
-    check = Checks("top_k")
+    check = OpChecks("top_k")
     x = check.logits("x", x)
     backend = Backend.resolve(check, implementation, x, axis_name)
     return largest(x, check.static_int("k", k, high=vocabulary_size(backend, x)), backend)

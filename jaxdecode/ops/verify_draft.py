@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Implementation
-from jaxdecode.core.checks import ArrayLike, Checks
-from jaxdecode.core.op import Op
+from jaxdecode.core.checks import ArrayLike, OpChecks
+from jaxdecode.core.op import Op, dispatch
 from jaxdecode.core.settings import check_sampling, suggests_keywords
-from jaxdecode.ops.filter_logits import filter_rows
+from jaxdecode.ops.cutoff import find_cutoff, scaled_logits
+from jaxdecode.ops.draft_probs import are_probabilities, at, draw_residual
 from jaxdecode.ops.sample import row_keys, sample_rows
 from jaxdecode.sampling import noise
 from jaxdecode.sampling.settings import SamplingKeywords, SamplingSettings
@@ -64,18 +65,31 @@ def verify_draft(
       >>> tokens.tolist(), int(count)
       ([2, 0, -1], 2)
     """
-    check = Checks("verify_draft")
+    check = OpChecks("verify_draft")
     logits = check.logits("target_logits", target_logits, "... n+1 V")
     if logits.shape[-2] == 0:
         raise check.error("target_logits", f"shape {logits.shape}", "[..., n + 1, V] with n >= 0")
     check.sizes["n"] = logits.shape[-2] - 1
     draft = check.ints("draft_tokens", draft_tokens, "... n")
     settings = check_sampling(check, logits.shape[-1], sampling)
-    operands = (logits, row_keys(check.keys("key", key), check.batch), draft, settings)
-    backend = Backend.resolve(check, implementation, logits)
-    if draft_probs is None:
+    key, backend = check.keys("key", key), Backend.resolve(check, implementation, logits)
+    probs = None if draft_probs is None else check.floats("draft_probs", draft_probs, "... n V")
+    return _verify(key, logits, draft, settings, probs, backend=backend)
+
+
+@dispatch
+def _verify(
+    key: jax.Array,
+    logits: jax.Array,
+    draft: jax.Array,
+    settings: SamplingSettings,
+    probs: jax.Array | None,
+    *,
+    backend: Backend,
+) -> VerifiedDraft:
+    operands = logits, row_keys(key, logits.shape[:-2]), draft, settings
+    if probs is None:
         return _verify_fixed(*operands, backend=backend)
-    probs = check.floats("draft_probs", draft_probs, "... n V")
     return _verify_drawn(*operands, probs, backend=backend)
 
 
@@ -92,7 +106,7 @@ def _fixed_rows(
     keys = _position_keys(keys, logits.shape[1])
     drawn = sample_rows(logits, keys, _at_every_position(settings), backend=backend)
     accepted = _prefix_length((drawn[:, :-1] == draft) & (draft >= 0))
-    return _chain(draft, accepted, _at(drawn, accepted))
+    return _chain(draft, accepted, at(drawn, accepted))
 
 
 def _drawn_rows(
@@ -104,28 +118,43 @@ def _drawn_rows(
     *,
     backend: Backend,
 ) -> VerifiedDraft:
+    logits, draft_probs, settings = jax.lax.stop_gradient((logits, draft_probs, settings))
     positions, size = logits.shape[1:]
-    p = jax.nn.softmax(filter_rows(logits, _at_every_position(settings), backend=backend))
+    if positions == 1:  # No entry is read, but an empty axis cannot be indexed.
+        draft_probs = jnp.zeros_like(logits)
+    cutoff = find_cutoff(logits, _at_every_position(settings), backend=backend)
     # The bonus position is one more at which nothing was drafted.
     tokens = jnp.pad(draft, ((0, 0), (0, 1)), constant_values=-1)
-    q = jnp.pad(draft_probs.astype(jnp.float32), ((0, 0), (0, 1), (0, 0)))
     drafted = (tokens >= 0) & (tokens < size)
-    p_token, q_token = (WHOLE.take(x, tokens[..., None])[..., 0] for x in (p, q))
+    ids = tokens[..., None]
+    scaled = jax.vmap(scaled_logits, (1, None, 1, 1), 1)(
+        cutoff, settings, WHOLE.take(logits, ids), ids
+    )
+    p_token = jnp.exp(scaled[..., 0]) / cutoff.mass
+    q_token = WHOLE.take(draft_probs, ids[:, : draft_probs.shape[1]])[..., 0].astype(jnp.float32)
+    q_token = jnp.where(are_probabilities(draft_probs, backend=backend), q_token, 0.0)
+    q_token = jnp.pad(q_token, ((0, 0), (0, positions - q_token.shape[1])))
     # A token that q could not have drawn would always be accepted, however unlikely it is.
-    spoilt = drafted & ~(((q >= 0) & (q < jnp.inf)).all(-1) & (q_token > 0))
+    spoilt = drafted & (q_token == 0)
 
     # An Exp(1) variate is under -log(1 - r) with probability r, however small r is.
     coins = noise.exponential(*_derive(keys, positions, _COIN_STREAM))
     lucky = (p_token >= q_token) | (coins < -jnp.log1p(-p_token / q_token))
     accepted = _prefix_length(drafted & ~spoilt & (p_token > 0) & lucky)
 
-    p, q = _at(p, accepted), _at(q, accepted)
-    residual = jnp.maximum(p - q, 0)
-    corrects = _at(drafted, accepted) & (residual > 0).any(-1)
-    weights = jnp.where(corrects[:, None], residual, p)
-    keys = _position_keys(keys, 1)
-    token = sample_rows(jnp.log(weights)[:, None], keys, SamplingSettings(), backend=backend)[:, 0]
-    return _chain(draft, accepted, jnp.where(_at(spoilt, accepted), -1, token))
+    keys = noise.Key(_position_keys(keys, 1).words[:, 0])
+    cutoff = jax.tree.map(lambda x: at(x, accepted), cutoff)
+    token = draw_residual(
+        logits,
+        draft_probs,
+        accepted,
+        at(drafted, accepted),
+        keys,
+        cutoff,
+        settings,
+        backend=backend,
+    )
+    return _chain(draft, accepted, jnp.where(at(spoilt, accepted), -1, token))
 
 
 def _at_every_position(settings: SamplingSettings) -> SamplingSettings:
@@ -149,10 +178,6 @@ def _position_keys(keys: noise.Key, count: int) -> noise.Key:
 def _prefix_length(mask: jax.Array) -> jax.Array:
     length = mask.shape[1]
     return jnp.where(mask, length, jnp.arange(length, dtype=jnp.int32)).min(1, initial=length)
-
-
-def _at(x: jax.Array, position: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, i: row[i])(x, position)
 
 
 def _chain(draft: jax.Array, accepted: jax.Array, token: jax.Array) -> VerifiedDraft:

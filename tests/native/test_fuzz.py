@@ -27,7 +27,7 @@ pytestmark = pytest.mark.native
 
 ROWS, SEEDS = 48, 40 if FULL else 4
 # Rising, so that scratch, which only grows, has no spare room to hide an overrun.
-WIDTHS = (1, 2, 127, 128, 129, 1000, 16385, 40000)
+WIDTHS = (1, 2, 19, 64, 65, 127, 128, 129, 1000, 16385, 40000)
 INT_MAX = 2**31 - 1
 
 
@@ -86,6 +86,9 @@ def every_op(reordered, key, x, scores, settings, edits):
         "entropy": jaxdecode.entropy(x, **settings, **order),
         "top_k": jaxdecode.top_k(x, min(width, 300 if reordered else 9)),
         "beams": jaxdecode.beam_top_k(x.reshape(-1, 2, width), scores, 7, normalize=reordered),
+        "draft": jaxdecode.verify_draft(
+            key, x.reshape(-1, 2, width), edits["bias_ids"][::2, :1], abs(x[::2, None])
+        ),
         "min_p": jaxdecode.min_p_filter(x, settings["min_p"]),
     }
 
@@ -126,12 +129,14 @@ class FuzzTest(parameterized.TestCase):
         self.assertEqual(vector_widths(), [128, *wider])
 
     @parameterized.named_parameters(
+        ("tiny_rows", 6, jnp.bfloat16, False, 48),
+        ("rows_of_a_block", 64, np.float32, True, 96),
         ("short_rows", 129, np.float32, False, 192),  # Over 9,000 rows.
         ("reordered", 1000, jnp.bfloat16, True, 48),
         ("long_rows", 16385, np.float16, False, 8),
     )
     @np.errstate(all="ignore")
-    @pytest.mark.ci("reordered", "long_rows")
+    @pytest.mark.ci("tiny_rows", "reordered", "long_rows")
     def test_the_python_sampler_draws_the_same_tokens(self, width, dtype, reordered, seeds):
         order = {"min_p_first": reordered, "top_p_first": reordered}
         step = jax.jit(
@@ -168,6 +173,7 @@ class FuzzTest(parameterized.TestCase):
         self.assertTrue((got["entropy"][drew] >= 0).all())
         self.assertTrue((got["entropy"][drew] <= np.log(plain.kept_count[drew]) + 1e-5).all())
         self.assertFalse((drew & ~(x < np.inf).all(1)).any())
+        self.assertTrue((got["draft"].tokens < width).all())
         indices = got["top_k"].indices
         np.testing.assert_array_equal(indices, selection.top_k(x, indices.shape[1])[1])
         self.assertTrue((got["beams"].tokens < width).all() and (got["beams"].parents < 2).all())
@@ -198,7 +204,7 @@ class FuzzTest(parameterized.TestCase):
     def test_any_number_of_threads(self, threads):
         """XLA takes the size of its pool from these variables."""
         size = dict.fromkeys(("NPROC", "PJRT_NPROC"), str(threads))
-        script = f"from {__name__} import *; print(digest(random_call(7, 0)[1]()))"
+        script = f"from {__name__} import *; print(digest(random_call(len(WIDTHS) - 1, 0)[1]()))"
         other = subprocess.run(
             [sys.executable, "-c", script],
             env=os.environ | size | {"JAX_PLATFORMS": "cpu"},
@@ -206,7 +212,7 @@ class FuzzTest(parameterized.TestCase):
             text=True,
             check=True,
         )
-        self.assertEqual(other.stdout.strip(), digest(random_call(7, 0)[1]()))
+        self.assertEqual(other.stdout.strip(), digest(random_call(len(WIDTHS) - 1, 0)[1]()))
 
 
 if __name__ == "__main__":

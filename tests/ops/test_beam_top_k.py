@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -103,6 +105,16 @@ class BeamTopKTest(parameterized.TestCase):
     def test_large_logits_lose_no_precision(self, implementation):
         logits = np.array([[[1e5, 1e5 - 1], [-1e5, -1e5 - 2]]], np.float32)
         self.assert_matches(logits, [[0.0, -0.1]], 4, implementation)
+
+    @pytest.mark.native
+    def test_a_request_that_is_split_among_threads(self):
+        logits = awkward_logits(10, 12, 90_000).reshape(2, 6, -1)
+        scores = np.float32([[-1, 0, -np.inf, -1, 0, -3]] * 2)
+        logits[:, 3:5] = logits[:, :2]  # Ties across the parts.
+        with mock.patch("os.cpu_count", return_value=4):
+            self.assert_matches(logits, scores, 9, "native")
+            logits[0, 5, 7], logits[1, :, 1:] = np.nan, -np.inf  # Bad, and too few candidates.
+            self.assert_matches(logits, scores, 9, "native")
 
     def test_gradient_is_that_of_log_softmax(self):
         logits, scores = jnp.asarray(awkward_logits(6, 3, 50)), jnp.array([-9.0, 0.0, -1.0])

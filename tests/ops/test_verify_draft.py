@@ -6,7 +6,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdecode
 from tests.oracles import sampling as oracle
-from tests.util import IMPLEMENTATIONS
+from tests.util import IMPLEMENTATIONS, awkward_logits
 
 KEY = jax.random.key(0)
 DRAWS, DRAFTS, WIDTH = 12000, 2, 5
@@ -112,8 +112,41 @@ class VerifyDraftTest(parameterized.TestCase):
         got = jaxdecode.verify_draft(key, np.log(np.tile(p, (DRAWS, 2, 1))), draft, probs)
         self.assertLess(oracle.chi_square_z(got.tokens[:, 0], p), 4.0)
 
-    def test_no_drafts(self):
-        got = jaxdecode.verify_draft(KEY, certain(4), [])
+    @pytest.mark.native
+    @pytest.mark.ci
+    def test_native_and_xla_agree_on_long_rows(self):
+        rng, logits = np.random.default_rng(2), awkward_logits(2, 600, 300).reshape(200, 3, 300)
+        probs = np.array(jax.nn.softmax(logits[:, :2] + rng.normal(size=(200, 2, 300))))
+        drafts = jaxdecode.sample(KEY, jnp.log(probs)).at[:20, 1].set(-1)
+        probs[20:24, 0, -1] = -1e-3, np.inf, np.nan, -0.0
+        probs[30:60] *= 1e3  # It leaves no residual.
+        settings = {"temperature": rng.choice([0, 1, 3], 200), "top_p": rng.choice([1, 0.83], 200)}
+        arguments = KEY, logits, drafts, probs.astype(jnp.bfloat16)
+        native, xla = (
+            jaxdecode.verify_draft(*arguments, **settings, implementation=name)
+            for name in ("native", "xla")
+        )
+        np.testing.assert_array_equal(native.tokens, xla.tokens)
+        self.assertEqual(set(native.count[30:].tolist()), {1, 2, 3})
+        self.assertEqual(native.count[20:23].tolist(), [0, 0, 0])
+
+    def test_draws_from_the_target_if_the_draft_leaves_no_residual(self):
+        p, probs = np.array([0.0, 0.2, 0.3, 0.5]), np.ones((DRAWS, 1, 4))
+        with np.errstate(divide="ignore"):
+            logits = np.log(np.tile(p, (DRAWS, 2, 1)))
+        got = jaxdecode.verify_draft(KEY, logits, np.zeros((DRAWS, 1), int), probs)
+        self.assertLess(oracle.chi_square_z(got.tokens[:, 0], p), 4.0)
+
+    def test_can_be_called_in_a_function_that_is_differentiated(self):
+        def loss(x):
+            count = jaxdecode.verify_draft(KEY, x, [1], jax.nn.softmax(x[:1])).count
+            return x.sum() * jnp.float32(count)
+
+        np.testing.assert_array_equal(jax.grad(loss)(jnp.zeros((2, WIDTH))), 2)
+
+    @parameterized.named_parameters(("fixed", None), ("drawn", np.zeros((0, WIDTH))))
+    def test_no_drafts(self, probs):
+        got = jaxdecode.verify_draft(KEY, certain(4), [], probs)
         self.assertEqual((got.tokens.tolist(), int(got.count)), ([4], 1))
 
 

@@ -41,6 +41,15 @@ def beam_top_k(setup: Setup) -> Iterator[Case]:
     yield from cases(_BEAMS, setup.vocab, f"beams={_BEAMS}")
     yield from cases(_WIDE_BEAMS, _SMALL_VOCAB, f"beams={_WIDE_BEAMS} V={_SMALL_VOCAB}")
 
+    def as_requests(requests: int, logits: jax.Array, scores: jax.Array) -> Any:
+        logits, scores = logits.reshape(requests, -1, setup.vocab), scores.reshape(requests, -1)
+        return jaxdecode.beam_top_k(logits, scores, 2 * _BEAMS, implementation=setup.implementation)
+
+    shape, dtype = (_REQUESTS, _BEAMS, setup.vocab), setup.dtypes[0]
+    name, one = f"{_REQUESTS * _BEAMS} beams in one request", partial(as_requests, 1)
+    rivals = [Rival(f"in {_REQUESTS} requests", partial(as_requests, _REQUESTS))]
+    yield inputs.reading_once("beam_top_k", name, shape, dtype, one, _with_scores, rivals)
+
 
 def _top_ks(
     setup: Setup, prefix: str, stock: Callable[..., Any], with_peer: Callable[..., Any]

@@ -98,12 +98,12 @@ RowWork Follow(Call& call) {
   const Rows<int32_t> next = call.Result<int32_t>("state", 1);
   const Rows<int32_t> is_leaf = call.Result<int32_t>("is_leaf", 1);
 
-  return [=](int64_t row) {
+  return RowByRow([=](int64_t row) {
     const int32_t number = tables[row].Follow(states.Get(row, kDead), tokens.Get(row, -1));
     const State state = tables[row].At(number);
     next.Set(row, number);
     is_leaf.Set(row, state.accepts && state.degree == 0);
-  };
+  });
 }
 
 RowWork Allowed(Call& call) {
@@ -115,7 +115,7 @@ RowWork Allowed(Call& call) {
   const Rows<uint32_t> masks = call.Result<uint32_t>("bitmask", CeilDiv(size, 32));
   if (!masks.width) throw std::invalid_argument("an array is missing");
 
-  return [=](int64_t row) {
+  return RowByRow([=](int64_t row) {
     const Span<uint32_t> mask = masks[row];
     const int32_t number = states.Get(row, kDead);
     if (number == kFree) {
@@ -130,7 +130,7 @@ RowWork Allowed(Call& call) {
       const uint32_t bit = 1u << id % 32;
       mask[id / 32] = state.accepts ? mask[id / 32] | bit : mask[id / 32] & ~bit;
     }
-  };
+  });
 }
 
 }  // namespace jaxdecode

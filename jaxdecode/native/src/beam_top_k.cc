@@ -125,7 +125,7 @@ RowWork BeamTopK(Call& call) {
     throw std::invalid_argument("an array is missing");
   }
 
-  return [=](int64_t request) {
+  return RowByRow([=](int64_t request) {
     Leaders leaders(scores.width);
     bool bad = false;
     for (int32_t beam = 0; beam < batch.beams; ++beam) {
@@ -139,7 +139,7 @@ RowWork BeamTopK(Call& call) {
       if (!normalize) {
         leaders.Add(row, beam, {shifts.width ? shifts[request][beam] : 0, beam_score});
       } else if (ToOrdinal(beam_score) >= leaders.bar()) {
-        const float log_mass = std::log(double{row.WeighGroups().whole});
+        const float log_mass = LogMass(row.WeighGroups().whole);
         const Continuation score = {row.weighing.top, beam_score - log_mass};
         if (bitmask.width) {
           leaders.AddAllowed(row, beam, score, {&bitmask[request][int64_t{beam} * words], words});
@@ -158,7 +158,7 @@ RowWork BeamTopK(Call& call) {
       parents[request][i] = candidate.parent;
       tokens[request][i] = candidate.token;
     }
-  };
+  });
 }
 
 }  // namespace jaxdecode

@@ -35,17 +35,8 @@ struct Rows {
   void Set(int64_t row, T value) const {
     if (width) (*this)[row][0] = value;
   }
-};
-
-// `[rows, V]`, or `[rows, beams, V]` with a row's beams in turn.
-struct LogitsBatch {
-  const std::byte* data;
-  Dtype dtype;
-  int32_t size;
-  int64_t beams;
-
-  Logits At(int64_t index, Subnormals subnormals = Subnormals::kZero) const {
-    return {data + index * size * ByteWidth(dtype), dtype, size, subnormals};
+  void SetEach(int64_t first, int32_t count, const T* values) const {
+    if (width) std::copy_n(values, count, data + first);
   }
 };
 
@@ -55,7 +46,7 @@ class Call {
  public:
   static constexpr int64_t kAnyWidth = -1;
 
-  virtual LogitsBatch logits() = 0;
+  virtual LogitsBatch logits(std::string_view name = "logits") = 0;
   virtual bool Flag(std::string_view name) = 0;
 
   template <typename T>
@@ -77,13 +68,23 @@ class Call {
                                int64_t width) = 0;
 };
 
-// An op reads its call, and returns the work for one row. Any thread may then do any row.
-using RowWork = std::function<void(int64_t row)>;
+// An op reads its call, and returns the work for the rows from `first` up to `end`. Any thread may
+// then do any of them.
+using RowWork = std::function<void(int64_t first, int64_t end)>;
+
+template <typename Work>
+RowWork RowByRow(Work work) {
+  return [work](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) work(row);
+  };
+}
 
 RowWork NextToken(Call& call);
 RowWork TopK(Call& call);
 RowWork BeamTopK(Call& call);
 RowWork MinPFilter(Call& call);
+RowWork AreProbabilities(Call& call);
+RowWork DrawResidual(Call& call);
 RowWork Follow(Call& call);
 RowWork Allowed(Call& call);
 

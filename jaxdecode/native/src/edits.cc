@@ -42,16 +42,16 @@ Edits::Edits(Call& call)
       frequency_(call.Operand<float>("frequency", 1)),
       presence_(call.Operand<float>("presence", 1)) {}
 
-Logits Edits::Apply(const Logits& logits, int64_t row) const {
-  const bool penalises = repetition_.width || frequency_.width || presence_.width;
-  if (!bitmask_.width && !bias_.width && !penalises && !added_.width && !banned_ids_.width)
-    return logits;
+bool Edits::IsEmpty() const {
+  return !bitmask_.width && !bias_.width && !Penalises() && !added_.width && !banned_ids_.width;
+}
 
+Logits Edits::Apply(const Logits& logits, int64_t row) const {
   thread_local Scratch<float> scratch;
   const Span<float> x = {scratch.Reserve(logits.groups * kGroup), logits.size};
   passes().Widen(logits, bitmask_[row].data, bitmask_.width, x.data);
   if (bias_.width) AddBiases(x, row);
-  if (penalises) Penalise(x, row);
+  if (Penalises()) Penalise(x, row);
   const Span<const int32_t> added_ids = Unpadded({added_ids_[row].data, added_.width});
   for (int64_t i = 0; i < added_ids.size; ++i) {
     if (Holds(x, added_ids[i])) x[added_ids[i]] += added_[row][i];

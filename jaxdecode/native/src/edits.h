@@ -9,10 +9,13 @@ class Edits {
  public:
   explicit Edits(Call& call);
 
-  // The edited row, in the thread's scratch, or `logits` if the call has no edits.
+  bool IsEmpty() const;
+
+  // The edited row, in the thread's scratch.
   Logits Apply(const Logits& logits, int64_t row) const;
 
  private:
+  bool Penalises() const { return repetition_.width || frequency_.width || presence_.width; }
   void AddBiases(Span<float> x, int64_t row) const;
   void Penalise(Span<float> x, int64_t row) const;
   bool PenaltiesInRange(int64_t row) const;

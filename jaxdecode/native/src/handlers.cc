@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "block.h"
 #include "call.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -18,6 +19,9 @@ namespace ffi = xla::ffi;
 constexpr int64_t kLogitsPerThread = 1 << 18;
 // In the same unit: what a row of logits costs besides reading it, and a row of an automaton.
 constexpr int64_t kRowOverhead = 1 << 13, kStateOverhead = 1 << 8;
+constexpr int64_t kShortRowOverhead = 1 << 4;  // For each of its logits.
+// A thread takes about this much work at a time, since two that take turns at a counter are slow.
+constexpr int64_t kLogitsPerTurn = 1 << 16;
 
 void Require(bool holds, std::string_view name, std::string_view problem) {
   if (!holds) throw std::invalid_argument(std::string(name) + " " + std::string(problem));
@@ -45,22 +49,30 @@ class XlaCall final : public Call {
   int64_t rows() const { return first().dimensions().front(); }
   int64_t cost() const { return first().element_count() + rows() * row_overhead_; }
 
+  // How many rows a thread takes at a time. If they are many, they make whole blocks.
+  int64_t turn() const {
+    const int64_t count = std::max<int64_t>(kLogitsPerTurn / (cost() / rows()), 1);
+    return count < kBlockRows ? count : count / kBlockRows * kBlockRows;
+  }
+
   void RequireAllRead() const {
     Require(unread_ == 0, "the call", "has an argument that this build lacks. Reinstall jaxdecode");
   }
 
-  LogitsBatch logits() override {
-    const auto dimensions = first().dimensions();
-    const ffi::DataType type = first().element_type();
-    Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16, "logits", "must be floats");
-    Require(dimensions.size() >= 2 && dimensions.size() <= 3 && dimensions.back() > 0 &&
-                dimensions.back() <= 1 << 30,
-            "logits", "has the wrong shape");
-    --unread_;
-    row_overhead_ = kRowOverhead;
+  LogitsBatch logits(std::string_view name) override {
+    const ffi::AnyBuffer* buffer = Take(name, false);
+    Require(buffer, name, "is missing");
+    const auto dimensions = buffer->dimensions();
+    const ffi::DataType type = buffer->element_type();
+    Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16, name, "must be floats");
+    Require(dimensions.size() >= 2 && dimensions.size() <= 3 && dimensions[0] == rows() &&
+                buffer->element_count() > 0 && dimensions.back() <= 1 << 30,
+            name, "has the wrong shape");
+    const int32_t size = dimensions.back();
+    row_overhead_ = size <= kShortRow ? size * kShortRowOverhead : kRowOverhead;
     const Dtype narrow = type == ffi::BF16 ? Dtype::kBfloat16 : Dtype::kFloat16;
-    return {static_cast<const std::byte*>(first().untyped_data()),
-            type == ffi::F32 ? Dtype::kFloat32 : narrow, static_cast<int32_t>(dimensions.back()),
+    return {static_cast<const std::byte*>(buffer->untyped_data()),
+            type == ffi::F32 ? Dtype::kFloat32 : narrow, size, rows(),
             dimensions.size() == 3 ? dimensions[1] : 1};
   }
 
@@ -88,14 +100,21 @@ class XlaCall final : public Call {
     }
   }
 
-  Rows<std::byte> Find(std::string_view name, bool is_result, size_t bytes, bool is_integer,
-                       int64_t width) override {
+  // Counts it as read. It is null if the call has none.
+  const ffi::AnyBuffer* Take(std::string_view name, bool is_result) {
     const auto named = std::find_if(buffers_.begin(), buffers_.end(), [&](const Named& other) {
       return other.name == name && other.is_result == is_result;
     });
-    if (named == buffers_.end()) return {};
+    if (named == buffers_.end()) return nullptr;
     --unread_;
-    const ffi::AnyBuffer& buffer = named->buffer;
+    return &named->buffer;
+  }
+
+  Rows<std::byte> Find(std::string_view name, bool is_result, size_t bytes, bool is_integer,
+                       int64_t width) override {
+    const ffi::AnyBuffer* taken = Take(name, is_result);
+    if (!taken) return {};
+    const ffi::AnyBuffer& buffer = *taken;
     const ffi::DataType type = buffer.element_type();
     Require(is_integer ? type == ffi::S32 || type == ffi::U32
                        : type == (bytes == 1 ? first().element_type() : ffi::F32),
@@ -124,15 +143,17 @@ ffi::Error ToError(const std::exception& exception) {
 // thread that wakes too late to get one.
 class Job {
  public:
-  Job(RowWork work, int64_t rows, ffi::Promise promise)
-      : work_(std::move(work)), rows_(rows), done_(std::move(promise), rows) {}
+  Job(RowWork work, int64_t rows, int64_t turn, ffi::Promise promise)
+      : work_(std::move(work)), rows_(rows), turn_(turn), done_(std::move(promise), rows) {}
 
   void Run() noexcept {
     int64_t finished = 0;
     ffi::Error error;
-    for (int64_t row; (row = next_.fetch_add(1, std::memory_order_relaxed)) < rows_; ++finished) {
+    for (int64_t first; (first = next_.fetch_add(turn_, std::memory_order_relaxed)) < rows_;) {
+      const int64_t end = std::min(first + turn_, rows_);
+      finished += end - first;
       try {
-        work_(row);
+        work_(first, end);
       } catch (const std::exception& exception) {
         error = ToError(exception);
       }
@@ -142,7 +163,7 @@ class Job {
 
  private:
   const RowWork work_;
-  const int64_t rows_;
+  const int64_t rows_, turn_;
   ffi::CountDownPromise done_;
   std::atomic<int64_t> next_ = 0;
 };
@@ -158,7 +179,7 @@ ffi::Future Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
     XlaCall call(operands, results, attributes);
     RowWork work = kOp(call);
     call.RequireAllRead();
-    job = std::make_shared<Job>(std::move(work), call.rows(), promise);
+    job = std::make_shared<Job>(std::move(work), call.rows(), call.turn(), promise);
     const int64_t threads =
         std::min({pool.num_threads(), call.rows(), call.cost() / kLogitsPerThread});
     for (int64_t i = 1; i < threads; ++i) pool.Schedule([job] { job->Run(); });
@@ -184,6 +205,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_next_token, Handle<NextToken>, Binding()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_top_k, Handle<TopK>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_beam_top_k, Handle<BeamTopK>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_min_p_filter, Handle<MinPFilter>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_are_probabilities, Handle<AreProbabilities>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_draw_residual, Handle<DrawResidual>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_follow, Handle<Follow>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdecode_allowed, Handle<Allowed>, Binding());
 #pragma GCC visibility pop

@@ -13,15 +13,32 @@ enum class Dtype { kFloat32, kBfloat16, kFloat16 };
 constexpr size_t ByteWidth(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
 // Sampling ranks subnormals as zero, since a float maximum may make them so. `top_k` orders them.
-enum class Subnormals { kZero, kOrdered };
+// The values are the `least` of `ToOrdinal`.
+enum Subnormals : int32_t { kSubnormalsZero = kTinyOrdinal, kSubnormalsOrdered = 0 };
+
+inline float ReadLogit(const std::byte* address, Dtype dtype) {
+  const auto read = [address](auto value) {
+    std::memcpy(&value, address, sizeof value);
+    return value;
+  };
+  if (dtype == Dtype::kFloat32) return read(float{});
+  const uint32_t bits = read(uint16_t{});
+  if (dtype == Dtype::kBfloat16) return BitCast<float>(bits << 16);
+  const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float magnitude =
+      exponent == 0
+          ? static_cast<float>(fraction) * 0x1p-24f
+          : BitCast<float>((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
+  return bits >> 15 ? -magnitude : magnitude;
+}
 
 class Logits {
  public:
-  Logits(const void* data, Dtype dtype, int32_t size, Subnormals subnormals = Subnormals::kZero)
+  Logits(const void* data, Dtype dtype, int32_t size, Subnormals subnormals = kSubnormalsZero)
       : dtype(dtype),
         size(size),
         groups(CeilDiv(size, kGroup)),
-        least(subnormals == Subnormals::kZero ? kTinyOrdinal : 0),
+        least(subnormals),
         data_(static_cast<const std::byte*>(data)) {
     const int32_t ragged = size % kGroup;
     if (ragged == 0) return;
@@ -38,34 +55,38 @@ class Logits {
                                  : reinterpret_cast<const std::byte*>(end_);
   }
 
-  int32_t Ordinal(int32_t id) const { return ToOrdinal(Value(id), least); }
+  // How many of them are the row's own.
+  int32_t Tokens(int32_t group) const { return std::min(kGroup, size - group * kGroup); }
+
+  int32_t Ordinal(int32_t id) const { return ToOrdinal(ReadLogit(Address(id), dtype), least); }
 
   const Dtype dtype;
   const int32_t size, groups;
   const int32_t least;  // As `ToOrdinal` takes it.
 
  private:
-  template <typename T>
-  T Read(int32_t id) const {
-    T value;
-    std::memcpy(&value, Address(id), sizeof value);
-    return value;
-  }
-
-  float Value(int32_t id) const {
-    if (dtype == Dtype::kFloat32) return Read<float>(id);
-    const uint32_t bits = Read<uint16_t>(id);
-    if (dtype == Dtype::kBfloat16) return BitCast<float>(bits << 16);
-    const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
-    const float magnitude =
-        exponent == 0
-            ? static_cast<float>(fraction) * 0x1p-24f
-            : BitCast<float>((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
-    return bits >> 15 ? -magnitude : magnitude;
-  }
-
   const std::byte* data_;
   uint32_t end_[kGroup];
+};
+
+// `[rows, V]`, or `[rows, beams, V]` with a row's beams in turn.
+struct LogitsBatch {
+  const std::byte* data;
+  Dtype dtype;
+  int32_t size;
+  int64_t rows, beams;
+
+  const std::byte* Address(int64_t index, int32_t id) const {
+    return data + (index * size + id) * ByteWidth(dtype);
+  }
+
+  int32_t Ordinal(int64_t index, int32_t id) const {
+    return ToOrdinal(ReadLogit(Address(index, id), dtype), kSubnormalsZero);
+  }
+
+  Logits At(int64_t index, Subnormals subnormals = kSubnormalsZero) const {
+    return {Address(index, 0), dtype, size, subnormals};
+  }
 };
 
 }  // namespace jaxdecode

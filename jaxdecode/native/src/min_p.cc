@@ -14,8 +14,8 @@ RowWork MinPFilter(Call& call) {
   const Rows<const float> min_p = call.Operand<float>("min_p", 1);
   const Rows<std::byte> filtered = call.Result<std::byte>("filtered", bytes);
 
-  return [=](int64_t index) {
-    const Logits probs = batch.At(index, Subnormals::kOrdered);
+  return RowByRow([=](int64_t index) {
+    const Logits probs = batch.At(index, kSubnormalsOrdered);
     const Row row(probs);
     const float top = FromOrdinal(row.top), share = min_p.Get(index, 0);
     if (std::isfinite(top) && Between(0, share, 1)) {
@@ -23,7 +23,7 @@ RowWork MinPFilter(Call& call) {
     } else {
       std::memset(filtered[index].data, 0xFF, bytes);  // NaN, in each of the dtypes.
     }
-  };
+  });
 }
 
 }  // namespace jaxdecode

@@ -2,34 +2,12 @@
 
 #include <type_traits>
 
+#include "lane_rows.h"
 #include "vector.h"
 #include "vector_math.h"
 
 namespace jaxdecode {
 namespace {
-
-// Calls `pass(dtype)` with the row's dtype as a constant.
-template <typename Pass>
-auto WithDtype(const Logits& row, Pass pass) {
-  switch (row.dtype) {
-    case Dtype::kBfloat16:
-      return pass(std::integral_constant<Dtype, Dtype::kBfloat16>());
-    case Dtype::kFloat16:
-      return pass(std::integral_constant<Dtype, Dtype::kFloat16>());
-    default:
-      return pass(std::integral_constant<Dtype, Dtype::kFloat32>());
-  }
-}
-
-Ints ToOrdinals(Floats values, int32_t least) {
-  const Ints bits = Ints(values), magnitude = bits & kIntMax;
-  const Ints ordinals = magnitude < least ? Ints{} : bits < 0 ? -magnitude : magnitude;
-  return magnitude > kInfOrdinal ? Ints{} + kNanOrdinal : ordinals;
-}
-
-Floats FromOrdinals(Ints ordinals) {
-  return Floats(ordinals < 0 ? (1u << 31) - Words(ordinals) : Words(ordinals));
-}
 
 // `cut` keeps a token if its ordinal is at least this.
 Ints Bar(Cut cut, Ints ids) {
@@ -52,8 +30,28 @@ int32_t LowestPlace(int32_t ordinal, int32_t least) {
   return flipped - kNegativeNans;
 }
 
-// Weighs the groups that reach `floor`. `keep(logits, ids, weights)` zeroes the tokens that are
-// cut.
+// A cut through a row that has no NaN, as the lowest logits that it keeps.
+class Bars {
+ public:
+  Bars(Cut cut, int32_t least)
+      : last_(cut.last),
+        with_ties_(FromCheapOrder(Ints{} + LowestPlace(cut.ordinal, least))),
+        without_ties_(
+            FromCheapOrder(Ints{} + LowestPlace(std::min(cut.ordinal, kInfOrdinal) + 1, least))) {}
+
+  // For the logits from the id `first` on. Only one vector of a row needs both bars.
+  Ints Keep(Floats logits, int32_t first) const {
+    if (first > last_) return logits >= without_ties_;
+    if (first + (kLanes - 1) <= last_) return logits >= with_ties_;
+    return logits >= (LaneNumbers() + first > last_ ? without_ties_ : with_ties_);
+  }
+
+ private:
+  const int32_t last_;
+  const Floats with_ties_, without_ties_;
+};
+
+// Weighs the groups that reach `floor`. `keep(logits, first id, weights)` zeroes what is cut.
 template <typename Keep>
 double WeighRow(const Logits& row, const int32_t* maxima, int32_t floor, Weighing weighing,
                 float* masses, double* moment, Keep keep) {
@@ -64,13 +62,13 @@ double WeighRow(const Logits& row, const int32_t* maxima, int32_t floor, Weighin
       if (maxima[g] < floor) continue;
       const std::byte* group = row.Group(g);
       Floats terms[kGroup / kLanes];
-      mass += masses[g] = SumOfGroup([&](int i) {
+      mass += masses[g] = SumOfGroup(row.Tokens(g), [&](int i) {
         const Floats logits = LoadLogits<dtype>(group, i), powers = Powers(logits, weighing);
-        const Floats weights = keep(logits, LaneNumbers() + i + g * kGroup, Exp2(powers));
+        const Floats weights = keep(logits, g * kGroup + i, Exp2(powers));
         if (has_moment) terms[i / kLanes] = weights * powers;
         return weights;
       });
-      if (has_moment) total += SumOfGroup([&](int i) { return terms[i / kLanes]; });
+      if (has_moment) total += SumOfGroup(row.Tokens(g), [&](int i) { return terms[i / kLanes]; });
     }
     if (has_moment) *moment = total * kLn2;
     return mass;
@@ -105,19 +103,18 @@ class VectorPasses final : public Passes {
 
   double WeighGroups(const Logits& row, const int32_t* maxima, int32_t floor, Weighing weighing,
                      float* masses, double* moment) const override {
-    const auto all = [](Floats, Ints, Floats weights) { return weights; };
+    const auto all = [](Floats, int32_t, Floats weights) { return weights; };
     return WeighRow(row, maxima, floor, weighing, masses, moment, all);
   }
 
   Tally WeighWithin(const Logits& row, const int32_t* maxima, Cut cut, Weighing weighing,
                     float* masses, double* moment) const override {
-    const Ints with_ties = Ints{} + LowestPlace(cut.ordinal, row.least);
-    const Ints without_ties = Ints{} + LowestPlace(cut.ordinal + 1, row.least);
+    const Bars bars(cut, row.least);
     Ints counts = {};
-    const auto keep = [&](Floats logits, Ints ids, Floats weights) {
-      const Ints kept = ToCheapOrder(logits) >= (ids > cut.last ? without_ties : with_ties);
-      counts = kept ? counts + 1 : counts;
-      return kept ? weights : Floats{};
+    const auto keep = [&](Floats logits, int32_t first, Floats weights) {
+      const Ints kept = bars.Keep(logits, first);
+      counts -= kept;
+      return Floats(kept & Ints(weights));
     };
     const double mass = WeighRow(row, maxima, cut.ordinal, weighing, masses, moment, keep);
     return {Fold<int32_t>(counts, Add), mass};
@@ -133,7 +130,7 @@ class VectorPasses final : public Passes {
         if (maxima[g] < threshold) continue;
         const std::byte* group = row.Group(g);
         Ints ids = LaneNumbers() + g * kGroup;
-        for (int i = 0; i < kGroup; i += kLanes, ids += kLanes) {
+        for (int i = 0, end = row.Tokens(g); i < end; i += kLanes, ids += kLanes) {
           const Floats logits = LoadLogits<dtype>(group, i);
           AppendWhereAtLeast(ToCheapOrder(logits), lowest, Ints(logits), ids, list);
         }
@@ -155,7 +152,7 @@ class VectorPasses final : public Passes {
       }
     } else {
       for (int32_t first = 0; first < list.size; first += kGroup) {
-        mass += SumOfGroup([&](int i) {
+        mass += SumOfGroup(list.size - first, [&](int i) {
           counts = Kept(list, first + i, cut) ? counts + 1 : counts;
           return KeptWeights(list, first + i, cut, *weighing);
         });
@@ -176,12 +173,100 @@ class VectorPasses final : public Passes {
     }
   }
 
-  void Speeds(Key key, uint32_t stream, const int32_t* positions, int32_t size,
-              float* speeds) const override {
+  void WeighTokens(const Logits& row, int32_t group, Cut cut, Weighing weighing,
+                   float* weights) const override {
+    WithDtype(row, [&](auto dtype) {
+      for (int i = 0; i < row.Tokens(group); i += kLanes) {
+        const Ints ordinals = ToOrdinals(LoadLogits<dtype>(row.Group(group), i), row.least);
+        const Ints kept = ordinals >= Bar(cut, LaneNumbers() + (group * kGroup + i));
+        Store(kept ? Weigh(FromOrdinals(ordinals), weighing) : Floats{}, weights + i);
+      }
+    });
+  }
+
+  int32_t Winner(Key key, uint32_t stream, const int32_t* positions, int32_t first,
+                 const float* weights, int32_t size) const override {
+    const LaneKeys keys = {{Words{} + key.words[0], Words{} + key.words[1]},
+                           Words{} + key.first_stream};
+    Floats highest = Floats{} - 1;
+    Ints leaders = {};
     for (int32_t i = 0; i < size; i += kLanes) {
-      Words x = Load<Words>(positions + i), y = Words{} + (key.first_stream + stream);
-      Threefry(key, x, y);
-      Store(1 / Exponential(x, y), speeds + i);
+      const Ints runners = LaneNumbers() + i;
+      const Words own = positions ? Load<Words>(positions + i) : Words(runners + first);
+      const Floats scores = Load<Floats>(weights + i) * Speeds(keys, Words{} + stream, own);
+      const Ints leads = (runners < size ? scores : highest) > highest;
+      highest = leads ? scores : highest;
+      leaders = leads ? runners : leaders;
+    }
+    return Fold<int32_t>(highest == Fold<float>(highest, Max) ? leaders : Ints{} + kIntMax, Min);
+  }
+
+  bool RankIfShort(List list) const override {
+    constexpr int32_t kMost = 16 * kLanes;  // Past this, a sort is faster.
+    if (list.size > kMost) return false;
+    int32_t ordinals[kMost], ids[kMost], places[kMost];
+    for (int32_t i = 0; i < list.size; i += kLanes) {
+      const Ints own = Load<Ints>(list.ordinals + i);
+      Store(own, ordinals + i);
+      Store(Load<Ints>(list.ids + i), ids + i);
+      // A tie goes to the earlier entry.
+      const int32_t past = std::min(i + kLanes, list.size);
+      Ints ahead = Exceeding(own - 1, list.ordinals, i) +
+                   Exceeding(own, list.ordinals + past, list.size - past);
+      for (int32_t j = i; j < past; ++j) {
+        ahead -= list.ordinals[j] > (LaneNumbers() > j - i ? own - 1 : own);
+      }
+      Store(ahead, places + i);
+    }
+    for (int32_t i = 0; i < list.size; ++i) {
+      list.ordinals[places[i]] = ordinals[i];
+      list.ids[places[i]] = ids[i];
+    }
+    return true;
+  }
+
+  int32_t ReachedBy(const Logits& row, int32_t count, int32_t columns) const override {
+    int32_t maxima[kGroup];
+    WithDtype(row, [&](auto dtype) {
+      for (int32_t column = 0; column < columns; column += kLanes) {
+        Ints best = ToCheapOrder(Floats{} - kInfinity);
+        for (int32_t g = 0; g < row.groups; ++g) {
+          const std::byte* group = row.Group(g);
+          for (int i = column; i < kGroup; i += columns) {
+            best = Max(best, ToCheapOrder(LoadLogits<dtype>(group, i)));
+          }
+        }
+        Store(ToOrdinals(FromCheapOrder(best), row.least), maxima + column);
+      }
+    });
+    Ints lowest = Ints{} + kIntMax;
+    for (int32_t column = 0; column < columns; column += kLanes) {
+      const Ints own = Load<Ints>(maxima + column);
+      lowest = Exceeding(own, maxima, columns) < count ? Min(own, lowest) : lowest;
+    }
+    return Fold<int32_t>(lowest, Min);
+  }
+
+  void RankBlock(const Block& block, Subnormals subnormals, Rankings& into) const override {
+    for (int32_t first = 0; first < block.rows; first += kLanes) {
+      LaneRows rows(block, first, subnormals);
+      rows.Rank();
+      rows.StoreRanked(into, first);
+    }
+  }
+
+  void SampleBlock(const Block& block, const BlockRequest& request,
+                   BlockDraws& into) const override {
+    for (int32_t first = 0; first < block.rows; first += kLanes) {
+      const LaneSampler sampler(block, first, request);
+      if (request.wants_cutoffs) sampler.StoreCutoffs(into, first, request);
+      if (!request.keys) continue;
+      const Key* own = request.keys + first;
+      const int count = std::min(kLanes, block.rows - first);
+      const LaneKeys keys = {{ByLane(count, [own](int i) { return own[i].words[0]; }),
+                              ByLane(count, [own](int i) { return own[i].words[1]; })},
+                             ByLane(count, [own](int i) { return own[i].first_stream; })};
+      Store(sampler.Draw(keys), &into.token[first]);
     }
   }
 
@@ -224,10 +309,64 @@ class VectorPasses final : public Passes {
     });
   }
 
+  bool AreProbabilities(const Logits& row) const override {
+    return WithDtype(row, [&](auto dtype) {
+      // As unsigned integers, negative numbers are above infinity. Adding 0 makes -0 positive.
+      const auto bits = [&](int32_t g, int i) {
+        return Words(LoadLogits<dtype>(row.Group(g), i) + 0);
+      };
+      Words highest = {};
+      const int32_t last = row.groups - 1;
+      for (int32_t g = 0; g < last; ++g) {
+        for (int i = 0; i < kGroup; i += kLanes) highest = Max(highest, bits(g, i));
+      }
+      for (int i = 0; i < row.Tokens(last); i += kLanes) {
+        highest = LaneNumbers() + i < row.Tokens(last) ? Max(highest, bits(last, i)) : highest;
+      }
+      return Fold<uint32_t>(highest, Max) < kInfOrdinal;
+    });
+  }
+
+  void LogResidual(const Logits& target, const Cutoff& cutoff, float scale, const Logits* draft,
+                   float* into) const override {
+    constexpr float kNegligible = -200;  // As in draft_probs.py.
+    const Weighing weighing = {cutoff.top, scale};
+    const float share = 1 / cutoff.mass;
+    const Bars bars(cutoff.cut, target.least);
+    if (draft) Widen(*draft, nullptr, 0, into);
+    WithDtype(target, [&](auto dtype) {
+      for (int32_t id = 0; id < target.size; id += kLanes) {
+        const Floats logits = LoadLogits<dtype>(target.Group(id / kGroup), id % kGroup);
+        const Ints kept = bars.Keep(logits, id);
+        Floats result = Floats{} - kInfinity;
+        if (Any(kept)) {
+          const Floats scaled = (logits - weighing.top) * scale;
+          if (draft) {
+            const Floats rest = Weigh(logits, weighing) * share - Load<Floats>(into + id);
+            result = kept ? (rest >= kTiny ? Log(rest) : scaled + kNegligible) : result;
+          } else {
+            result = kept ? scaled : result;
+          }
+        }
+        Store(result, into + id);
+      }
+    });
+  }
+
  private:
   static List Closed(List list) {
     list.Close();
     return list;
+  }
+
+  // How many of `size` ordinals exceed each lane of `own`.
+  static Ints Exceeding(Ints own, const int32_t* ordinals, int32_t size) {
+    Ints even = {}, odd = {};  // Two sums, so that neither waits for the other.
+    for (int32_t i = 0; i + 1 < size; i += 2) {
+      even = ordinals[i] > own ? even + 1 : even;
+      odd = ordinals[i + 1] > own ? odd + 1 : odd;
+    }
+    return even + odd - (size % 2 ? ordinals[size - 1] > own : Ints{});
   }
 
   static Ints Kept(List list, int32_t i, Cut cut) {

@@ -2,16 +2,11 @@
 // builds give the same bits. The rest of the library is compiled once, and only steers.
 #pragma once
 
+#include "block.h"
 #include "logits.h"
 #include "scratch.h"
 
 namespace jaxdecode {
-
-// A PRNG key's words. Rows that share them differ in the first stream that they use.
-struct Key {
-  uint32_t words[2];
-  uint32_t first_stream;
-};
 
 // `maxima` has the ordinal of each group's best logit. An output may be written up to the end of
 // its last group. A `moment`, if it is given, gets the sum of each weight times its logarithm.
@@ -42,9 +37,25 @@ class Passes {
   // The weight of each listed token, or 0 if `cut` does not keep it.
   virtual void Weights(List list, Cut cut, Weighing weighing, float* weights) const = 0;
 
-  // For a race: weights times speeds is largest at each entry in proportion to its weight.
-  virtual void Speeds(Key key, uint32_t stream, const int32_t* positions, int32_t size,
-                      float* speeds) const = 0;
+  // The same for the tokens of one group of a row.
+  virtual void WeighTokens(const Logits& row, int32_t group, Cut cut, Weighing weighing,
+                           float* weights) const = 0;
+
+  // Draws one of `size` runners in proportion to its weight. Their random numbers are at
+  // `positions`, or else side by side from `first`. It reads whole vectors.
+  virtual int32_t Winner(Key key, uint32_t stream, const int32_t* positions, int32_t first,
+                         const float* weights, int32_t size) const = 0;
+
+  // Puts a list in the order of the ranking, if it is short enough to compare all with all.
+  virtual bool RankIfShort(List list) const = 0;
+
+  // An ordinal that at least `count` tokens reach, and few more: the `count`th highest maximum of
+  // the row's `columns`. Those are 16, 32, 64 or 128.
+  virtual int32_t ReachedBy(const Logits& row, int32_t count, int32_t columns) const = 0;
+
+  virtual void RankBlock(const Block& block, Subnormals subnormals, Rankings& into) const = 0;
+  virtual void SampleBlock(const Block& block, const BlockRequest& request,
+                           BlockDraws& into) const = 0;
 
   // Copies the row as float32. With a bitmask, ids that are not set in its `words` become -inf.
   virtual void Widen(const Logits& row, const uint32_t* bitmask, int64_t words,
@@ -53,6 +64,13 @@ class Passes {
   // Copies the row in its own dtype, with 0 for the entries under `least`. It writes no more.
   virtual void ZeroBelow(const Logits& row, const int32_t* maxima, float least,
                          std::byte* into) const = 0;
+
+  // Whether every entry is finite, and none is negative.
+  virtual bool AreProbabilities(const Logits& row) const = 0;
+
+  // The logits of what is left of the target's probabilities after the draft's, if there is one.
+  virtual void LogResidual(const Logits& target, const Cutoff& cutoff, float scale,
+                           const Logits* draft, float* into) const = 0;
 
  protected:
   ~Passes() = default;

@@ -1,6 +1,7 @@
 // The order of tokens (by value, descending, then by id) and cuts through it: see ranking.py.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -71,6 +72,17 @@ struct Tally {
 
   Tally operator+(Tally other) const { return {tokens + other.tokens, mass + other.mass}; }
 };
+
+// All that it takes to tell a row's survivors and their probabilities. The default is a bad row's.
+struct Cutoff {
+  float top = kNan;  // The best logit.
+  Cut cut = Cut::At(kIntMax);
+  float mass = 1;  // The survivors' total weight.
+  int32_t survivors = 0;
+};
+
+// In float64, so that every libm rounds it to the same float32.
+inline float LogMass(float mass) { return std::log(double{mass}); }
 
 // Where a prefix ends: at so many `tokens`, at so much `mass`, or at the ordinal `floor`.
 struct Goal {

@@ -12,6 +12,8 @@ namespace {
 
 // Of the sample that suggests a threshold for a large k. A prime, so as to miss periodic rows.
 constexpr int32_t kSampleStride = 127;
+// To rank this many tokens takes no longer than to search them.
+constexpr int32_t kFewTokens = 48;
 
 int32_t* MaximaScratch(const Logits& logits) {
   thread_local Scratch<int32_t> scratch;
@@ -56,9 +58,11 @@ List Row::Listed(Cut cut) const {
 
 List Row::Best(int32_t count, int32_t floor) {
   const Goal goal = {count, kInfinity, floor};
-  const bool has_more = ListEnough(goal, nullptr).tokens > count;
-  const List best = Listed(has_more ? Search(list_, goal).cut : Cut::At(floor));
+  if (listed_from_ == kIntMax) Sweep(ThresholdOfBest(goal));
+  const bool searches = ListEnough(goal, nullptr).tokens > std::max(count, kFewTokens);
+  List best = Listed(searches ? Search(list_, goal).cut : Cut::At(floor));
   Rank(best);
+  best.size = std::min(best.size, count);
   return best;
 }
 
@@ -92,6 +96,14 @@ int32_t Row::Threshold(Goal goal) const {
     threshold = std::max(threshold, std::min(top, ToOrdinal(logit)));
   }
   return threshold;
+}
+
+// A row with too few groups to go by is split into columns instead, at the price of a pass.
+int32_t Row::ThresholdOfBest(Goal goal) const {
+  if (goal.tokens <= logits.groups / 4 || goal.tokens > kGroup * 2 / 3) return Threshold(goal);
+  int32_t columns = 16;
+  while (goal.tokens > columns * 2 / 3) columns *= 2;
+  return std::max(goal.floor, passes().ReachedBy(logits, goal.tokens, columns));
 }
 
 // Lists enough tokens to meet `goal`, or else all that reach its floor, and tallies those that do.

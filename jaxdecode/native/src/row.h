@@ -48,6 +48,7 @@ class Row {
 
  private:
   int32_t Threshold(Goal goal) const;
+  int32_t ThresholdOfBest(Goal goal) const;
   Tally ListEnough(Goal goal, const Weighing* by);
 
   List list_ = {};

@@ -1,35 +1,8 @@
 #include "sampler.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace jaxdecode {
-namespace {
-
-// These three decide which token a key draws, so they must equal those of filters.py and draws.py.
-constexpr int32_t kMaxRace = 256;
-constexpr int kMaxRounds = 4;
-constexpr float kMargin = 0x1p-14f;
-
-// The first of `size` runners with the highest weight times speed.
-int32_t Winner(Key key, uint32_t stream, const int32_t* positions, const float* weights,
-               int32_t size) {
-  thread_local Scratch<float> scratch;
-  float* speeds = scratch.Reserve(size + kGroup);
-  passes().Speeds(key, stream, positions, size, speeds);
-  for (int32_t i = 0; i < size; ++i) speeds[i] *= weights[i];
-  return std::max_element(speeds, speeds + size) - speeds;
-}
-
-// `Winner`, for runners whose random numbers lie side by side from the position `first`.
-int32_t WinnerFrom(int32_t first, Key key, uint32_t stream, const float* weights, int32_t size) {
-  thread_local Scratch<int32_t> scratch;
-  int32_t* positions = scratch.Reserve(size + kGroup);
-  std::iota(positions, positions + CeilDiv(size, kGroup) * kGroup, first);
-  return Winner(key, stream, positions, weights, size);
-}
-
-}  // namespace
 
 Sampler::Sampler(Row& row, const Settings& settings)
     : row_(row),
@@ -37,8 +10,7 @@ Sampler::Sampler(Row& row, const Settings& settings)
       good_(row.top > -kInfOrdinal && row.top < kInfOrdinal && settings.InRange()),
       k_(settings.Limit(row.logits.size)),
       floor_(good_ ? settings.Floor(row.top) : kMinOrdinal),
-      renormalises_(settings.top_p < 1 && ((k_ < kIntMax && !settings.top_p_first) ||
-                                           (settings.min_p > 0 && settings.min_p_first))) {}
+      renormalises_(settings.Renormalises(row.logits.size)) {}
 
 int32_t Sampler::Draw(Key key) {
   if (!good_) return -1;
@@ -77,7 +49,7 @@ int32_t Sampler::Race(Key key) {
   thread_local Scratch<float> scratch;
   float* weights = scratch.Reserve(survivors.size + kGroup);
   passes().Weights(survivors, cut, row_.weighing, weights);
-  return survivors.ids[Winner(key, 0, survivors.ids, weights, survivors.size)];
+  return survivors.ids[passes().Winner(key, 0, survivors.ids, 0, weights, survivors.size)];
 }
 
 int32_t Sampler::DrawWithinCut(Key key, int number) {
@@ -121,27 +93,27 @@ int32_t Sampler::DrawByRejection(Key key) {
 // Draws a column of the groups, then a group of the column, then a token of it that `cut` keeps.
 Token Sampler::Propose(Key key, int number, const float* masses, Cut cut) const {
   const Logits& logits = row_.logits;
-  const uint32_t stream = number + 1;
-  float weights[kGroup] = {};
-  for (int32_t first = 0; first < logits.groups; first += kGroup) {
+  const auto winner = [&](int32_t first, const float* weights, int32_t size) {
+    return size == 1 ? 0 : passes().Winner(key, number + 1, nullptr, first, weights, size);
+  };
+  float weights[kGroup];
+  const int32_t width = std::min(kGroup, logits.groups);
+  std::copy_n(masses, width, weights);
+  for (int32_t first = kGroup; first < logits.groups; first += kGroup) {
     const int32_t columns = std::min(kGroup, logits.groups - first);
     for (int32_t i = 0; i < columns; ++i) weights[i] += masses[first + i];
   }
-  const int32_t column = WinnerFrom(0, key, stream, weights, std::min(kGroup, logits.groups));
+  const int32_t column = winner(0, weights, width);
 
   thread_local Scratch<float> scratch;
   const int32_t height = CeilDiv(logits.groups - column, kGroup);
-  float* in_column = scratch.Reserve(height);
+  float* in_column = scratch.Reserve(height + kGroup);
   for (int32_t i = 0; i < height; ++i) in_column[i] = masses[i * kGroup + column];
-  const int32_t group = WinnerFrom(2 * kGroup, key, stream, in_column, height) * kGroup + column;
+  const int32_t group = winner(2 * kGroup, in_column, height) * kGroup + column;
 
-  int32_t ordinals[2 * kGroup], ids[2 * kGroup];
-  List tokens = {ordinals, ids, std::min(kGroup, logits.size - group * kGroup)};
-  std::iota(ids, ids + tokens.size, group * kGroup);
-  for (int32_t i = 0; i < tokens.size; ++i) ordinals[i] = logits.Ordinal(ids[i]);
-  tokens.Close();
-  passes().Weights(tokens, cut, row_.weighing, weights);
-  return tokens[WinnerFrom(kGroup, key, stream, weights, tokens.size)];
+  passes().WeighTokens(logits, group, cut, row_.weighing, weights);
+  const int32_t id = group * kGroup + winner(kGroup, weights, logits.Tokens(group));
+  return {logits.Ordinal(id), id};
 }
 
 // Judges a token by the summary: all that ranks above it is in the groups that reach it.

@@ -9,14 +9,6 @@
 
 namespace jaxdecode {
 
-// All that it takes to tell a row's survivors and their probabilities. The default is a bad row's.
-struct Cutoff {
-  float top = kNan;  // The best logit.
-  Cut cut = Cut::At(kIntMax);
-  float mass = 1;  // The survivors' total weight.
-  int32_t survivors = 0;
-};
-
 // Which tokens of one row survive its filters, and the draw among them. Each pass over the row is
 // made when it is first needed.
 class Sampler {
@@ -45,9 +37,9 @@ class Sampler {
   Row& row_;
   const Settings settings_;
   const bool good_;
-  const int32_t k_;          // The most tokens that survive.
-  const int32_t floor_;      // The lowest ordinal that does.
-  const bool renormalises_;  // Whether top-p is a share of what another filter leaves.
+  const int32_t k_;      // The most tokens that survive.
+  const int32_t floor_;  // The lowest ordinal that does.
+  const bool renormalises_;
   std::optional<Groups> groups_;
   std::optional<Found> found_;
 };

@@ -24,25 +24,28 @@ class Scratch {
   size_t size_ = 0;
 };
 
-// Tokens in order of id. A pass may read or write up to a group past the end.
+// Tokens in order of id. A pass may read or write up to `kSlack` entries past the end.
 struct List {
+  static constexpr int32_t kSlack = 16;  // The lanes of the widest vector.
+
   int32_t* ordinals;
   int32_t* ids;
   int32_t size = 0;
 
   Token operator[](int32_t i) const { return {ordinals[i], ids[i]}; }
 
-  // Passes read whole groups, so the last one is filled out with places that no cut keeps.
-  void Close() {
-    for (int32_t i = 0; i < kGroup; ++i) ordinals[size + i] = kAbsent;
-    for (int32_t i = 0; i < kGroup; ++i) ids[size + i] = 0;
+  // Passes read whole vectors, so the last one is filled out with places that no cut keeps.
+  void Close() const {
+    const int32_t end = size;
+    for (int32_t i = 0; i < kSlack; ++i) ordinals[end + i] = kAbsent;
+    for (int32_t i = 0; i < kSlack; ++i) ids[end + i] = 0;
   }
 };
 
 class ListScratch {
  public:
   List Reserve(size_t tokens) {
-    return {ordinals_.Reserve(tokens + kGroup), ids_.Reserve(tokens + kGroup)};
+    return {ordinals_.Reserve(tokens + List::kSlack), ids_.Reserve(tokens + List::kSlack)};
   }
 
  private:

@@ -13,7 +13,7 @@ namespace {
 constexpr int32_t kFewCandidates = 12;
 // A round drops over a third of the candidates on average. Past this many rounds, the pivots are
 // being misled, and sorting what is left bounds the work.
-constexpr int kMaxRounds = 96;
+constexpr int kMaxPivots = 96;
 
 // An integer that is larger for a token that ranks higher.
 int64_t SortKey(Token token) { return token.ordinal * (int64_t{1} << 32) + (kIntMax - token.id); }
@@ -33,6 +33,7 @@ Token Pivot(List candidates) {
 }  // namespace
 
 void Rank(List list) {
+  if (passes().RankIfShort(list)) return;
   thread_local Scratch<int64_t> scratch;
   int64_t* keys = scratch.Reserve(list.size);
   for (int32_t i = 0; i < list.size; ++i) keys[i] = SortKey(list[i]);
@@ -50,7 +51,7 @@ Found Search(List list, Goal goal, const Weighing* weighing) {
   const Cut lowest = Cut::At(goal.floor);
   List candidates = passes().Inside(list, lowest, candidate_scratch.Reserve(list.size));
   Tally ahead;  // Of the tokens that outrank every candidate.
-  for (int round = 0; round < kMaxRounds && candidates.size > kFewCandidates; ++round) {
+  for (int round = 0; round < kMaxPivots && candidates.size > kFewCandidates; ++round) {
     const Cut cut = Cut::Through(Pivot(candidates));
     const Tally through = ahead + passes().Measure(candidates, cut, weighing);
     if (goal.IsMet(through)) {

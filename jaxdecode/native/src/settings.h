@@ -8,6 +8,17 @@
 
 namespace jaxdecode {
 
+// These three decide which token a key draws, so they must equal those of filters.py and draws.py.
+constexpr int32_t kMaxRace = 256;
+constexpr int kMaxRounds = 4;
+constexpr float kMargin = 0x1p-14f;
+
+// A PRNG key's words. Rows that share them differ in the first stream that they use.
+struct Key {
+  uint32_t words[2];
+  uint32_t first_stream;
+};
+
 inline bool Between(float low, float value, float high = std::numeric_limits<float>::max()) {
   return value >= low && value <= high;
 }
@@ -31,6 +42,11 @@ struct Settings {
   int32_t Limit(int32_t size) const {
     if (temperature < kTiny) return 1;
     return top_k <= 0 || top_k >= size ? kIntMax : top_k;
+  }
+
+  // Whether top-p is a share of what another filter leaves.
+  bool Renormalises(int32_t size) const {
+    return top_p < 1 && ((Limit(size) < kIntMax && !top_p_first) || (min_p > 0 && min_p_first));
   }
 
   // The lowest ordinal that min-p allows, when the best is `top`.

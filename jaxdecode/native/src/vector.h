@@ -3,6 +3,8 @@
 #pragma once
 
 #include <array>
+#include <type_traits>
+#include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -21,6 +23,8 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
+
+constexpr int kSumLanes = 16;
 
 template <typename T, int kSize>
 struct VectorOf {
@@ -67,13 +71,55 @@ T Fold(Vector<T, kSize> vector, Combine combine) {
   }
 }
 
-// The sum of `term(i)` for the vectors at i = 0, kLanes... of a group. It adds in the order of 16
-// lanes whatever the width, so that every CPU gives the same bits.
+inline bool Any(Ints x) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(x), __m512i(x));
+#else
+  return Fold<int32_t>(x, [](auto a, auto b) { return a | b; });
+#endif
+}
+
+// `value(i)` in each of the first `count` lanes, and the first one's in the rest.
+template <typename Value>
+auto ByLane(int count, Value value) {
+  using Lanes = Vector<decltype(value(0))>;
+  Lanes lanes = Lanes{} + value(0);
+  for (int i = 1; i < count; ++i) lanes[i] = value(i);
+  return lanes;
+}
+
+// The lanes of `a` and `b` in turn, from the lane `kFirst` on.
+template <int kFirst, int... kLane>
+Ints Interleave(Ints a, Ints b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+// Writes the columns of a square. Each round moves one bit of a row's number into the lane's.
+template <int kLeft = kLanes>
+[[gnu::always_inline]] inline void Transpose(const Ints (&rows)[kLanes], Ints* columns) {
+  constexpr std::make_integer_sequence<int, kLanes> kEach;
+  Ints mixed[kLanes];
+  Ints* into = kLeft == 2 ? columns : mixed;
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes / 2; ++i) {
+    into[2 * i] = Interleave<0>(rows[i], rows[i + kLanes / 2], kEach);
+    into[2 * i + 1] = Interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], kEach);
+  }
+  if constexpr (kLeft > 2) Transpose<kLeft / 2>(mixed, columns);
+}
+
+// The sum of `term(i)` for the vectors at i = 0, kLanes... of a group, whose terms from `size` on
+// are 0. It adds in the order of 16 lanes whatever the width, so that every CPU gives the same
+// bits.
 template <typename Term>
-float SumOfGroup(Term term) {
-  constexpr int kParts = 16 / kLanes;
+float SumOfGroup(int size, Term term) {
+  constexpr int kParts = kSumLanes / kLanes;
   Floats parts[kParts] = {};
-  for (int i = 0; i < kGroup; i += 16) {
+  for (int i = 0; i < kGroup && i < size; i += kSumLanes) {
     for (int part = 0; part < kParts; ++part) parts[part] += term(i + part * kLanes);
   }
   for (int half = kParts / 2; half > 0; half /= 2) {
@@ -114,6 +160,29 @@ Floats LoadLogits(const std::byte* group, int i) {
   if constexpr (kDtype == Dtype::kFloat32) return Load<Floats>(address);
   if constexpr (kDtype == Dtype::kBfloat16) return Floats(LoadUint16(address) << 16);
   return LoadFloat16(address);
+}
+
+// Calls `pass(dtype)` with the row's dtype as a constant.
+template <typename Source, typename Pass>
+auto WithDtype(const Source& row, Pass pass) {
+  switch (row.dtype) {
+    case Dtype::kBfloat16:
+      return pass(std::integral_constant<Dtype, Dtype::kBfloat16>());
+    case Dtype::kFloat16:
+      return pass(std::integral_constant<Dtype, Dtype::kFloat16>());
+    default:
+      return pass(std::integral_constant<Dtype, Dtype::kFloat32>());
+  }
+}
+
+inline Ints ToOrdinals(Floats values, int32_t least) {
+  const Ints bits = Ints(values), magnitude = bits & kIntMax;
+  const Ints ordinals = magnitude < least ? Ints{} : bits < 0 ? -magnitude : magnitude;
+  return magnitude > kInfOrdinal ? Ints{} + kNanOrdinal : ordinals;
+}
+
+inline Floats FromOrdinals(Ints ordinals) {
+  return Floats(ordinals < 0 ? (1u << 31) - Words(ordinals) : Words(ordinals));
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)

@@ -2,7 +2,6 @@
 // last bits would differ from one CPU to the next.
 #pragma once
 
-#include "passes.h"
 #include "vector.h"
 
 namespace jaxdecode {
@@ -21,8 +20,10 @@ inline Floats Exp2(Floats x) {
   return ((1 + f * 0.693147f) + square * rest) * Floats(Words(rounded) << 23);
 }
 
-// The powers of 2 that the logits weigh, which are finite even for -inf.
-inline Floats Powers(Floats logits, Weighing weighing) {
+// The powers of 2 that the logits weigh, which are finite even for -inf. The weighing may have a
+// row in each lane.
+template <typename AnyWeighing>
+Floats Powers(Floats logits, const AnyWeighing& weighing) {
   const Floats x = (logits - weighing.top) * (weighing.scale * kLog2E);
   return Floats(Min(Words(x), Words(Floats{} - 127)));  // A negative float's bits grow as it falls.
 }
@@ -39,11 +40,15 @@ inline Floats Log(Floats x) {
   return ToFloats(shifted >> 23) * kLn2 + 2 * atanh;
 }
 
+// A `Key` in each lane.
+struct LaneKeys {
+  Words words[2], first_stream;
+};
+
 // Threefry-2x32 with 20 rounds, in place (Salmon et al., "Parallel random numbers", 2011).
-inline void Threefry(Key key, Words& x, Words& y) {
+[[gnu::always_inline]] inline void Threefry(const LaneKeys& key, Words& x, Words& y) {
   constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
-  const uint32_t schedule[3] = {key.words[0], key.words[1],
-                                key.words[0] ^ key.words[1] ^ 0x1BD11BDA};
+  const Words schedule[3] = {key.words[0], key.words[1], key.words[0] ^ key.words[1] ^ 0x1BD11BDA};
   x += schedule[0];
   y += schedule[1];
 #pragma GCC unroll 5
@@ -65,6 +70,13 @@ inline Floats Exponential(Words high, Words low) {
   u = u < 1 ? u : Floats{} + (1 - 0x1p-24f);
   const Floats series = u * (1 + u * (1 / 2.f + u * (1 / 3.f + u * (1 / 4.f))));
   return u < 0x1p-5f ? series : -Log(1 - u);
+}
+
+// For a race: weights times speeds is largest at each entry in proportion to its weight.
+[[gnu::always_inline]] inline Floats Speeds(const LaneKeys& keys, Words stream, Words positions) {
+  stream += keys.first_stream;
+  Threefry(keys, positions, stream);
+  return 1 / Exponential(positions, stream);
 }
 
 }  // namespace
