@@ -1,1 +1,1 @@
-"""The serving loop: requests join and leave between the steps of one compiled program."""
+"""The serving loop: requests join and leave between compiled steps."""

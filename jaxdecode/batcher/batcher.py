@@ -1,6 +1,5 @@
-"""Continuous batching: requests join and leave between the steps of one compiled program."""
+"""Continuous batching: requests join and leave between compiled steps."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
@@ -11,7 +10,7 @@ from absl import logging
 
 from jaxdecode.automata.automaton import Automaton, check_automaton, guide_of
 from jaxdecode.automata.vocabulary import Vocabulary, check_vocabulary
-from jaxdecode.batcher.bitmasks import Bitmasks
+from jaxdecode.batcher.bitmasks import of_request as check_bitmask
 from jaxdecode.batcher.device import Device
 from jaxdecode.batcher.drafts import check_draft, next_keys
 from jaxdecode.batcher.from_model import ForwardFn, Sizes, copy_slot, run_packed, stacked
@@ -19,7 +18,7 @@ from jaxdecode.batcher.items import ItemRows
 from jaxdecode.batcher.jobs import Job, Jobs
 from jaxdecode.batcher.limits import Limits
 from jaxdecode.batcher.model_check import check_model
-from jaxdecode.batcher.prefixes import Prefixes
+from jaxdecode.batcher.outcome import Outcome, step_report
 from jaxdecode.batcher.program import (
     CopyFn,
     HeadFn,
@@ -27,7 +26,6 @@ from jaxdecode.batcher.program import (
     ModelFn,
     Shape,
     StepConfig,
-    StepOutput,
 )
 from jaxdecode.batcher.request import (
     ItemEncoder,
@@ -38,9 +36,11 @@ from jaxdecode.batcher.request import (
     shared_prompt,
 )
 from jaxdecode.batcher.results import generation_of
-from jaxdecode.batcher.rules import Level, idle_rules, request_rules
+from jaxdecode.batcher.rules import idle_rules, request_rules
+from jaxdecode.batcher.seeds import Seeds
 from jaxdecode.batcher.slots import SlotProgress, Slots
 from jaxdecode.batcher.step_report import StepReport
+from jaxdecode.batcher.steps import Steps
 from jaxdecode.batcher.watched import Watched
 from jaxdecode.core.backend import Backend, Implementation
 from jaxdecode.core.checks import ArrayLike, Checks
@@ -61,10 +61,11 @@ T = TypeVar("T")
 class Batcher:
     """Runs many requests through one model, a fixed budget of tokens at a time.
 
-    Each `step` is one compiled program: `schedule_step`, the model, `rebuild_padding`, the output
-    head, `next_token` and the update of the slots. A slot is the part of the cache that one running
-    request uses. A request's tokens do not depend on the budget, its slot, the other requests or
-    speculative drafts, as long as the model's logits do not. A batcher is not thread-safe.
+    Each `step` runs two compiled programs. One has `schedule_step`, the model, `rebuild_padding`
+    and the output head, and the other `next_token` and the slots' update. A slot is the part of
+    the cache that one running request uses. A request's tokens do not depend on the budget, its
+    slot, the other requests or speculative drafts, as long as the model's logits do not. A batcher
+    is not thread-safe.
 
     Args:
         model_fn: `(params, cache, batch: PackedBatch) -> (hidden[T, D], cache)`. If it is a
@@ -210,19 +211,16 @@ class Batcher:
             SlotProgress.idle(limits, max_slots),
         )
         copier = None if copy_fn is None else pinned(check, "copy_fn", copy_fn)
-        self._device = Device(config, model, cache, copier, *idle)
+        self._device = Device(config, limits, model, cache, copier, *idle)
         if vocabulary is not None:
             self._device.vocabulary = self._device.upload(check_vocabulary(check, vocabulary))
         for shape in self._shapes:
             self._device.trace_model(shape, self._items.blank(self._device))
         self._watched = Watched(params, self._device.model.params)
-        self._prefixes = None if copy_fn is None else Prefixes(max_slots, max_len)
-        self._jobs = Jobs(max_slots, config.report, self._prefixes)
-        self._unread: StepOutput | None = None  # Of a step that has run, until it is reported.
-        self._failure: BaseException | None = None  # What lost the cache, until one is set.
+        self._jobs = Jobs(limits, max_slots, config.report, shares=copy_fn is not None)
+        self._steps = Steps(self._device, self._jobs, self._items, self._shapes)
         self.automaton = automaton
-        own_key = None if seed is None else key_data(Checks("Batcher", batch=()), seed)
-        self._key = None if own_key is None else jax.random.wrap_key_data(own_key)
+        self._seeds = Seeds(seed)
 
     @staticmethod
     def from_model(
@@ -293,8 +291,8 @@ class Batcher:
     @cache.setter
     def cache(self, cache: Any) -> None:
         self._device.set_cache(cache)
-        self._forget_prefixes()
-        self._failure = None
+        self._jobs.forget_prefixes()
+        self._steps.failure = None
 
     @property
     def automaton(self) -> Automaton | None:
@@ -323,10 +321,10 @@ class Batcher:
         self._items.warmup(self._limits)
         seeds: list[Any] = [jax.random.key(0), jax.random.PRNGKey(0), np.zeros(2, np.uint32)]
         for seed in seeds:
-            request_row(Request([0], 1, seed=seed), 0, self._limits, self._device.idle)
+            key_data(Checks("Batcher", batch=()), seed)
         self._keys_after(self._device.idle, drawn=0)
-        self._seed_of(0)
-        with self._noticing_failure():
+        self._seeds.key_data(0)
+        with self._steps.noticing_failure():
             self._device.rehearse(self._shapes, self._items.blank(self._device))
 
     def check(self) -> None:
@@ -341,8 +339,8 @@ class Batcher:
         """
         self._require_idle("check")
         self._notice_edits()
-        self._forget_prefixes()
-        with self._noticing_failure():
+        self._jobs.forget_prefixes()
+        with self._steps.noticing_failure():
             check_model(self._device, self._limits, self._shapes, self._items.blank(self._device))
 
     def run(self, requests: Iterable[Request]) -> Generation:
@@ -367,21 +365,22 @@ class Batcher:
                 why = str(error).removeprefix("Batcher.submit: ")
                 raise type(error)(f"Batcher.run: in requests[{index}], {why}") from None
 
-        def reports() -> Iterator[StepReport]:
+        def outcomes() -> Iterator[Outcome]:
             while self.pending:
-                if (report := self.step()).error:
-                    raise report.error
-                yield report
+                self._notice_edits()
+                if outcome := self._steps.step(ahead=True):
+                    yield outcome
 
         ids = range(first, first + len(jobs))
         scored = [len(job.row.prompt) for job in jobs if job.row.scores_prompt]
         try:
             for job in jobs:
                 self._jobs.add(job)
-            return generation_of(reports(), ids, scored, self._device.config.report)
+            return generation_of(outcomes(), ids, scored, self._device.config.report)
         finally:
             for request_id in ids:
                 self.cancel(request_id)
+            self._steps.discard()
 
     def submit(self, request: Request) -> int:
         """Queues a request and returns its id. Ids count up from 0.
@@ -398,9 +397,8 @@ class Batcher:
         """Drops a request, which gets no further events. Returns False if it is not pending."""
         job = self._jobs.get(request_id)
         if job is not None and job.slot is not None:
-            held = self._prefixes.held(job.slot) if self._prefixes else 0
-            with self._noticing_failure():
-                self._device.fill(job.slot, self._device.idle, past_len=held)
+            held = self._jobs.prefixes.held(job.slot) if self._jobs.prefixes else 0
+            self._device.state.empty(job.slot, held)
         return self._jobs.drop(request_id)
 
     def draft_keys(self, request_id: int) -> jax.Array:
@@ -412,7 +410,7 @@ class Batcher:
         check = Checks("Batcher.draft_keys")
         if (job := self._jobs.get(self._request_id(check, "request_id", request_id))) is None:
             raise check.error("request_id", str(request_id), "that of a pending request")
-        return self._keys_after(job.row, job.drawn)
+        return self._keys_after(job.row, self._jobs.drawn(job))
 
     def step(
         self,
@@ -441,30 +439,27 @@ class Batcher:
         """
         if not self._jobs.failed:
             self._require_cache("step")
-        masks = self._by_job("bitmasks", bitmasks, Bitmasks.of_request)
+        masks = self._by_job("bitmasks", bitmasks, check_bitmask)
         guesses = self._by_job("drafts", drafts, check_draft)
         if drafts and not self._takes_drafts:
             need = "left out, since this batcher has max_draft=0. Build it with max_draft above 0"
             raise Checks("Batcher.step").error("drafts", f"{len(drafts)} of them", need)
         self._notice_edits()
-        for job, mask in masks:
-            job.mask = mask
-        output = None
+        self._jobs.masks.update((job.request_id, mask) for job, mask in masks)
+        outcome, steps = None, self._steps
         try:
-            with self._noticing_failure():
-                if self._unread is None and self._failure is None:
-                    self._unread = self._start_step(guesses)
-                output = jax.device_get(self._unread)
+            if steps.failure is None:
+                outcome = steps.step(guesses)
         except Exception as error:
-            if self._failure is not error:
+            if steps.failure is not error:
                 raise
             logging.exception("The model of a Batcher failed, and its running requests have ended.")
-        self._unread = None
-        return self._jobs.report(output, self._failure)
+        failed, self._jobs.failed = self._jobs.failed, []
+        return step_report(outcome, failed, self._device.config.report, steps.failure)
 
     def _job(self, request: Request, request_id: int) -> Job:
-        seed = self._seed_of(request_id)
-        row = request_row(request, seed, self._limits, self._device.idle, self._starts)
+        key = self._seeds.key_data(request_id)
+        row = request_row(request, key, self._limits, self._device.idle, self._starts)
         payloads = {index: payload for index, (_, payload) in enumerate(request.items)}
         rules = request_rules(request, self._limits, self._device.idle_rules)
         shared = shared_prompt(request, row)
@@ -472,50 +467,16 @@ class Batcher:
             self._device.try_scoring(self._items.blank(self._device))
         return Job(request_id, row, int(row.prompt_len), rules, shared, payloads)
 
-    def _seed_of(self, request_id: int) -> int | jax.Array:
-        """For a request that has none."""
-        if self._key is None:
-            return request_id
-        return jax.random.fold_in(self._key, jax.device_put(np.uint32(request_id % 2**32)))
-
-    def _start_step(self, guesses: list[tuple[Job, np.ndarray]]) -> StepOutput | None:
-        self._jobs.admit(self._device)
-        running = self._jobs.running
-        if not running:
-            return None
-        shape = Shape.DECODE
-        drafts = {
-            job.slot: ids
-            for job, ids in guesses
-            if job.slot is not None and job.drawn and job.mask is None and self._limits.max_draft
-        }
-        drafting = sum(
-            job.trusted and job.mask is None and slot not in drafts for slot, job in running.items()
-        )
-        if any(job.prompt_left for job in running.values()):
-            shape = Shape.BUDGET
-        # The batcher's own guesses repay a wider step only if many requests have one.
-        elif any(map(len, drafts.values())) or 2 * drafting >= len(running):
-            shape = Shape.DRAFTS
-        masks = {slot: job.mask for slot, job in running.items() if job.mask is not None}
-        level = max(Level.KEYWORDS if masks else Level.NONE, *(x.level for x in running.values()))
-        return self._device.step(
-            shape if shape in self._shapes else Shape.BUDGET,
-            self._items.encode(self._device, self._jobs),
-            level,
-            masks,
-            drafts,
-            any(job.prompt_left and job.row.scores_prompt for job in running.values()),
-        )
-
     def _by_job(
         self, name: str, given: Mapping[int, Any] | None, checked: Callable[[str, Any, int], T]
     ) -> list[tuple[Job, T]]:
         """An argument of `step`, for the requests that are pending."""
+        if given is None:
+            return []
         check, pairs = Checks("Batcher.step"), []
-        if not isinstance(given, Mapping | None):
+        if not isinstance(given, Mapping):
             raise check.type_error(name, type(given).__name__, "a mapping from request id to array")
-        for key, value in (given or {}).items():
+        for key, value in given.items():
             request_id = self._request_id(check, f"a key of {name}", key)
             if job := self._jobs.get(request_id):
                 own = checked(f"{name}[{request_id}]", value, self._limits.vocab_size)
@@ -538,27 +499,9 @@ class Batcher:
     def _use(self, given: Any, params: Any) -> None:
         self._device.set_params(params)
         self._watched = Watched(given, self._device.model.params)
-        self._forget_prefixes()
+        self._jobs.forget_prefixes()
         for job in self._jobs.running.values():
             job.encoded.clear()
-
-    def _forget_prefixes(self) -> None:
-        if self._prefixes:
-            self._prefixes.forget()
-
-    @contextlib.contextmanager
-    def _noticing_failure(self) -> Iterator[None]:
-        """Ends the running requests if an exception has cost the arrays that they live in."""
-        try:
-            yield
-        except BaseException as error:
-            if self._device.lost():
-                self._failure, self._unread = error, None
-                for job in list(self._jobs.running.values()):
-                    self._jobs.fail(job)
-                self._forget_prefixes()
-                self._device.clear_slots()
-            raise
 
     def _require_idle(self, method: str) -> None:
         self._require_cache(method)
@@ -569,8 +512,8 @@ class Batcher:
             )
 
     def _require_cache(self, method: str) -> None:
-        if self._failure is not None:
+        if self._steps.failure is not None:
             raise RuntimeError(
                 f"Batcher.{method}: the cache was lost when the model failed. "
                 "Set batcher.cache to a new one, and the queued requests will go on."
-            ) from self._failure
+            ) from self._steps.failure

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,28 +13,37 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxdecode.automata.guide import Guide
 from jaxdecode.automata.vocabulary import Vocabulary
-from jaxdecode.batcher.bitmasks import Bitmasks
+from jaxdecode.batcher import bitmasks
 from jaxdecode.batcher.drafts import GivenDrafts
+from jaxdecode.batcher.draw import Constrained, StepOutput, draw
+from jaxdecode.batcher.limits import Limits
 from jaxdecode.batcher.program import (
-    Constrained,
+    Forward,
     Model,
     Shape,
     StepConfig,
-    StepOutput,
     copy_prefix,
     forward,
     plan_step,
-    run_step,
-    try_rules,
 )
 from jaxdecode.batcher.prompts import PromptRows, score_rows
-from jaxdecode.batcher.request import pad_like
 from jaxdecode.batcher.rules import Level
-from jaxdecode.batcher.slots import SlotProgress, SlotRules, Slots, put_row, put_rules
+from jaxdecode.batcher.slot_state import SlotState
+from jaxdecode.batcher.slots import SlotProgress, SlotRules, Slots
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.callbacks import Callback, Static
 from jaxdecode.loops.eager.program import Program, on_device
 from jaxdecode.ops.schedule import StepPlan
+
+_COMPILERS = 4  # Programs that `rehearse` compiles at a time. Each takes memory, and several cores.
+
+
+class Ran(NamedTuple):
+    """A step whose model has run, and which has yet to draw."""
+
+    shape: Shape
+    forward: Forward
+    prompt_rows: PromptRows | None
 
 
 class Device:
@@ -40,6 +52,7 @@ class Device:
     def __init__(
         self,
         config: StepConfig,
+        limits: Limits,
         model: Model,
         cache: Any,
         copy_fn: Callback | None,
@@ -50,13 +63,16 @@ class Device:
         """`idle` is one row with no request, and `progress` that of idle slots. Both are NumPy."""
         model = on_device(model)
         self.config, self.model, self.cache = config, model, _own_buffers(cache, model)
-        self._steps = {shape: Program(run_step, donates=[3, 5]) for shape in Shape}
+        self.limits, self._config = limits, Static(config)
+        self._forward = Program(forward, donates=[3])
+        # Shapes share a compiled draw, unless their logits are placed differently.
+        self._draws = {shape: Program(draw, donates=[4]) for shape in Shape}
         self._plan, self._copy = Program(plan_step), Program(copy_prefix, donates=[1])
-        self._put_row, self._put_rules = Program(put_row, [0, 1]), Program(put_rules, [0])
         self.idle, self.idle_rules, self._no_progress = idle, idle_rules, progress
         self.max_slots = len(progress.running)
         self.upload = functools.partial(jax.device_put, device=_placement((cache, model)))
-        self._no_masks = self.upload(Bitmasks.of_slots({}, self.max_slots, config.vocab_size))
+        self.state = SlotState(limits, idle, idle_rules, progress, self.upload)
+        self._no_masks = self.upload(bitmasks.of_slots({}, self.max_slots, config.vocab_size))
         self._no_drafts = self.upload(progress.draft and GivenDrafts.of_slots({}, progress.draft))
         self._copy_fn = on_device(copy_fn)
         if copy_fn is not None:  # So that a wrong one is refused before any request needs it.
@@ -66,27 +82,29 @@ class Device:
         self.vocabulary: Vocabulary | None = None
         self._score, self._can_score = Program(score_rows), False
         self._levels = list(map(Level.of, idle_rules))
-        self.clear_slots()
+        least = Level.HISTORY if limits.max_draft else Level.NONE
+        self._all_levels = sorted({least, Level.HISTORY, *self._levels})
         if max(self._levels) > Level.KEYWORDS:
-            limited = Constrained(self.rules, self._no_masks)
-            jax.eval_shape(functools.partial(try_rules, config), self.slots, self.progress, limited)
+            self._try_rules()
+
+    def _try_rules(self) -> None:
+        """Traces a draw, so that a faulty rule is refused before any request needs it."""
+        logits = jax.ShapeDtypeStruct((self.max_slots, self.config.vocab_size), np.float32)
+        ran = Forward(logits, np.zeros((3, self.max_slots), np.int32), None)
+        traced = functools.partial(draw, self.config, (max(self._levels), self.limits.width_for(0)))
+        limited = Constrained(self.state.rules, self._no_masks)
+        jax.eval_shape(traced, ran, self.state.slots, self.state.progress, limited)
 
     def trace_model(self, shape: Shape, item_rows: jax.Array | None) -> None:
         """So that `pinned` callbacks take the arrays that they close over now."""
         traced = functools.partial(forward, self.config, shape, self.model)
-        rows = None if shape is Shape.DECODE else item_rows
         with contextlib.suppress(Exception):  # The first step that needs it will raise it again.
-            jax.eval_shape(traced, self.cache, self.slots, self.progress, rows, None, None)
-
-    def clear_slots(self) -> None:
-        rows = jax.tree.map(lambda x: np.stack([x] * self.max_slots), (self.idle, self.idle_rules))
-        self.slots, self.rules, self.progress = self.upload((*rows, self._no_progress))
-        self._have_rules: set[int] = set()
+            jax.eval_shape(traced, *self._operands(shape, item_rows))
 
     def lost(self) -> bool:
         """Whether a call took the arrays that were donated to it, and gave no good ones back."""
         try:
-            jax.block_until_ready((self.progress, self.cache))
+            jax.block_until_ready((self.state.progress, self.cache))
         except Exception:  # They were deleted, or hold the error of the program that made them.
             return True
         return False
@@ -97,16 +115,6 @@ class Device:
     def set_cache(self, cache: Any) -> None:
         self.cache = _own_buffers(_placed_like("cache", cache, self.cache), self.model)
 
-    def fill(
-        self, slot: int, row: Slots, rules: SlotRules | None = None, past_len: int = 0
-    ) -> None:
-        if rules is not None or slot in self._have_rules:
-            own = jax.tree.map(pad_like, rules or self.idle_rules, self.idle_rules)
-            self.rules = self._put_rules(self.rules, *self.upload((np.int32(slot), own)))
-            (self._have_rules.discard if rules is None else self._have_rules.add)(slot)
-        padded = self.upload((*np.int32([slot, past_len]), jax.tree.map(pad_like, row, self.idle)))
-        self.slots, self.progress = self._put_row(self.slots, self.progress, *padded)
-
     def copy(self, source: int, target: int, length: int) -> None:
         assert self._copy_fn is not None
         places = self.upload(tuple(np.int32([source, target, length])))
@@ -114,47 +122,77 @@ class Device:
 
     def plan(self) -> StepPlan:
         """The plan that the next step will make, on the host."""
-        return jax.device_get(self._plan(Static(self.config), self.slots, self.progress))
+        self.state.write()
+        return jax.device_get(self._plan(self._config, self.state.slots, self.state.progress))
 
-    def step(
+    def forward(
         self,
         shape: Shape,
         item_rows: jax.Array | None,
-        level: Level,
-        masks: dict[int, Bitmasks],
         drafts: dict[int, np.ndarray],
-        scores_prompts: bool = False,
-    ) -> StepOutput:
-        """Starts a step. `masks` and `drafts` are by slot."""
-        table = self._no_masks
-        if masks:
-            table = self.upload(Bitmasks.of_slots(masks, self.max_slots, self.config.vocab_size))
-        rows = None if shape is Shape.DECODE else item_rows
-        rules = tuple(
-            stack for stack, own in zip(self.rules, self._levels, strict=True) if own <= level
+    ) -> Ran:
+        """Starts a step. `drafts` is by slot."""
+        self.state.write()
+        operands = self._operands(shape, item_rows, drafts)
+        self.cache, result, prompt_rows = self._forward(
+            self._config, Static(shape), self.model, *operands
         )
-        limited = Constrained(rules, table, self.guide, self.vocabulary) if level else None
-        given = self._no_drafts
+        return Ran(shape, result, prompt_rows)
+
+    def _operands(
+        self, shape: Shape, item_rows: jax.Array | None, drafts: dict[int, np.ndarray] | None = None
+    ) -> tuple[Any, ...]:
+        """Those of `forward` that follow the model."""
+        state, given = (
+            (self.cache, self.state.slots.for_model(), self.state.progress),
+            self._no_drafts,
+        )
+        if shape is Shape.DECODE:
+            return *state, None, None
         if drafts and self._no_progress.draft:
             given = self.upload(GivenDrafts.of_slots(drafts, self._no_progress.draft))
-        state = self.cache, self.slots, self.progress
-        self.cache, self.progress, output, prompt_rows = self._steps[shape](
-            Static(self.config), Static(shape), self.model, *state, rows, limited, given
-        )
-        if scores_prompts:
-            return output._replace(prompts=self._score(*self._scoring(prompt_rows)))
-        return output
+        return *state, item_rows, given
+
+    def draw(
+        self,
+        ran: Ran,
+        level: Level,
+        tokens: int,
+        masks: dict[int, np.ndarray],
+        scores_prompts: bool,
+    ) -> StepOutput:
+        """Ends a step, after which no request will hold more `tokens`. `masks` is by slot."""
+        prompts = self._score(*self._scoring(ran.prompt_rows)) if scores_prompts else None
+        operands = self._draw_operands(ran, level, tokens, masks)
+        self.state.progress, output = self._draws[ran.shape](*operands)
+        return output._replace(prompts=prompts)
+
+    def _draw_operands(
+        self, ran: Ran, level: Level, tokens: int, masks: dict[int, np.ndarray]
+    ) -> tuple[Any, ...]:
+        level, limited, state = max(level, self._all_levels[0]), None, self.state
+        if level >= Level.KEYWORDS:
+            words = self._no_masks
+            if masks:
+                words = self.upload(
+                    bitmasks.of_slots(masks, self.max_slots, self.config.vocab_size)
+                )
+            pairs = zip(state.rules, self._levels, strict=True)
+            rules = tuple(stack for stack, own in pairs if own <= level)
+            limited = Constrained(rules, words, self.guide, self.vocabulary)
+        form = level, self.limits.width_for(tokens) if level else 0
+        return self._config, Static(form), ran.forward, state.slots, state.progress, limited
 
     def try_scoring(self, item_rows: jax.Array | None) -> None:
         """Raises now if the head cannot score a prompt. Later, that would cost a step's tokens."""
 
         def traced(*state: Any) -> None:
             step = functools.partial(forward, self.config, Shape.BUDGET, self.model)
-            rows = step(*state).prompt_rows
+            *_, rows = step(*state)
             score_rows(*(x.value if isinstance(x, Static) else x for x in self._scoring(rows)))
 
         if not self._can_score:
-            jax.eval_shape(traced, self.cache, self.slots, self.progress, item_rows, None, None)
+            jax.eval_shape(traced, *self._operands(Shape.BUDGET, item_rows))
             self._can_score = True
 
     def _scoring(self, rows: PromptRows | None) -> tuple[Any, ...]:
@@ -162,28 +200,39 @@ class Device:
         return *map(Static, config), self.model.head_fn, self.model.params, rows
 
     def rehearse(self, shapes: list[Shape], item_rows: jax.Array | None) -> None:
-        """Runs every program with no request in any slot, and leaves the real slots as they are."""
-        real = self.slots, self.rules, self._have_rules, self.progress
-        past_len = jax.device_get(self.progress.past_len)
+        """Runs the model with no request in any slot, and compiles every other program meanwhile.
+
+        It leaves the real slots as they are.
+        """
+        self.state.write()
+        past_len = jax.device_get(self.state.progress.past_len)
         with contextlib.suppress(Exception):  # A head may take only a row for each slot.
             self.try_scoring(item_rows)
-        self.clear_slots()
-        try:
-            # Twice, since the cache that a step returns may be placed unlike the caller's.
-            for shape in shapes * 2:
-                self.fill(0, self.idle, self.idle_rules)
-                for level in sorted({Level.NONE, *self._levels}):
-                    # A model may clear the state of a slot that has no past.
-                    self.progress = self.progress._replace(past_len=self.upload(past_len.copy()))
-                    scores = self._can_score and shape is Shape.BUDGET
-                    jax.block_until_ready(self.step(shape, item_rows, level, {}, {}, scores))
-                if self._copy_fn is not None:  # Not run, since every slot may hold something.
-                    places = self.upload(tuple(np.zeros(3, np.int32)))
-                    self._copy.prepare(self._copy_fn, self.cache, *places)
+        with self.state.set_aside(), ThreadPoolExecutor(_COMPILERS) as pool:
+            compiling: list[Future[Any]] = []
+            # Twice, since the arrays that a step returns may be placed unlike the first ones.
+            for levels, shape in itertools.product(([Level.NONE], self._all_levels), shapes):
+                compiling += map(pool.submit, self.state.lower())
+                # A model may clear the state of a slot that has no past.
+                past = self.upload(past_len.copy())
+                self.state.progress = self.state.progress._replace(past_len=past)
+                ran = self.forward(shape, item_rows, {})
+                compiling += map(pool.submit, self._lower_all_after(ran))
+                scores = self._can_score and shape is Shape.BUDGET
+                for level in levels:
+                    jax.block_until_ready(self.draw(ran, level, 0, {}, scores))
                 if item_rows is not None:
                     self.plan()
-        finally:
-            self.slots, self.rules, self._have_rules, self.progress = real
+            for future in compiling:
+                future.result()
+
+    def _lower_all_after(self, ran: Ran) -> Iterator[Callable[[], Any]]:
+        """A function that compiles it, for each draw that may follow, and for the copy."""
+        for level, width in itertools.product(self._all_levels[::-1], self.limits.widths):
+            yield self._draws[ran.shape].lower(*self._draw_operands(ran, level, width, {})).compile
+        if self._copy_fn is not None:
+            places = self.upload(tuple(np.zeros(3, np.int32)))
+            yield self._copy.lower(self._copy_fn, self.cache, *places).compile
 
 
 def _placement(model: Any) -> Sharding | None:

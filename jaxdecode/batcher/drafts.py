@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdecode.batcher.packing import PackedBatch
-from jaxdecode.batcher.slots import Array, Draft, SlotProgress, Slots
+from jaxdecode.batcher.slots import Array, Draft, SlotProgress, Slots, window
 from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.loops.stopping import Finish
-from jaxdecode.ops.propose_draft import propose_draft
+from jaxdecode.ops.propose_draft import draft_after
 from jaxdecode.ops.schedule import pack_tokens
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def check_draft(name: str, value: ArrayLike, vocab_size: int) -> np.ndarray:
 @jax.jit(static_argnums=2)
 def next_keys(key_data: jax.Array, drawn: jax.Array, count: int) -> jax.Array:
     """Those of a request's next `count` draws, after `drawn` new tokens."""
-    steps = drawn + jnp.arange(count, dtype=jnp.int32)
+    steps = drawn + jnp.arange(count, dtype=drawn.dtype)
     return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.wrap_key_data(key_data), steps)
 
 
@@ -107,6 +107,12 @@ class Draws(NamedTuple):
     def of(cls, counts: jax.Array, progress: SlotProgress, rows: int) -> "Draws":
         return cls(counts, *pack_tokens(counts, progress.output_len, rows))
 
+    @classmethod
+    def one_each(cls, samples: jax.Array, progress: SlotProgress) -> "Draws":
+        """Row `i` belongs to slot `i` or is unused, so `first` does not apply."""
+        slots = jnp.where(samples, jnp.arange(len(samples), dtype=jnp.int32), -1)
+        return cls(jnp.int32(samples), slots, progress.output_len)
+
     @property
     def first(self) -> jax.Array:
         """Each slot's first row."""
@@ -120,11 +126,12 @@ class Draws(NamedTuple):
         skipped = (seq_lens - self.counts).cumsum(dtype=jnp.int32)[self.slots]
         return jnp.where(self.slots >= 0, jnp.diff(skipped, prepend=jnp.int32(0)) + 1, 0)
 
-    def outputs(self, progress: SlotProgress) -> jax.Array:
+    def outputs(self, progress: SlotProgress, width: int) -> jax.Array:
         """The output that each draw follows, with as much of its slot's draft as comes first."""
-        places = jnp.arange(progress.output.shape[1], dtype=jnp.int32)[None]
-        tokens = progress.token_or_draft(jnp.arange(len(self.counts))[:, None], places)
-        return jnp.where(places < self.lengths[:, None], tokens[self.slots], -1)
+        assert progress.draft is not None
+        places = progress.output_len[:, None] + _depths(progress.draft)
+        tokens = _written(progress.output[:, :width], places, progress.draft.tokens)
+        return window(tokens[self.slots], self.lengths, width)
 
     def walked(
         self, progress: SlotProgress, follow: Callable[..., jax.Array], start: jax.Array
@@ -146,17 +153,24 @@ class Draws(NamedTuple):
 
     def kept(self, draft: Draft, tokens: jax.Array, finish: jax.Array) -> jax.Array:
         """How many of each slot's draws count: up to the first that ends it or leaves its draft."""
-        depth = jnp.arange(draft.tokens.shape[1], dtype=jnp.int32)[None]
-        rows = self.first[:, None] + depth
+        rows = self.first[:, None] + _depths(draft)
         goes_on = (tokens[rows] == draft.tokens) & (finish[rows] == Finish.RUNNING.value)
         return jnp.minimum(_prefix_length(goes_on) + 1, self.counts)
 
+    def appended(self, progress: SlotProgress, tokens: jax.Array) -> jax.Array:
+        """Each slot's output with all its draws. Its length will say how many of those count."""
+        return progress.output.at[self.slots, self.lengths].set(
+            tokens, mode="drop", wrap_negative_indices=False
+        )
 
-def propose(slots: Slots, progress: SlotProgress, drawn: jax.Array, vocab_size: int) -> Draft:
+
+def propose(
+    slots: Slots, progress: SlotProgress, drawn: jax.Array, vocab_size: int, width: int
+) -> Draft:
     """The next drafts, once `progress` has the step's tokens. `drawn` is each slot's first, or -1.
 
     A guess is judged whether or not it ran, so a request that has stopped drafting can start again
-    at no risk.
+    at no risk. No request holds more than `width` tokens.
     """
     assert progress.draft is not None
     last, trust = progress.draft
@@ -165,12 +179,28 @@ def propose(slots: Slots, progress: SlotProgress, drawn: jax.Array, vocab_size: 
     judgement = jnp.where(last[:, 0] == drawn, jnp.minimum(trust + 1, _MOST_TRUST), trust // 2)
     trust = jnp.where(judged, judgement, trust)
 
-    history = jnp.concatenate([slots.prompt, progress.output], axis=1)
-    tokens = propose_draft(history, max_draft=size)
+    tokens = jax.vmap(lambda row: draft_after(row, size))(_newest_first(slots, progress, width))
     # A prompt's placeholders may lie past the vocabulary, where the model has no embedding.
     known = _prefix_length(tokens < vocab_size) * jnp.int32(progress.output_len > 0)
     tokens = jnp.where(jnp.arange(size, dtype=jnp.int32)[None] < known[:, None], tokens, -1)
     return Draft(tokens, trust)
+
+
+def _newest_first(slots: Slots, progress: SlotProgress, width: int) -> jax.Array:
+    """Each slot's tokens from the last to the first, padded with -1."""
+    in_output = progress.output_len[:, None] - 1 - jnp.arange(width, dtype=jnp.int32)[None]
+    in_prompt = in_output + slots.prompt_len[:, None]
+    new = jnp.take_along_axis(progress.output, in_output, 1, mode="clip")
+    old = jnp.take_along_axis(slots.prompt, in_prompt, 1, mode="clip")
+    return jnp.where(in_output >= 0, new, jnp.where(in_prompt >= 0, old, -1))
+
+
+def _written(rows: jax.Array, places: jax.Array, tokens: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, at, ids: row.at[at].set(ids, mode="drop"))(rows, places, tokens)
+
+
+def _depths(draft: Draft) -> jax.Array:
+    return jnp.arange(draft.tokens.shape[1], dtype=jnp.int32)[None]
 
 
 def _prefix_length(mask: jax.Array) -> jax.Array:

@@ -34,8 +34,8 @@ class ItemRows:
 
     def warmup(self, limits: Limits) -> None:
         """Compiles what `submit` runs on a prompt with items."""
-        if self.max_items:
-            prompt, lens = np.zeros(limits.max_len, np.int32), np.zeros(self.max_items, np.int32)
+        for width in limits.widths if self.max_items else ():
+            prompt, lens = np.zeros(width, np.int32), np.zeros(self.max_items, np.int32)
             locate_items(prompt, lens, placeholder_id=self.placeholder_id)
 
     def blank(self, device: Device) -> jax.Array | None:
@@ -46,7 +46,7 @@ class ItemRows:
 
     def encode(self, device: Device, jobs: Jobs) -> jax.Array | None:
         """The rows of the coming step."""
-        if self._encoder is None or not any(job.payloads for job in jobs.running.values()):
+        if self._encoder is None or not any(job.payloads for job in jobs.prefilling.values()):
             return self.blank(device)
         plan = device.plan()  # Payloads stay on the host, so it looks ahead.
         if not plan.new_items.any():
@@ -59,7 +59,7 @@ class ItemRows:
                 encoded = self._encoded(device, job, index)
             except Exception as error:
                 # It would fail again in every step, and so hold up all the others.
-                device.fill(slot, device.idle)
+                device.state.empty(slot)
                 jobs.fail(job)
                 error.add_note(f"Request {job.request_id} has ended. The others can go on.")
                 raise

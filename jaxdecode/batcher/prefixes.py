@@ -94,16 +94,30 @@ class Prefixes:
         if 2 * reused >= self._held[source]:  # Lending a template does not keep a slot fresh.
             self._used[source] = self._clock
         self._salts[slot], self._grows[slot] = _comparable(prompt.salt), not prompt.has_items
-        self._held[slot], self._due[slot], self._known[slot] = reused, len(prompt.tokens), 0
-        self._hashes[:, slot] = 0
-        self._append(slot, prompt.tokens)
+        self._unhash(slot)
+        self._held[slot], self._due[slot] = reused, len(prompt.tokens)
+        self._tokens[slot, : len(prompt.tokens)], self._known[slot] = (
+            prompt.tokens,
+            len(prompt.tokens),
+        )
+        self._hash(slot, 0, len(prompt.tokens) // _BLOCK)
 
-    def ran(self, slot: int, positions: int, drawn: list[int]) -> None:
-        """After a step: the cache has so many `positions` that count, and these tokens are new."""
-        if drawn and self._grows[slot]:
-            self._append(slot, drawn)
-        self._held[slot] = min(positions, self._known[slot])
-        self._due[slot] = max(self._due[slot], self._held[slot])
+    def drew(self, slots: np.ndarray, depths: np.ndarray, tokens: np.ndarray) -> None:
+        """After a step: each new token, its slot, and how many of that slot's come before it."""
+        wanted = self._grows[slots] & (tokens >= 0)
+        slots, places = slots[wanted], (self._known[slots] + depths)[wanted]
+        self._tokens[slots, places] = tokens[wanted]
+        self._known += np.bincount(slots, minlength=len(self._known))
+        ends = places % _BLOCK == _BLOCK - 1
+        for slot, block in zip(
+            slots[ends].tolist(), (places[ends] // _BLOCK).tolist(), strict=True
+        ):
+            self._hash(slot, block, block + 1)
+
+    def ran(self, slots: np.ndarray, positions: np.ndarray) -> None:
+        """After `drew`: the cache of each slot has so many `positions` that count."""
+        self._held[slots] = np.minimum(positions, self._known[slots])
+        np.maximum(self._due, self._held, out=self._due)
 
     def stop(self, slot: int) -> None:
         """Its request has ended, so it will run no more."""
@@ -112,18 +126,18 @@ class Prefixes:
 
     def forget(self, slots: int | slice = slice(None)) -> None:
         """Nothing that their requests go on to run is shared either."""
+        self._unhash(slots)
         self._held[slots] = self._due[slots] = self._known[slots] = 0
         self._grows[slots] = False
 
-    def _append(self, slot: int, tokens: np.ndarray | list[int]) -> None:
-        start = int(self._known[slot])
-        self._known[slot] = end = start + len(tokens)
-        self._tokens[slot, start:end] = tokens
-        if (first := start // _BLOCK) < (last := end // _BLOCK):
+    def _hash(self, slot: int, first: int, last: int) -> None:
+        if first < last:
             before = int(self._hashes[first - 1, slot]) if first else 0
-            self._hashes[first:last, slot] = _hashes(
-                self._tokens[slot, first * _BLOCK : end], before
-            )
+            tokens = self._tokens[slot, first * _BLOCK : last * _BLOCK]
+            self._hashes[first:last, slot] = _hashes(tokens, before)
+
+    def _unhash(self, slots: int | slice) -> None:
+        self._hashes[: self._known[slots].max() // _BLOCK, slots] = 0
 
 
 def _comparable(salt: Hashable) -> tuple[int, Hashable]:

@@ -30,8 +30,9 @@ class PromptRows(NamedTuple):
     def of(
         cls, hidden: jax.Array, batch: PackedBatch, slots: Slots, placeholder_id: int
     ) -> "PromptRows":
-        tokens = slots.prompt.at[batch.slots, batch.positions + 1].get(mode="fill", fill_value=-1)
+        tokens = slots.prompt[batch.slots, batch.positions + 1]
         wanted = (batch.slots >= 0) & slots.scores_prompt[batch.slots] & (tokens != placeholder_id)
+        wanted &= batch.positions + 1 < slots.prompt_len[batch.slots]
         return cls(hidden, jnp.where(wanted, tokens, -1))
 
 

@@ -1,6 +1,7 @@
 """A request to the batching loop, and the checks that turn it into a slot's row."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Unpack
@@ -12,7 +13,7 @@ import numpy as np
 from jaxdecode.batcher.limits import Limits
 from jaxdecode.batcher.prefixes import Prompt
 from jaxdecode.batcher.slots import Slots
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, Checks, OpChecks
 from jaxdecode.core.rule import Rule
 from jaxdecode.core.settings import PENALTIES, SAMPLING, check_traced, suggests_keywords
 from jaxdecode.loops import text_stops
@@ -24,6 +25,7 @@ from jaxdecode.sampling.edits import Penalties
 from jaxdecode.sampling.settings import SamplingSettings
 
 _SEEDS = 2**64  # A negative seed stands for the unsigned one with the same bits.
+_NO_IDS = np.zeros(0, np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +166,8 @@ def idle_row(limits: Limits, order: SamplingSettings, data: Any) -> Slots:
         prompt_len=zero,
         item_starts=no_items,
         item_lens=no_items,
-        **_settings(check, Request((), 1), order, default_seed=0),
+        **_settings(Request((), 1), order),
+        key_data=key_data(check, 0),
         eos_ids=np.full(limits.max_stops, -1, np.int32),
         stop=np.full((limits.max_stops, limits.max_stop_len), -1, np.int32),
         texts=text_stops.blank(limits.max_stops) if limits.has_vocabulary else None,
@@ -178,11 +181,16 @@ def idle_row(limits: Limits, order: SamplingSettings, data: Any) -> Slots:
 
 
 def request_row(
-    request: Request, seed: Any, limits: Limits, idle: Slots, starts: Sequence[int] = ()
+    request: Request,
+    default_key: np.ndarray,
+    limits: Limits,
+    idle: Slots,
+    starts: Sequence[int] = (),
 ) -> Slots:
     """Checks a request and returns its row, unpadded so that a long queue stays small.
 
-    `seed` serves if it has none. `starts` has the first state of each of the batcher's automata.
+    `default_key` is the data of the key that serves if it has no seed. `starts` has the first state
+    of each of the batcher's automata.
     """
     check = Checks("Batcher.submit", batch=())
     if not isinstance(request, Request):
@@ -198,7 +206,8 @@ def request_row(
     if prompt.size + limit > limits.max_len:
         got, need = f"{prompt.size} + {limit} tokens", f"at most max_len = {limits.max_len}"
         raise check.error("the prompt plus max_new_tokens", got, need)
-    eos_ids = [request.eos_ids] if jnp.isscalar(request.eos_ids) else request.eos_ids
+    is_one = not isinstance(request.eos_ids, list | tuple) and jnp.isscalar(request.eos_ids)
+    eos_ids = [request.eos_ids] if is_one else request.eos_ids
     eos_ids = limits.room.ids(check, "eos_ids", eos_ids, padded=True)
     limits.room.require(check, "eos_ids", eos_ids.size, "max_stops")
     index = check.static_int("automaton_index", request.automaton_index, low=-1)
@@ -211,7 +220,8 @@ def request_row(
         prompt_len=np.int32(prompt.size),
         item_starts=item_starts,
         item_lens=item_lens,
-        **_settings(check, request, idle.sampling, default_seed=seed),
+        **_settings(request, idle.sampling),
+        key_data=default_key if request.seed is None else key_data(check, request.seed),
         eos_ids=eos_ids,
         **_stops(check, request.stop, limits, idle),
         scores_prompt=np.bool_(scores_prompt),
@@ -240,38 +250,52 @@ def pad_like(value: np.ndarray, padding: np.ndarray) -> np.ndarray:
     return padded
 
 
-def _settings(
-    check: Checks, request: Request, order: SamplingSettings, default_seed: Any
-) -> dict[str, Any]:
+def _settings(request: Request, order: SamplingSettings) -> dict[str, Any]:
     """The fields of a row that decide its draws."""
 
-    def traced(names: Iterable[str]) -> dict[str, Any]:
-        # Ranges are checked on the host only.
-        return check_traced(check, jax.device_get({name: getattr(request, name) for name in names}))
+    def checked(names: Iterable[str]) -> dict[str, Any]:
+        values = ((name, getattr(request, name)) for name in names)
+        return {
+            name: (_known_setting if type(x) in (int, float) else _setting)(name, x)
+            for name, x in values
+        }
 
-    settings = {
-        "sampling": dataclasses.replace(order, **traced(SAMPLING)),
-        "penalties": Penalties(**traced(PENALTIES)),
-        "key_data": key_data(check, default_seed if request.seed is None else request.seed),
+    return {
+        "sampling": SamplingSettings(**vars(order) | checked(SAMPLING)),
+        "penalties": Penalties(**checked(PENALTIES)),
     }
-    return jax.device_get(settings)
 
 
-def key_data(check: Checks, seed: Any) -> jax.Array:
+def _setting(name: str, value: Any) -> np.generic:
+    given = {name: jax.device_get(value)}  # Ranges are checked on the host only.
+    return check_traced(OpChecks("Batcher.submit", batch=()), given)[name][()]
+
+
+# Requests mostly repeat a few values, and their checks take as long as all the rest of `submit`.
+_known_setting = functools.lru_cache(maxsize=1024, typed=True)(_setting)
+
+
+def key_data(check: Checks, seed: Any) -> np.ndarray:
     if isinstance(seed, float | str):
         raise check.type_error("seed", repr(seed), "a PRNG key or an int")
+    kind = jax.config.jax_default_prng_impl
     if isinstance(seed, int | np.integer):
-        number = check.static_int("seed", seed, low=-_SEEDS // 2, high=_SEEDS - 1)
+        number = check.static_int("seed", seed, low=-_SEEDS // 2, high=_SEEDS - 1) % _SEEDS
+        if kind == "threefry2x32" and not jax.config.jax_random_seed_offset:
+            return np.array(divmod(number, 2**32), np.uint32)  # With no wait for the device.
         with jax.enable_x64(True):  # Without it, JAX would drop the upper half.
-            seed = jax.random.key(jax.device_put(np.uint64(number % _SEEDS)))
+            seed = jax.random.key(jax.device_put(np.uint64(number)))
     key = check.keys("seed", seed)
-    if str(jax.random.key_impl(key)) != jax.config.jax_default_prng_impl:
+    if str(jax.random.key_impl(key)) != kind:
         raise check.type_error("seed", f"a {key.dtype}", "a key of JAX's default kind")
-    return jax.random.key_data(key)
+    return jax.device_get(jax.random.key_data(key))
 
 
 def _stops(check: Checks, stop: Any, limits: Limits, idle: Slots) -> dict[str, Any]:
     """The two tables. An empty sequence is left out of them, so `stop_places` has their places."""
+    if stop is Request.stop:
+        texts = None if idle.texts is None else idle.texts[:0]
+        return {"stop": idle.stop[:0], "texts": texts, "stop_places": _NO_IDS}
     stop, texts = text_stops.split_stops(check, stop, limits.has_vocabulary)
     lists = limits.room.lists(check, "stop", stop)
     if texts is not None and texts.ndim > 2:
@@ -317,8 +341,10 @@ def _items(
     check: Checks, items: Sequence[tuple[int, Any]], prompt: np.ndarray, limits: Limits, idle: Slots
 ) -> tuple[np.ndarray, np.ndarray]:
     """The starts and lengths of a request's items."""
-    if len(items) and limits.placeholder_id < 0:
-        raise check.error("items", f"{len(items)}", "empty, since the batcher has no encoder")
+    if limits.placeholder_id < 0:
+        if len(items):
+            raise check.error("items", f"{len(items)}", "empty, since the batcher has no encoder")
+        return idle.item_starts, idle.item_lens
     limits.room.require(check, "items", len(items), "max_items")
     lens = idle.item_lens.copy()
     for index, item in enumerate(items):
@@ -334,7 +360,7 @@ def _items(
         raise check.error(name, str(found), f"as many as the {wanted} tokens of its items")
     if not wanted:
         return idle.item_starts, idle.item_lens
-    padded = pad_like(prompt, idle.prompt)  # One shape, and so one compilation, for all prompts.
+    padded = pad_like(prompt, idle.prompt[: limits.width_for(len(prompt))])  # So that few compile.
     starts, ok = jax.device_get(locate_items(padded, lens, placeholder_id=limits.placeholder_id))
     if not ok:
         raise check.error(name, "text inside an item", "contiguous within each item")

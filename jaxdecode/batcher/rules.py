@@ -2,28 +2,33 @@
 
 import enum
 import functools
+import operator
 
 import jax
 import numpy as np
 
 from jaxdecode.batcher.limits import Limits
 from jaxdecode.batcher.request import Request
-from jaxdecode.batcher.slots import SlotRules
-from jaxdecode.core.checks import Checks
+from jaxdecode.batcher.slots import Array, SlotRules
+from jaxdecode.core.checks import Checks, OpChecks
 from jaxdecode.core.rule import Rule, Stack, checked_rules, has, map_fields, name_of, require_alike
 from jaxdecode.ops.step.sequence import NEED_THE_ROW
-from jaxdecode.rules.keywords.registry import KEYWORD_RULES
+from jaxdecode.rules.keywords.base import KeywordRule
+from jaxdecode.rules.keywords.registry import KEYWORD_RULES, REQUEST_DEFAULTS
+from jaxdecode.rules.keywords.room import MAX_LEN
 
 _ON, _OFF = np.array(True), np.array(False)
+_keywords_of = operator.attrgetter(*REQUEST_DEFAULTS)
 
 
 class Level(enum.IntEnum):
-    """How many of the rules a step runs. Each level has those before it, and its own program."""
+    """How much a draw heeds. Each level has those before it, and its own programs."""
 
-    NONE = 0
-    KEYWORDS = 1  # With bitmasks and automata.
-    FUSED = 2
-    STORED = 3  # Those that need the edited logits.
+    NONE = 0  # It reads no earlier token.
+    HISTORY = 1  # Penalties, stop sequences and drafts.
+    KEYWORDS = 2  # Their rules, with bitmasks, automata and stops on text.
+    FUSED = 3  # The caller's rules.
+    STORED = 4  # Those of them that need the edited logits.
 
     @classmethod
     def of(cls, stack: Stack) -> "Level":
@@ -47,12 +52,16 @@ def idle_rules(check: Checks, limits: Limits, rules: object) -> SlotRules:
 
 def request_rules(request: Request, limits: Limits, idle: SlotRules) -> SlotRules | None:
     """Checks a request's rules, and returns them unpadded, or None if it has none."""
-    check, fields = Checks("Batcher.submit", batch=()), vars(request)
-    check.sizes["V"] = limits.vocab_size
+    if request.rules is Request.rules and all(
+        map(operator.is_, _keywords_of(request), REQUEST_DEFAULTS.values())
+    ):
+        return None
+    check, on_host = Checks("Batcher.submit", batch=()), OpChecks("Batcher.submit", batch=())
+    fields, on_host.sizes["V"] = vars(request), limits.vocab_size
     own: dict[int, Rule | None] = {}
     for place, cls in enumerate(KEYWORD_RULES):
         if any(fields[name] is not x for name, x in cls.request_defaults().items()):
-            own[place] = cls.of_request(check, fields, limits.room)
+            own[place] = cls.of_request(on_host, fields, limits.room)
     place = len(KEYWORD_RULES) - 1
     for rule in _on_host(check, request.rules):
         for name, low, high in rule._ranges:
@@ -63,6 +72,26 @@ def request_rules(request: Request, limits: Limits, idle: SlotRules) -> SlotRule
         return None
     rules = map(own.get, range(len(idle)))
     return tuple(off if x is None else Stack(x, _ON) for x, off in zip(rules, idle, strict=True))
+
+
+def narrowed(rules: SlotRules, width: int) -> SlotRules:
+    """With only `width` entries of each list that has one for every step."""
+
+    def cut(stack: Stack) -> Stack:
+        lists = {name: x[..., :width] for name, x in _by_step(stack).items()}
+        return Stack(type(stack.rule)(**vars(stack.rule) | lists), stack.on) if lists else stack
+
+    return tuple(map(cut, rules))
+
+
+def steps_in(rules: SlotRules) -> int:
+    """The length of the longest such list that one request has."""
+    return max((len(x) for stack in rules if stack.on for x in _by_step(stack).values()), default=0)
+
+
+def _by_step(stack: Stack) -> dict[str, Array]:
+    keywords = stack.rule.keywords() if isinstance(stack.rule, KeywordRule) else {}
+    return {name: getattr(stack.rule, name) for name, k in keywords.items() if MAX_LEN in k.room}
 
 
 def _on_host(check: Checks, rules: object) -> list[Rule]:

@@ -7,8 +7,6 @@ import jax
 import numpy as np
 
 from jaxdecode.loops.stopping import Finish
-from jaxdecode.ops.step.fused import NextToken
-from jaxdecode.sampling.report import Report
 from jaxdecode.scoring.result import Score
 
 
@@ -49,18 +47,6 @@ class TokenLogprobs:
     top_logprobs: np.ndarray | None
     kept: np.ndarray | None
     kept_count: int | None
-
-    @classmethod
-    def of(cls, drawn: NextToken, row: int) -> "TokenLogprobs":
-        # Copies, so that an entry which the caller keeps does not hold the whole step's arrays.
-        own = jax.tree.map(lambda x: x[row].copy() if x.ndim > 1 else x[row].item(), drawn)
-        return cls(own.logprob, own.top_tokens, own.top_logprobs, own.kept, own.kept_count)
-
-    @classmethod
-    def blank(cls, report: Report, *, failed: bool) -> "TokenLogprobs":
-        fields = report.blank(failed=failed)
-        row = [fields.get(field.name) for field in dataclasses.fields(NextToken)]
-        return cls.of(NextToken(*jax.tree.map(lambda x: x[None], row)), 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Case:
         memory: Whether to compare its memory with that of its first rival.
         warm: Whether its time is the fastest of many single calls on the same inputs.
         eager: Whether `fn` is called as it is, and not under `jit`. Its rivals are jitted.
+        on_host: Whether `fn` and its rivals are loops in Python, with a state of their own. None
+            of them can be traced, and their time is the wall's on any device.
         first_call: Whether to time a call that must trace and compile too.
         keys: For a call whose time depends on its first argument, a random key: how many keys to
             time, one by one. Such a case has one kind of input, and no rivals.
@@ -82,6 +84,7 @@ class Case:
     memory: bool = False
     warm: bool = False
     eager: bool = False
+    on_host: bool = False
     first_call: bool = False
     keys: int = 0
 

@@ -63,7 +63,7 @@ def programs(suite: str, setup: Setup, target: Target) -> list[Program]:
 
     def each(implementation: Implementation, ours: str) -> Iterator[Program]:
         how = dataclasses.replace(setup, platform=target.platform, implementation=implementation)
-        for case in SUITES[suite](how):
+        for case in (case for case in SUITES[suite](how) if not case.on_host):
             yield Program(case, ours, case.fn)
             if ours == _OURS:
                 stock = [rival for rival in case.rivals if not rival.peer and rival.inputs is None]

@@ -53,6 +53,8 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
     clocks = set()
     if case.warm:
         effort = effort.warm()
+    if case.on_host:  # Its own arrays stay in the cache, so its rivals' must too.
+        effort = dataclasses.replace(effort, cache_bytes=1)
     for kind, make in case.inputs.items():
         copies = timing.copies_of(make(), effort)
         # One rotation for all, so that no call reads what the one before left in the cache.
@@ -68,15 +70,15 @@ def measure(case: Case, effort: timing.Effort, bandwidth: float, with_peers: boo
                 except Exception as error:  # Not installed, or it cannot build its kernels.
                     not_run[rival.name] = one_line(error)
             elif rival.inputs is None:
-                calls[rival.name] = timing.jax_call(rival.fn, rotation)
+                calls[rival.name] = timing.jax_call(rival.fn, rotation, eager=case.on_host)
             else:
                 own = itertools.cycle(timing.copies_of(rival.inputs(), effort))
                 calls[rival.name] = timing.jax_call(rival.fn, own)
         own_call = timing.jax_call(case.fn, rotation, eager=case.eager)
-        timings = timing.interleaved([own_call, *calls.values()], effort)
+        timings = timing.interleaved([own_call, *calls.values()], effort, wall=case.on_host)
         clocks.add(timings.clock)
         ours[kind] = timings.seconds[0]
-        if jax.default_backend() != "cpu":
+        if jax.default_backend() != "cpu" and not case.on_host:
             chained[kind] = timing.chained_seconds(case.fn, copies[0], effort)
         for name, seconds in zip(calls, timings.seconds[1:], strict=True):
             theirs.setdefault(name, {})[kind] = seconds

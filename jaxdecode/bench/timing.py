@@ -130,17 +130,20 @@ def seconds_by_key(
     return interleaved([call_with(key) for key in keys], one_call_a_turn)
 
 
-def interleaved(functions: Sequence[Callable[[], Any]], effort: Effort) -> Timings:
+def interleaved(
+    functions: Sequence[Callable[[], Any]], effort: Effort, *, wall: bool = False
+) -> Timings:
     """Times the functions round by round, so that a drift in speed affects them all alike.
 
     On a GPU it is the time during which a kernel or a copy ran, from the profiler: most ops take
-    less than Python needs to dispatch them. Elsewhere, or with no profiler, it is the wall time.
+    less than Python needs to dispatch them. Elsewhere, with no profiler or with `wall`, it is the
+    wall time.
     """
     for function in functions:
         function()  # The first call compiles.
     turns: list[_Turn] = []
     busy: list[float] = []
-    if jax.default_backend() == "gpu":
+    if jax.default_backend() == "gpu" and not wall:
         try:
             turns, profile = _profiled(lambda: _take_turns(functions, effort))
             busy = device_seconds(profile)

@@ -55,6 +55,9 @@ class History:
     _noise: noise.Key | None = _private(None)  # Of the row's draw.
     _allowed: jax.Array | None = _private(None)  # A grammar's bitmask, for this step.
     _wanted: jax.Array | None = _private(None)  # False if the row sits the step out.
+    _prompt_len: jax.Array | None = _private(
+        None
+    )  # If all of its padding is known to be at its end.
     # Whether it is a request's, with an output for each beam. Those must not each copy the prompt.
     _is_beam: bool = _private(False, static=True)
 
@@ -62,7 +65,11 @@ class History:
         """The last `count` tokens of the prompt and the output, newest first, padded with -1."""
         into_prompt = jnp.arange(count, dtype=jnp.int32) - self.length
         new = self.output.at[-1 - into_prompt].get(mode="clip", wrap_negative_indices=False)
-        old = newest_first(self.prompt).at[into_prompt].get(mode="clip")
+        if self._prompt_len is None:
+            old = newest_first(self.prompt).at[into_prompt].get(mode="clip")
+        else:
+            places = self.prompt.at[self._prompt_len - 1 - into_prompt]
+            old = places.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
         return jnp.where(into_prompt < 0, new, old)
 
 

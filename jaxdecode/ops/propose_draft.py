@@ -8,10 +8,11 @@ from jaxdecode.core.checks import ArrayLike, Checks
 from jaxdecode.core.op import Op
 from jaxdecode.ops.bans import newest_first
 
+_MAX_NGRAM = 3
 _UNROLLED = 8  # So that a usual `max_ngram` is one fused pass, and not a loop of launches.
 
 
-def propose_draft(tokens: ArrayLike, *, max_draft: int, max_ngram: int = 3) -> jax.Array:
+def propose_draft(tokens: ArrayLike, *, max_draft: int, max_ngram: int = _MAX_NGRAM) -> jax.Array:
     """Drafts a row's next tokens by n-gram lookup in its own prompt and output.
 
     It finds the longest suffix, of up to `max_ngram` tokens, that also occurs earlier, and returns
@@ -38,7 +39,7 @@ def propose_draft(tokens: ArrayLike, *, max_draft: int, max_ngram: int = 3) -> j
     )
 
 
-def _propose(history: jax.Array, max_draft: int, max_ngram: int) -> jax.Array:
+def draft_after(history: jax.Array, max_draft: int, max_ngram: int = _MAX_NGRAM) -> jax.Array:
     """`history` is a row of `newest_first`, so an occurrence at `i` ended `i` tokens ago."""
     size = len(history)
     longest, places = min(max_ngram, size), jnp.arange(size, dtype=jnp.int32)
@@ -56,7 +57,7 @@ def _propose(history: jax.Array, max_draft: int, max_ngram: int) -> jax.Array:
 
 
 def _propose_rows(tokens: jax.Array, *, max_draft: int, max_ngram: int) -> jax.Array:
-    return jax.vmap(lambda row: _propose(newest_first(row), max_draft, max_ngram))(tokens)
+    return jax.vmap(lambda row: draft_after(newest_first(row), max_draft, max_ngram))(tokens)
 
 
 _propose_draft = Op("propose_draft", "tokens[N]", _propose_rows)

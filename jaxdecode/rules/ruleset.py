@@ -26,6 +26,7 @@ class RuleSet:
     penalties: Penalties
     prompt: jax.Array  # [rows, P], or one for all.
     vocab_size: int = dataclasses.field(metadata={"static": True})
+    prompt_len: jax.Array | None = None  # [rows], if no padding comes before a token.
 
     @classmethod
     def checked(
@@ -59,7 +60,7 @@ class RuleSet:
         self, output: jax.Array, length: jax.Array, eos_ids: jax.Array, **private: Any
     ) -> History:
         """Of all rows."""
-        prompt = jnp.atleast_2d(self.prompt)
+        prompt, private["_prompt_len"] = jnp.atleast_2d(self.prompt), self.prompt_len
         return History(prompt, output, length, eos_ids, self.vocab_size, **private)
 
     def edits(self, output: jax.Array, bitmask: jax.Array | None = None) -> Edits:

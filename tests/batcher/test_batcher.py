@@ -330,7 +330,7 @@ class BatcherTest(parameterized.TestCase):
         with jax.log_compiles(), self.assertLogs("jax") as logs:
             [(tokens, _)] = drain(batcher).values()
         self.assertEqual(tokens, [TABLE[3].argmax(), TABLE[TABLE[3].argmax()].argmax()])
-        self.assertLen([line for line in logs.output if "Compiling jit(run_step)" in line], 1)
+        self.assertLen([line for line in logs.output if "Compiling jit(forward)" in line], 1)
 
     def test_memory_stays_flat(self):
         batcher = make_batcher()

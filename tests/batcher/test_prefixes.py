@@ -227,7 +227,8 @@ class PrefixesTest(absltest.TestCase):
             slot, own, salt = int(rng.integers(9)), tokens(), int(rng.integers(2))
             cut, length = sorted(rng.integers(len(own) + 1, size=2))
             table.start(slot, prefixes.Prompt(own[:cut], salt, False), 0, slot)
-            table.ran(slot, length, own[cut:].tolist())
+            table.drew(np.full(len(own) - cut, slot), np.arange(len(own) - cut), own[cut:])
+            table.ran(np.array([slot]), length)
             held[slot], query = (own[:length].tolist(), salt), tokens()
             common = {
                 slot: len(os.path.commonprefix([ids, query.tolist()]))  # noqa: RUF071

@@ -11,7 +11,7 @@ from absl.testing import parameterized
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxdecode import Finish, ItemEncoder, Request
-from jaxdecode.batcher import prefixes
+from jaxdecode.batcher import limits, prefixes
 from tests.batcher import cached_model
 from tests.batcher.cached_model import VOCAB
 from tests.oracles.constraints import unpadded
@@ -227,6 +227,7 @@ class BatcherPropertiesTest(parameterized.TestCase):
         self.assertContainsSubset(kinds, seen)
 
     @parameterized.parameters((3, 8), (6, 24))
+    @mock.patch.multiple(limits, _LEAST_WIDTH=20, _GROWTH=2)
     @mock.patch.object(prefixes, "_BLOCK", 4)
     @pytest.mark.ci
     def test_sharing_and_callers_drafts_change_nothing(self, slots, budget):

@@ -122,6 +122,10 @@ class CommandTest(parameterized.TestCase):
     def test_every_case_traces(self, suite):
         for case in command.SUITES[suite](Setup("gpu", 300, (2,), ("bfloat16",), "xla")):
             args = next(iter(case.inputs.values()))()
+            if case.on_host:  # It can only be run, which compiles, so the first stands for all.
+                for fn in (case.fn, case.rivals[0].fn):
+                    fn(*args)
+                return
             self.assertNotEmpty(jax.tree.leaves(jax.eval_shape(case.fn, *args)))
             for rival in case.rivals:
                 if not rival.peer:

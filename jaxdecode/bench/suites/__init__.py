@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from jaxdecode.bench.case import Case, Setup
 from jaxdecode.bench.suites import (
     automata,
+    batcher,
     growth,
     next_token,
     packing,
@@ -39,6 +40,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "rebuild_padding": packing.rebuild_padding,
     "split_fuse": packing.split_fuse,
     "schedule_step": packing.schedule_step,
+    "batcher": batcher.batcher,
     "growth": growth.growth,
 }
 DEFAULT = [name for name in SUITES if name not in ("logprobs", "penalties")]  # The sweep has those.

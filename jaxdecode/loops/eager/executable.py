@@ -32,15 +32,24 @@ class Executable:
 
         run.__name__ = run.__qualname__ = name
         jitted = jax.jit(run, donate_argnums=[1 + index for index in donated])
-        self._compiled = jitted.lower(consts, *operands).compile()
+        self._lowered: Any = jitted.lower(consts, *operands)
+        self._compiled: Any = None
+
+    def compile(self) -> Any:
+        """Any thread may call it, ahead of the first run."""
+        if self._compiled is None:
+            with self._lock:
+                if self._compiled is None:
+                    self._compiled, self._lowered = self._lowered.compile(), None
+        return self._compiled
 
     def __call__(self, callbacks: Sequence[Any], consts: Sequence[Any], *operands: Any) -> Any:
         if not callbacks:
-            return self._compiled(consts, *operands)
+            return self.compile()(consts, *operands)
         with self._lock:
             outer, self._callbacks[:] = self._callbacks[:], callbacks
             try:
-                return jax.block_until_ready(self._compiled(consts, *operands))
+                return jax.block_until_ready(self.compile()(consts, *operands))
             finally:
                 self._callbacks[:] = outer
 

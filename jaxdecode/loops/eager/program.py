@@ -29,6 +29,7 @@ class _Bound(NamedTuple):
     run: Callable[..., list[Any]]
     results: Tree
     types: Hashable  # Of the operands that it was compiled for.
+    compile: Callable[[], Any] = lambda: None  # `run` does that too, if it has yet to be done.
 
 
 class Program(Generic[T]):
@@ -54,6 +55,12 @@ class Program(Generic[T]):
 
     def prepare(self, *args: Any) -> _Bound:
         """Does all that a call would, but run."""
+        bound = self.lower(*args)
+        bound.compile()
+        return bound
+
+    def lower(self, *args: Any) -> _Bound:
+        """The part of that which depends on this thread's settings of JAX."""
         leaves, tree = jax.tree.flatten(args)
         types, bound = _types(leaves), self._bound.get(tree)
         if bound is not None and bound.types == types:
@@ -87,7 +94,8 @@ class Program(Generic[T]):
             name = self._fn.__name__.lstrip("_")
             executable = Executable(name, jaxpr, callbacks, consts, leaves, donated)
             cache.put(key, context, executable)
-        return _Bound(functools.partial(executable, callbacks, consts), results, types), True
+        run = functools.partial(executable, callbacks, consts)
+        return _Bound(run, results, types, executable.compile), True
 
 
 def jit_when_eager(loop: Callable[..., T]) -> Callable[..., T]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sized
 import jax
 import numpy as np
 
-from jaxdecode.core.checks import ArrayLike, Checks
+from jaxdecode.core.checks import ArrayLike, Checks, OpChecks
 from jaxdecode.sampling.fields import Size
 
 MAX_LEN = Size("max_len", 0, "")  # For a list with an entry for each step. Every batcher has it.
@@ -22,7 +22,9 @@ class Room:
         self, check: Checks, name: str, value: ArrayLike, *, padded: bool = False
     ) -> np.ndarray:
         """A list of known ids, on the host. If it may be `padded`, that is removed."""
-        ids = jax.device_get(Checks(check.op).ints(name, jax.device_get(value), "L"))
+        if (ids := _plain_ids(value, self.vocab_size)) is not None:
+            return ids
+        ids = np.asarray(OpChecks(check.op).ints(name, jax.device_get(value), "L"))
         ids = ids[ids != -1] if padded else ids
         known = (ids >= 0) & ((ids < self.vocab_size) | (ids == self.placeholder_id))
         if not known.all():
@@ -56,3 +58,16 @@ class Room:
             raise check.error(
                 name, f"a length of {length}", f"no longer than {owner}{size} = {room}"
             )
+
+
+def _plain_ids(value: object, vocab_size: int) -> np.ndarray | None:
+    """A copy of a list that needs no closer look, which takes a microsecond for each id."""
+    if isinstance(value, list | tuple):
+        is_plain = set(map(type, value)) <= {int} and (
+            not value or 0 <= min(value) <= max(value) < vocab_size
+        )
+    elif type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
+        is_plain = value.min(initial=0) >= 0 and int(value.max(initial=0)) < vocab_size
+    else:
+        return None
+    return np.array(value, np.int32) if is_plain else None
