@@ -38,8 +38,10 @@ def weigh(
     """The `exp` of `scaled_logits`, and those logits. Both are 0 wherever there is no weight.
 
     A gradient is this function of every logit, so it has one mask for all that has no weight.
+    A row's logits may have several axes.
     """
-    below, scale = logits.astype(jnp.float32) - cutoff.top[:, None], _scale(settings)
+    below = logits.astype(jnp.float32) - _by_row(cutoff.top, logits)
+    scale = _by_row(_scale(settings), logits)
     # The tangent of a very low logit can overflow, and its weight of 0 would turn that to NaN.
     weighs = jax.lax.stop_gradient(below * scale) > _NO_WEIGHT
     if settings.greedy or jax.tree.leaves(settings):
@@ -49,8 +51,12 @@ def weigh(
 
 
 def _keeps(cutoff: Cutoff, logits: jax.Array, ids: jax.Array) -> jax.Array:
-    cut = Cut(cutoff.cut.ordinal[:, None], cutoff.cut.last[:, None])
+    cut = Cut(*(_by_row(x, logits) for x in cutoff.cut))
     return cut.keeps(logit_ordinal(jax.lax.stop_gradient(logits)), ids)
+
+
+def _by_row(values: jax.Array, logits: jax.Array) -> jax.Array:
+    return values.reshape(len(values), *[1] * (logits.ndim - 1))
 
 
 def _scale(settings: SamplingSettings) -> jax.Array:

@@ -1,11 +1,12 @@
 """A row's cut together with its moment, which is the one more sum that an entropy needs.
 
 The moment is the sum, over the survivors, of each weight times its logarithm. An accelerator finds
-it in a second pass. On a CPU, XLA takes twenty times as long for that pass as for the cut, so the
-native call finds both while the row is in the cache, and skips the groups that are cut.
+it in a second pass. On a CPU that pass takes several times as long as the cut, so the native call
+finds both while the row is in the cache, and skips the groups that are cut.
 """
 
 import jax
+import jax.numpy as jnp
 
 from jaxdecode.core.backend import Backend, Path
 from jaxdecode.core.op import Op
@@ -27,13 +28,14 @@ def in_two_passes(
 ) -> tuple[Cutoff, jax.Array]:
     """Of `logits[rows, V]`. XLA drops the second pass if nothing reads the moment."""
     cutoff, vocabulary = find_cutoff(logits, settings, backend=backend), backend.vocabulary
-    ids = vocabulary.ids(logits.shape[-1])[None]
-    weights, scaled = weigh(cutoff, settings, logits, ids)
+    ids = vocabulary.ids(logits.shape[-1])
     if stores:
+        weights, scaled = weigh(cutoff, settings, logits, ids[None])
         return cutoff, vocabulary.sum((weights * scaled).sum(1))
-    # The cutoff has a mass too, but a CPU stores the operands of a sum that is not one of two.
-    mass, moment = vocabulary.sum(summary.row_sums(weights, weights * scaled))
-    return cutoff, moment / mass * cutoff.mass
+    # The logits are filled out to whole groups, since a CPU is slow if their terms are.
+    logits, ids = (summary.in_groups(x, blank=b) for x, b in ((logits, -jnp.inf), (ids, -1)))
+    weights, scaled = weigh(cutoff, settings, logits, ids[None])
+    return cutoff, vocabulary.sum(summary.row_sum(weights * scaled))
 
 
 def _exported(

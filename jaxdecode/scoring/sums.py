@@ -197,11 +197,11 @@ def _measure_members(
 
     def add_up(
         x: jax.Array, members: Members, shared: tuple[Cutoff, SamplingSettings]
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, ...]:
         x, ids = members.only(x, vocabulary)
         cutoff, settings = jax.tree.map(lambda value: value[None], shared)
         weights, scaled = weigh(cutoff, settings, x, ids)
-        return summary.row_sums(*summary.sums(weights, weights * scaled))
+        return tuple(x.sum() for x in summary.sums(weights, weights * scaled))
 
     # Without a barrier, XLA would store what the two passes have in common, or both their masks.
     best = jax.vmap(best_member)(logits, members)

@@ -41,16 +41,18 @@ def total(tokens: jax.Array, masses: jax.Array) -> Tally:
     return Tally(count, mass)
 
 
-def row_sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The sums of two `[..., V]` arrays, a group at a time to keep rounding small."""
-    a, b = sums(grouped(a, blank=0), grouped(b, blank=0))
-    return a.sum(-1), b.sum(-1)
+def row_sum(groups: jax.Array) -> jax.Array:
+    """The sum of floats `[..., groups, GROUP]`, a group at a time to keep rounding small."""
+    # The count must be read, or XLA would make this a plain reduction.
+    count, mass = tally(groups != 0, groups)
+    return jnp.where(count > 0, mass, 0.0).sum(-1)
 
 
 def sums(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The sums over the last axis of each of two arrays, as one reduction.
 
-    On a CPU, XLA stores the operand of a plain reduction first, but fuses those of this one.
+    On a CPU, XLA stores the operand of a plain reduction first, but fuses those of this one. It
+    is vectorised if one array holds integers, and takes fifteen times as long if both hold floats.
     """
     zeros = a.dtype.type(0), b.dtype.type(0)
     return lax.reduce((a, b), zeros, lambda x, y: (x[0] + y[0], x[1] + y[1]), (a.ndim - 1,))
