@@ -44,7 +44,7 @@ def total(tokens: jax.Array, masses: jax.Array) -> Tally:
 def row_sum(groups: jax.Array) -> jax.Array:
     """The sum of floats `[..., groups, GROUP]`, a group at a time to keep rounding small."""
     # The count must be read, or XLA would make this a plain reduction.
-    count, mass = tally(groups != 0, groups)
+    mass, count = sums(groups, (groups != 0).astype(jnp.int32))
     return jnp.where(count > 0, mass, 0.0).sum(-1)
 
 
