@@ -12,6 +12,7 @@ from jaxdecode.sampling.split import WHOLE, VocabularySplit
 # A history is long if it has an id for every so many logits. From there on, a CPU takes less time
 # for another pass over the row than for the scatters that it saves.
 _LOGITS_PER_ID = 32
+_FEW_IDS = 8  # To compare with this many, one by one, takes a CPU less time than a scatter.
 
 
 def edit(
@@ -29,7 +30,13 @@ def edit(
         if jax.tree.leaves(penalties):
             x = jnp.where(in_range(penalties), x.astype(jnp.float32), jnp.nan)
         if bias_ids is not None and edits.bias is not None:
-            x = _add_at(x.astype(jnp.float32), *totalled(_local(bias_ids, offset), edits.bias))
+            x = lax.platform_dependent(
+                x.astype(jnp.float32),
+                _local(bias_ids, offset),
+                edits.bias,
+                cpu=_add_totals_in_turn,
+                default=lambda x, ids, bias: _add_at(x, *totalled(ids, bias)),
+            )
         if edits.histories:
             long = sum(map(len, edits.histories)) * _LOGITS_PER_ID >= len(x)
             x = (_penalise_row if long else _penalise_ids)(x, edits, penalties, offset)
@@ -106,6 +113,24 @@ def totalled(ids: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
     _, totals = lax.associative_scan(add_within_run, (ids, bias))
     ends_run = ids != jnp.append(ids[1:], jnp.full_like(ids[:1], -1))
     return jnp.where(ends_run, ids, -1), totals
+
+
+def _add_totals_in_turn(x: jax.Array, ids: jax.Array, bias: jax.Array) -> jax.Array:
+    """A CPU adds the biases of a repeated id in their order, so it needs no sort to total them."""
+    bias = jnp.broadcast_to(bias.astype(jnp.float32), ids.shape)
+    long = len(ids) * _LOGITS_PER_ID >= len(x)
+    if len(ids) <= _FEW_IDS:
+        places = jnp.arange(len(x), dtype=jnp.int32) if long else ids
+        totals = jnp.full(places.shape, -0.0, jnp.float32)  # Which leaves even a zero as it is.
+        for index, (one, amount) in enumerate(zip(ids, bias, strict=True)):
+            totals += jnp.where(places == one, amount, -0.0)
+            ids = jnp.where((ids == one) & (jnp.arange(len(ids)) > index), -1, ids)  # A repeat.
+        return x + totals if long else _add_at(x, ids, totals)
+    if long:
+        # Without the barrier, XLA would add each bias straight to its logit, which rounds twice.
+        return x + lax.optimization_barrier(_add_at(jnp.full_like(x, -0.0), ids, bias))
+    holding_totals = _add_at(_set_at(x, ids, 0.0), ids, bias)
+    return _set_at(holding_totals, ids, _get(x, ids) + _get(holding_totals, ids))
 
 
 def _penalise_row(

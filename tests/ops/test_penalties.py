@@ -148,6 +148,23 @@ class PenaltiesTest(parameterized.TestCase):
         expected = np.argsort(-by_row(oracle.apply_penalties, args))[:, :9]
         np.testing.assert_array_equal(jax.jit(best)(logits) - margin, expected)
 
+    @parameterized.parameters((8, 256), (8, 257), (9, 288), (9, 289))
+    def test_a_repeated_id_gets_the_total_of_its_biases(self, count, width):
+        """On both sides of each size at which a CPU totals them in another way."""
+        rng = np.random.default_rng(width)
+        x, bias = (np.float32(rng.normal(size=(30, size))) for size in (width, count))
+        ids = rng.choice([-1, 0, 5, width - 1, width], bias.shape)
+        bias[0] = 0
+        totals, listed = np.zeros_like(x), (ids >= 0) & (ids < width)
+        np.add.at(totals, (np.nonzero(listed)[0], ids[listed]), bias[listed])
+        got, pull = jax.vjp(lambda x, b: jaxdecode.apply_logit_bias(x, ids, b), x, bias)
+        slack = 0 if jax.default_backend() == "cpu" else 2e-6
+        np.testing.assert_allclose(got, x + totals, rtol=0, atol=slack)
+        of_x, of_bias = pull(jnp.asarray(x))
+        np.testing.assert_allclose(of_x, x, atol=1e-6)
+        expected = np.where(listed, np.take_along_axis(x, ids % width, 1), 0)
+        np.testing.assert_allclose(of_bias, expected, atol=1e-6)
+
     def test_a_scalar_bias_and_no_ids(self):
         self.assertEqual(jaxdecode.apply_logit_bias([0, 0, 0], [2, 0, 2], 2).tolist(), [2, 0, 4])
         self.assertEqual(jaxdecode.apply_logit_bias([1, 2], [], []).tolist(), [1, 2])
