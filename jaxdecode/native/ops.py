@@ -20,6 +20,7 @@ from jaxdecode.sampling.settings import SamplingSettings
 
 # Up to these widths, XLA's fused loops take less time than the call spends on each row.
 _SHORT_ARGMAX, _SHORT_BEAM, _SHORT_PROBS = 16, 64, 128
+_MANY_BEAMS = 16  # The call scores fewer in less time than XLA takes to start those loops.
 _LOGITS_PER_THREAD = 1 << 18  # Fewer are not worth waking a thread for.
 
 
@@ -88,7 +89,7 @@ def beam_top_k(
     normalize: bool,
 ) -> tuple[jax.Array, ...]:
     requests, beams, width = logits.shape
-    if width <= _SHORT_BEAM:
+    if width <= _SHORT_BEAM and requests * beams >= _MANY_BEAMS:
         return from_stored_scores(
             top_k, _log_masses, logits, beam_scores, bitmask, shifts, k, normalize
         )

@@ -87,7 +87,10 @@ def every_op(reordered, key, x, scores, settings, edits):
         "top_k": jaxdecode.top_k(x, min(width, 300 if reordered else 9)),
         "beams": jaxdecode.beam_top_k(x.reshape(-1, 2, width), scores, 7, normalize=reordered),
         "draft": jaxdecode.verify_draft(
-            key, x.reshape(-1, 2, width), edits["bias_ids"][::2, :1], abs(x[::2, None])
+            key[::2] if key.ndim else key,
+            x.reshape(-1, 2, width),
+            edits["bias_ids"][::2, :1],
+            abs(x[::2, None]),
         ),
         "min_p": jaxdecode.min_p_filter(x, settings["min_p"]),
     }
@@ -121,6 +124,30 @@ class FuzzTest(parameterized.TestCase):
                 digests.add(digest(got := call()))
             self.assertLen(digests, 1)
             self.assert_possible(wide(x), got)
+
+    @parameterized.parameters(2, 3)
+    @np.errstate(all="ignore")
+    @pytest.mark.ci
+    def test_short_rows_have_the_same_bits_alone_as_in_a_block(self, index):
+        width, reordered = WIDTHS[index], index % 2 == 0
+        for seed in range(10 * SEEDS):
+            rng = np.random.default_rng([index, seed])
+            x, keys = (
+                random_logits(rng, width, np.float32),
+                jax.random.split(jax.random.key(seed), ROWS),
+            )
+            scores, options = (
+                np.float32(rng.normal(size=(ROWS // 2, 2))),
+                random_options(rng, width),
+            )
+            among = jax.device_get(every_op(reordered, keys, x, scores, *options))
+            for i in range(ROWS // 2):
+
+                def part(a, i=i):
+                    return a[2 * i : 2 * i + 2] if len(a) == ROWS else a[i : i + 1]
+
+                alone = every_op(reordered, *jax.tree.map(part, (keys, x, scores, *options)))
+                jax.tree.map(np.testing.assert_array_equal, alone, jax.tree.map(part, among))
 
     @absltest.skipUnless(sys.platform == "linux", "needs /proc")
     def test_every_width_of_this_cpu_is_built(self):

@@ -9,11 +9,16 @@
 
 namespace jaxdecode {
 
-// A row of up to this length always goes in a block. A block sorts its rows to filter them, which
-// costs too much for longer ones.
+// A block sorts its rows to filter them, which costs too much for rows longer than this.
 constexpr int32_t kShortRow = 64;
 constexpr int32_t kLongestInBlock = kGroup;  // Past one group, a draw takes other steps.
 constexpr int32_t kBlockRows = 16;           // The lanes of the widest vector.
+
+// A block takes as long as several rows. A row has the same bits in one as it has alone.
+inline bool TakesBlocks(const LogitsBatch& batch, bool ranks) {
+  if (batch.size <= kShortRow) return batch.rows >= kBlockRows / 4;
+  return batch.size <= kLongestInBlock && batch.rows >= kBlockRows && !ranks;
+}
 
 template <typename T>
 using PerRow = std::array<T, kBlockRows>;

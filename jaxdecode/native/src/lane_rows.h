@@ -113,8 +113,9 @@ class LaneSampler {
       const Ints rejected = (runners > 0) & (won.place >= survivors);
       if (!Any(rejected)) break;
       const Ints is_last = Ints{} - (number == kMaxRounds);
+      const Floats ahead = Mass({won.ordinal, won.id - 1});
       const Ints borderline =
-          ~is_last & (won.place < reaching_) & (won.ahead < budget_ * (1 + kMargin));
+          ~is_last & (won.place < reaching_) & (ahead < budget_ * (1 + kMargin));
       runners = rejected & (borderline | is_last ? survivors : Min(won.place, reaching_));
       stream = number + 1 - borderline;
     }
@@ -153,8 +154,7 @@ class LaneSampler {
   };
 
   struct Winners {
-    Ints id, place;
-    Floats ahead;  // The mass that outranks each.
+    Ints ordinal, id, place;
   };
 
   void ReadSettings(const BlockRequest& request, int32_t first, int32_t count) {
@@ -205,7 +205,6 @@ class LaneSampler {
     const bool races = !Any(draws_ & (k_ == kIntMax));
     for (int32_t i = 0; i < rows_.size && (!races || Any(open)); ++i) {
       const Tokens& token = rows_.ranked[i];
-      ahead_[i] = __builtin_convertvector(sum, Floats);
       ranked_weights_[i] = Exp2(Power(token.ordinals));
       sum += __builtin_convertvector(ranked_weights_[i], Vector<double>);
       const Floats through = __builtin_convertvector(sum, Floats);
@@ -236,7 +235,7 @@ class LaneSampler {
       winners.id = leads ? ids : winners.id;
       if (!ranks_) continue;
       winners.place = leads ? Ints{} + i : winners.place;
-      winners.ahead = leads ? ahead_[i] : winners.ahead;
+      winners.ordinal = leads ? rows_.ranked[i].ordinals : winners.ordinal;
     }
     return winners;
   }
@@ -287,7 +286,7 @@ class LaneSampler {
   bool ranks_;  // Whether the rows are ranked, and the fields below `weights_` are set.
   Floats weights_[kLongestInBlock];
 
-  Floats ranked_weights_[kShortRow], ahead_[kShortRow];
+  Floats ranked_weights_[kShortRow];
   Floats budget_, mass_;
   Ints reaching_, survivors_;  // How many tokens reach the floor, and how many survive.
   Cuts cuts_;

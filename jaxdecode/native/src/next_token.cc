@@ -62,21 +62,15 @@ class Step {
         moment_(call.Result<float>("moment", 1)) {}
 
   void operator()(int64_t first, int64_t end) const {
-    if (TakesBlocks()) {
+    const bool ranks =
+        top_k_.width || top_p_.width || min_p_.width || top_tokens_.width || kept_.width;
+    if (TakesBlocks(logits_, ranks)) {
       return ForEachBlock(logits_, first, end, [this](const Block& block) { DoBlock(block); });
     }
     for (int64_t index = first; index < end; ++index) DoRow(index);
   }
 
  private:
-  // A row that is not ranked has the same bits either way, so for it the batch may decide.
-  bool TakesBlocks() const {
-    if (logits_.size <= kShortRow) return true;
-    const bool ranks =
-        top_k_.width || top_p_.width || min_p_.width || top_tokens_.width || kept_.width;
-    return logits_.size <= kLongestInBlock && !ranks && logits_.rows >= kBlockRows;
-  }
-
   void DoRow(int64_t index) const {
     const Logits raw = logits_.At(index);
     const int32_t token =

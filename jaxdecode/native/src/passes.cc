@@ -333,23 +333,24 @@ class VectorPasses final : public Passes {
     const Weighing weighing = {cutoff.top, scale};
     const float share = 1 / cutoff.mass;
     const Bars bars(cutoff.cut, target.least);
-    if (draft) Widen(*draft, nullptr, 0, into);
-    WithDtype(target, [&](auto dtype) {
-      for (int32_t id = 0; id < target.size; id += kLanes) {
-        const Floats logits = LoadLogits<dtype>(target.Group(id / kGroup), id % kGroup);
-        const Ints kept = bars.Keep(logits, id);
-        Floats result = Floats{} - kInfinity;
-        if (Any(kept)) {
-          const Floats scaled = (logits - weighing.top) * scale;
-          if (draft) {
-            const Floats rest = Weigh(logits, weighing) * share - Load<Floats>(into + id);
-            result = kept ? (rest >= kTiny ? Log(rest) : scaled + kNegligible) : result;
-          } else {
-            result = kept ? scaled : result;
+    const auto pass = [&](auto dtype, auto draft_dtype) {
+      for (int32_t g = 0; g < target.groups; ++g) {
+        const std::byte* group = target.Group(g);
+        for (int i = 0, end = target.Tokens(g); i < end; i += kLanes) {
+          const Floats logits = LoadLogits<dtype>(group, i);
+          const Ints kept = bars.Keep(logits, g * kGroup + i);
+          Floats result = (logits - weighing.top) * scale;
+          if (draft && Any(kept)) {
+            const Floats rest =
+                Weigh(logits, weighing) * share - LoadLogits<draft_dtype>(draft->Group(g), i);
+            result = rest >= kTiny ? Log(rest) : result + kNegligible;
           }
+          Store(kept ? result : Floats{} - kInfinity, into + g * kGroup + i);
         }
-        Store(result, into + id);
       }
+    };
+    WithDtype(target, [&](auto dtype) {
+      WithDtype(draft ? *draft : target, [&](auto draft_dtype) { pass(dtype, draft_dtype); });
     });
   }
 

@@ -45,6 +45,11 @@ Tally Row::Within(Cut cut, const float** masses, double* moment) const {
 
 Found Row::Find(Goal goal) {
   const Weighing* by = goal.mass < kInfinity ? &weighing : nullptr;
+  if (logits.size <= kShortRow) {  // It adds up the weights in the order that a block does.
+    if (listed_from_ > goal.floor) Sweep(goal.floor);
+    const Found found = SearchRanked(Listed(Cut::At(goal.floor)), goal, by);
+    return by ? found : Found{found.cut, Within(found.cut)};
+  }
   Found found = {Cut::At(goal.floor), ListEnough(goal, by)};
   if (goal.IsMet(found.tally)) found = Search(list_, goal, by);
   if (!by) found.tally = passes().Measure(list_, found.cut, &weighing);

@@ -47,7 +47,6 @@ void Rank(List list) {
 
 Found Search(List list, Goal goal, const Weighing* weighing) {
   thread_local ListScratch candidate_scratch;
-  thread_local Scratch<float> weight_scratch;
   const Cut lowest = Cut::At(goal.floor);
   List candidates = passes().Inside(list, lowest, candidate_scratch.Reserve(list.size));
   Tally ahead;  // Of the tokens that outrank every candidate.
@@ -61,11 +60,16 @@ Found Search(List list, Goal goal, const Weighing* weighing) {
       ahead = through;
     }
   }
+  // Sums in another order may fall just short of the goal.
+  return SearchRanked(candidates, goal, weighing, ahead);
+}
 
+Found SearchRanked(List candidates, Goal goal, const Weighing* weighing, Tally ahead) {
+  thread_local Scratch<float> weight_scratch;
+  const Cut lowest = Cut::At(goal.floor);
   Rank(candidates);
   float* weights = weight_scratch.Reserve(candidates.size + kGroup);
   if (weighing) passes().Weights(candidates, lowest, *weighing, weights);
-  // Sums in another order may fall just short of the goal, and then the last candidate ends it.
   Found found = {lowest, ahead};
   for (int32_t i = 0; i < candidates.size && !goal.IsMet(found.tally); ++i) {
     found = {Cut::Through(candidates[i]), found.tally + Tally{1, weighing ? weights[i] : 0}};

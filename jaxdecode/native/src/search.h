@@ -14,6 +14,10 @@ struct Found {
 // `weighing` is for a goal that has a mass. Without it, the tally's mass is 0.
 Found Search(List list, Goal goal, const Weighing* weighing = nullptr);
 
+// The same by ranking all of `candidates`, in place, which follow the tokens that are `ahead`. If
+// they do not meet the goal, the last of them ends the prefix.
+Found SearchRanked(List candidates, Goal goal, const Weighing* weighing, Tally ahead = {});
+
 // The `rank`th highest of `size` ordinals, counting from 1, which `ordinal(i)` gives.
 template <typename Ordinal>
 int32_t NthHighest(int32_t rank, int32_t size, Ordinal ordinal) {

@@ -27,7 +27,7 @@ RowWork TopK(Call& call) {
     bytes == 4 ? copy(std::integral_constant<int, 4>()) : copy(std::integral_constant<int, 2>());
   };
 
-  if (batch.size > kShortRow) {
+  if (!TakesBlocks(batch, true)) {
     return RowByRow([=](int64_t index) {
       const Logits logits = batch.At(index, subnormals);
       // The -inf that fills out the last group has the highest ids, so it ranks after all V tokens.

@@ -119,8 +119,14 @@ template <typename Term>
 float SumOfGroup(int size, Term term) {
   constexpr int kParts = kSumLanes / kLanes;
   Floats parts[kParts] = {};
-  for (int i = 0; i < kGroup && i < size; i += kSumLanes) {
+  const auto add = [&](int i) __attribute__((always_inline)) {
     for (int part = 0; part < kParts; ++part) parts[part] += term(i + part * kLanes);
+  };
+  if (size >= kGroup) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kGroup; i += kSumLanes) add(i);
+  } else {
+    for (int i = 0; i < size; i += kSumLanes) add(i);
   }
   for (int half = kParts / 2; half > 0; half /= 2) {
     for (int part = 0; part < half; ++part) parts[part] += parts[part + half];
