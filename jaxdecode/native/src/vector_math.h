@@ -30,10 +30,10 @@ Floats Powers(Floats logits, const AnyWeighing& weighing) {
 
 inline Floats Weigh(Floats logits, Weighing weighing) { return Exp2(Powers(logits, weighing)); }
 
-// The natural logarithm of a positive normal number.
+// The natural logarithm of a positive normal number. Any other lane gets some number.
 inline Floats Log(Floats x) {
   constexpr int32_t kRootHalf = 0x3F3504F3;  // The bits of sqrt(1/2).
-  const Ints shifted = Ints(x) - kRootHalf;
+  const Ints shifted = Ints(Words(x) - kRootHalf);
   const Floats m = Floats((shifted & 0x7FFFFF) + kRootHalf);  // From sqrt(1/2) to sqrt(2).
   const Floats s = (m - 1) / (m + 1), z = s * s;              // log m is 2 atanh s.
   const Floats atanh = s + s * z * (1 / 3.f + z * (1 / 5.f + z * (1 / 7.f + z * (1 / 9.f))));
