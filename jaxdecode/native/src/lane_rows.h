@@ -106,7 +106,7 @@ class LaneSampler {
     const Ints races = k_ < kIntMax, everyone = Ints{} + rows_.size;
     const Ints survivors = ranks_ ? survivors_ : everyone;
     Ints token = good_ ? rows_.best.ids : Ints{} - 1, stream = races ? Ints{} : Ints{} + 1;
-    Ints runners = draws_ & (races | renormalises_ ? survivors : everyone);
+    Ints runners = draws_ & ((races | renormalises_) ? survivors : everyone);
     for (int number = 1; Any(runners); ++number) {
       const Winners won = Race(keys, Words(stream), ~races & kGroup, runners);
       token = runners > 0 ? won.id : token;
@@ -116,7 +116,7 @@ class LaneSampler {
       const Floats ahead = Mass({won.ordinal, won.id - 1});
       const Ints borderline =
           ~is_last & (won.place < reaching_) & (ahead < budget_ * (1 + kMargin));
-      runners = rejected & (borderline | is_last ? survivors : Min(won.place, reaching_));
+      runners = rejected & ((borderline | is_last) ? survivors : Min(won.place, reaching_));
       stream = number + 1 - borderline;
     }
     return token;
@@ -132,7 +132,7 @@ class LaneSampler {
       cuts = {draws_ ? found.ordinal : cuts.ordinal, draws_ ? found.last : cuts.last};
       if (ranks_) {
         survivors = draws_ ? survivors_ : survivors;
-        mass = draws_ & (top_p_ < 1) ? mass_ : Mass(cuts);
+        mass = (draws_ & (top_p_ < 1)) ? mass_ : Mass(cuts);
       } else {
         mass = draws_ ? Sum([this](int32_t id) { return weights_[id]; }) : mass;
       }
