@@ -53,6 +53,7 @@ COMMANDS = [
     f"bench {SUITES} --batch 1 2 --vocab 9 --dtype float32 bfloat16 float16 --peers --quick --json",
     *(f"bench --implementation {x}" for x in ("auto", "xla", "native", "pallas")),
     "bench --plot a.png",
+    "bench --vector-bits 128",
     "bench --compile-only",
     "bench --serving",
     "bench --serving serving --model a/b",
