@@ -15,7 +15,7 @@ from jaxdecode.automata.vocabulary import Vocabulary
 from jaxdecode.batcher import drafts
 from jaxdecode.batcher.program import Forward, StepConfig
 from jaxdecode.batcher.rules import Level, narrowed
-from jaxdecode.batcher.slots import Array, SlotProgress, SlotRules, Slots, window
+from jaxdecode.batcher.slots import Array, SlotProgress, SlotRules, Slots, whole, window
 from jaxdecode.loops.step import DrawOptions, Output, Texts, step
 from jaxdecode.loops.stopping import Finish, Stops
 from jaxdecode.loops.text_stops import spell
@@ -116,7 +116,7 @@ def draw(
         trusted = drafts.trusted(slots, progress)
     seq_lens = planned + jnp.maximum(asked - 1, 0)
     results = SlotResults(seq_lens, first, counts, output.finish, output.stop_index, trusted)
-    return progress, StepOutput.of(results, drawn)
+    return whole((progress, StepOutput.of(results, drawn)), slots.limit)
 
 
 def _finish(draws: jax.Array) -> jax.Array:

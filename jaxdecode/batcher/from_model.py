@@ -62,8 +62,11 @@ def run_packed(
     row = jax.eval_shape(step.one_slot, *one_slot)[0]
     state = _State(cache, jnp.zeros((rows, row.shape[1]), row.dtype), 0 * batch.seq_lens)
     if rows == sizes.token_budget:  # A narrower step has no prefill.
-        state = state._replace(cache=_without_nans(cache, batch))
         widths = [width for width in sizes.prefill_widths if width > draft_width]
+        # `alone` mends the slots that it starts, in the copy that it must make anyway.
+        runs_alone = batch.seq_lens > (draft_width if widths else rows)
+        starts = (batch.seq_lens > 0) & (batch.past_lens == 0) & ~runs_alone
+        state = state._replace(cache=_with_slots_mended(cache, starts))
         for width in widths:  # But for the last, each is at most a quarter padding.
             state = step.alone(state, width, draft_width if width == widths[-1] else width * 3 // 4)
     if draft_width > 1:
@@ -123,8 +126,8 @@ class _Step(NamedTuple):
     def alone(self, state: _State, width: int, over: int) -> _State:
         def run(cache: Any, tokens: jax.Array, starts: jax.Array, counts: jax.Array) -> Any:
             slot = jnp.argmax(counts > 0)
-            own = _take((cache, tokens, starts, self.batch.data), slot)
-            hidden, own_cache = self.one_slot(*own)
+            own_cache, *own = _take((cache, tokens, starts, self.batch.data), slot)
+            hidden, own_cache = self.one_slot(_mended(own_cache, starts[slot] == 0), *own)
             return slot[None], hidden[None], _put(cache, slot, own_cache)
 
         return self._until_done(run, state, width, over)
@@ -176,13 +179,16 @@ class _Saved(NamedTuple):
         return x
 
 
-def _without_nans(cache: Any, batch: PackedBatch) -> Any:
-    """Mends the slots in which a request starts. A mask hides no NaN that an earlier one left."""
-    starts = (batch.seq_lens > 0) & (batch.past_lens == 0)
+def _mended(cache: Any, starts: jax.Array | bool = True) -> Any:
+    """A slot's cache, for a request that `starts`. A mask hides no NaN that an earlier one left."""
+    return jax.tree.map(lambda x: jnp.where(starts, jnp.nan_to_num(x), x), cache)
+
+
+def _with_slots_mended(cache: Any, starts: jax.Array) -> Any:
     slots = jnp.argsort(~starts)
 
     def mend(index: jax.Array, cache: Any) -> Any:
-        return _put(cache, slots[index], jax.tree.map(jnp.nan_to_num, _take(cache, slots[index])))
+        return _put(cache, slots[index], _mended(_take(cache, slots[index])))
 
     return lax.fori_loop(0, starts.sum(), mend, cache)
 

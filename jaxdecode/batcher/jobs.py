@@ -227,16 +227,16 @@ class Jobs:
         results, slots = SlotResults(*table), own.prompt_len.nonzero()[0]
         counts = results.counts[slots]
         # Each event's slot, the number of that slot's events before it, and its row of the draws.
-        owners = slots.repeat(counts)
-        depths, rows = np.zeros_like(owners), owners
+        owners = rows = slots.repeat(counts)
+        depths: np.ndarray | int = 0
+        finish = results.finish[owners]
         if self._max_draft:
             depths = np.arange(len(owners)) - owners.searchsorted(owners)
             rows = results.first[owners] + depths
+            finish[depths < results.counts[owners] - 1] = Finish.RUNNING
             own.trusted[slots] = results.trusted[slots]
         drawn = {name: x[rows] for name, x in drawn.items()}
-        events = Events(own.request_id[owners], results.finish[owners], drawn)
-        if self._max_draft:
-            events.finish[depths < results.counts[owners] - 1] = Finish.RUNNING
+        events = Events(own.request_id[owners], finish, drawn)
         work = np.zeros((5, len(slots)), np.int64)
         work[0], work[1], work[4] = own.request_id[slots], slots, results.seq_lens[slots]
         outcome = Outcome(events, work, counts, {}, {}, {})

@@ -40,7 +40,8 @@ class Placement(NamedTuple):
 
 class Prefixes:
     def __init__(self, slots: int, max_len: int) -> None:
-        self._tokens = np.zeros((slots, max_len + _BLOCK), np.int32)
+        self._blocks = np.zeros((slots, max_len // _BLOCK + 1, _BLOCK), np.int32)
+        self._tokens = self._blocks.reshape(slots, -1)
         self._hashes = np.zeros((max_len // _BLOCK, slots), np.int64)
         self._salts: list[tuple[int, Hashable]] = [_comparable(None)] * slots
         self._held = np.zeros(slots, int)
@@ -62,10 +63,11 @@ class Prefixes:
         slots = np.flatnonzero([own == wanted for own in self._salts])
         hashes = np.array(_hashes(tokens, 0), np.int64)
         blocks = (self._hashes[: len(hashes)] == hashes[:, None]).sum(0)[slots]
-        places = blocks[:, None] * _BLOCK + np.arange(_BLOCK)
-        agree = self._tokens[slots[:, None], places] == np.append(tokens, [-1] * _BLOCK)[places]
+        own = np.full((len(hashes) + 1, _BLOCK), -1, np.int32)
+        own.flat[: len(tokens)] = tokens
+        agree = self._blocks[slots, blocks] == own[blocks]
         common = np.zeros_like(self._known)
-        common[slots] = blocks * _BLOCK + agree.cumprod(1).sum(1)
+        common[slots] = blocks * _BLOCK + np.where(agree.all(1), _BLOCK, agree.argmin(1))
 
         held, due = np.minimum(common, self._held), np.minimum(common, self._due)
         runner = np.where(due == due.max(), held, -1).argmax()
@@ -80,7 +82,7 @@ class Prefixes:
         if not match.length:
             return Placement(stalest, stalest, 0)
         slot, source = stalest, stalest if stalest in match.holders else int(match.holders[0])
-        if (free_holders := np.intersect1d(match.holders, spare)).size:
+        if (free_holders := np.intersect1d(match.holders, spare, assume_unique=True)).size:
             shortest = int(free_holders[self._held[free_holders].argmin()])
             if self.held(shortest) - match.length < max(_WORTH_KEEPING, match.length):
                 slot = source = shortest
@@ -102,7 +104,7 @@ class Prefixes:
         )
         self._hash(slot, 0, len(prompt.tokens) // _BLOCK)
 
-    def drew(self, slots: np.ndarray, depths: np.ndarray, tokens: np.ndarray) -> None:
+    def drew(self, slots: np.ndarray, depths: np.ndarray | int, tokens: np.ndarray) -> None:
         """After a step: each new token, its slot, and how many of that slot's come before it."""
         wanted = self._grows[slots] & (tokens >= 0)
         slots, places = slots[wanted], (self._known[slots] + depths)[wanted]

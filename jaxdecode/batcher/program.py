@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxdecode.batcher import drafts
 from jaxdecode.batcher.packing import PackedBatch, pack
 from jaxdecode.batcher.prompts import PromptRows
-from jaxdecode.batcher.slots import Array, Draft, SlotProgress, Slots
+from jaxdecode.batcher.slots import Array, Draft, SlotProgress, Slots, whole
 from jaxdecode.core.backend import Backend
 from jaxdecode.core.checks import Checks
 from jaxdecode.loops.callbacks import Callback, checked_pair
@@ -115,7 +115,8 @@ def forward(
     prompt_rows = None
     if shape is Shape.BUDGET:
         prompt_rows = PromptRows.of(hidden, batch, slots, config.placeholder_id)
-    return cache, Forward(logits, jnp.stack([planned, waited, counts]), draft), prompt_rows
+    rest = whole((jnp.stack([planned, waited, counts]), draft), slots.limit)
+    return cache, Forward(logits, *rest), prompt_rows
 
 
 def copy_prefix(

@@ -99,6 +99,14 @@ def window(tokens: jax.Array, lengths: jax.Array, width: int) -> jax.Array:
     return jnp.where(places < lengths[:, None], tokens[:, :width], -1)
 
 
+def whole(tree: T, like: jax.Array) -> T:
+    """Keeps XLA from splitting it over the mesh of `like`, or its readers would compile again."""
+    mesh = jax.typeof(like).sharding.mesh
+    if not mesh.auto_axes:
+        return tree
+    return lax.with_sharding_constraint(tree, jax.NamedSharding(mesh, jax.P()))
+
+
 def put_rows(slots: Slots, progress: SlotProgress, rows: Packed) -> tuple[Slots, SlotProgress]:
     """Starts some slots afresh, in order. Each of `rows` is `(slot, past_len, Slots)`."""
 
@@ -143,6 +151,6 @@ def _put(tree: T, slot: jax.Array, row: T) -> T:
     """An array of `row` may be narrower than its slot's, and then leaves the rest as it is."""
 
     def put(rows: jax.Array, x: Any) -> jax.Array:
-        return lax.dynamic_update_index_in_dim(rows, jnp.asarray(x, rows.dtype)[None], slot, 0)
+        return rows.at[(slot, *map(slice, np.shape(x)))].set(x, mode="promise_in_bounds")
 
     return jax.tree.map(put, tree, row)

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
+from jax.sharding import AxisType
 
 import jaxdecode
 from jaxdecode import Finish, Request
 from jaxdecode.batcher import device, seeds, uploads
 from tests.batcher import cached_model
 from tests.batcher.cached_model import VOCAB, compilations, greedy, make_batcher
+from tests.util import make_mesh
 
 WIDTH, MAX_LEN = 256, 520  # The only two widths.
 TABLE = np.random.default_rng(0).standard_normal((VOCAB, VOCAB), np.float32)
@@ -71,6 +73,25 @@ class WidthTest(parameterized.TestCase):
         requests = [request(forced_tokens=late), request(forced_tokens=[5])]
         requests += [request(forced_tokens=late), request(), request(no_repeat_ngram=8)]
         batcher = table_batcher(max_draft=max_draft)
+        batcher.warmup()
+        with compilations() as compiled:
+            self.assert_each_runs_alone(batcher, requests)
+        self.assertEmpty(compiled)
+
+    @parameterized.parameters(AxisType.Auto, AxisType.Explicit)
+    @pytest.mark.ci
+    def test_nothing_compiles_after_warmup_if_the_head_splits_its_rows(self, kind):
+        mesh = make_mesh((2,), ("x",), (kind,))
+        split = jax.reshard if kind is AxisType.Explicit else jax.lax.with_sharding_constraint
+        batcher = jaxdecode.Batcher(
+            look_up,
+            lambda table, hidden: split(hidden, jax.NamedSharding(mesh, jax.P("x"))),
+            jax.device_put(TABLE, jax.NamedSharding(mesh, jax.P())),
+            None,
+            **{"max_slots": 2, "max_len": MAX_LEN, "token_budget": 4, "vocab_size": VOCAB},
+        )
+        request = functools.partial(Request, [1, 2], temperature=0)
+        requests = [request(WIDTH + 9, no_repeat_ngram=8), request(5), request(WIDTH, frequency=1)]
         batcher.warmup()
         with compilations() as compiled:
             self.assert_each_runs_alone(batcher, requests)

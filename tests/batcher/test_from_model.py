@@ -119,9 +119,10 @@ class FromModelTest(parameterized.TestCase):
             request_id = batcher.submit(Request(prompt, 1, data=data))
             self.assertEqual(batcher.step().reused.get(request_id, 0), reused)
 
-    def test_a_row_that_fails_keeps_its_place_and_harms_no_later_request(self):
+    @parameterized.parameters(1, 2)  # One token runs with the decodes, and more run alone.
+    def test_a_row_that_fails_keeps_its_place_and_harms_no_later_request(self, length):
         bad = Request([1] * 9 + [VOCAB - 1], 4, data={"adapter": 0, "shift": 1})
-        good = Request([2, 3], 4, temperature=0, data={"adapter": 1, "shift": 0})
+        good = Request([2, 3][:length], 4, temperature=0, data={"adapter": 1, "shift": 0})
         result = with_data().run([*[bad] * SLOTS, good])
         self.assertEqual(result.finish.tolist(), [Finish.ERROR] * SLOTS + [Finish.LENGTH])
         self.assertEqual((result.lengths.tolist()[0], result.tokens.tolist()[0]), (0, [-1] * 4))

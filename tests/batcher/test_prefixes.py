@@ -242,6 +242,12 @@ class PrefixesTest(absltest.TestCase):
                     match.holders, [s for s in common if common[s] == match.length]
                 )
 
+    def test_what_an_earlier_request_left_neither_adds_to_a_match_nor_hides_it(self):
+        table, talk = prefixes.Prefixes(1, 200), np.arange(150, dtype=np.int32)
+        for length in (150, 70):
+            table.start(0, prefixes.Prompt(talk[:length], None, False), length, 0)
+        self.assertEqual(table.find(talk, None).length, 70)
+
     def test_a_long_conversation_is_not_thrown_away_for_a_template(self):
         table, talk = prefixes.Prefixes(2, 200), np.arange(150, dtype=np.int32)
         table.start(0, prefixes.Prompt(talk, None, False), 150, 0)

@@ -76,6 +76,9 @@ class Call(NamedTuple):
         ids = self.check.ints("its ids" if shape else "its result", value, shape)
         return ids if self.on is None else jnp.where(self.on, ids, -1)
 
+    def banned(self) -> jax.Array:
+        return self.ids(self(), "n")
+
     def amounts(self) -> tuple[jax.Array, jax.Array]:
         if not isinstance(pair := self(), tuple | list) or len(pair) != 2:
             raise self.check.type_error("its result", f"{pair!r:.60}", "a pair (ids, amounts)")
@@ -83,6 +86,22 @@ class Call(NamedTuple):
         if self.rule._is_keyword or jnp.isscalar(amounts):
             amounts = jnp.broadcast_to(jnp.asarray(amounts, jnp.float32), ids.shape)
         return ids, self.check.floats("its amounts", amounts, str(len(ids))).astype(jnp.float32)
+
+    def listed(self, entries: Callable[["Call"], T]) -> T:
+        """`entries(self)`: ids, or ids and their amounts.
+
+        A batcher's slots hold every keyword's rule at its full size, and mostly none uses it.
+        """
+        if self.on is None or not self.rule._is_keyword:
+            return entries(self)
+        traced, types = jax.make_jaxpr(lambda: entries(self), return_shape=True)()
+        padding = jax.tree.map(lambda x: jnp.full(x.shape, -(x.dtype.kind == "i"), x.dtype), types)
+
+        def replayed() -> T:
+            leaves = jax.core.eval_jaxpr(traced.jaxpr, traced.consts)
+            return jax.tree.unflatten(jax.tree.structure(types), leaves)
+
+        return lax.cond(any_row(self.on), replayed, lambda: padding)
 
     def flags(self, *args: jax.Array, shape: str = "") -> jax.Array:
         flags = self.check.array("its result", self(*args), shape)
@@ -143,12 +162,14 @@ def _effects(
         if biases:
             lists["bias_ids"], lists["bias"] = map(jnp.concatenate, zip(*biases, strict=True))
         if adders := list(calls(rules, history, "amounts")):
-            ids, added = map(jnp.concatenate, zip(*(x.amounts() for x in adders), strict=True))
+            ids, added = map(
+                jnp.concatenate, zip(*(x.listed(Call.amounts) for x in adders), strict=True)
+            )
             is_distinct = not ids.size or (len(adders) == 1 and adders[0].rule._is_keyword)
             lists["added_ids"], lists["added"] = (
                 (ids, added) if is_distinct else totalled(ids, added)
             )
-        if bans := [call.ids(call(), "n") for call in calls(rules, history, "bans")]:
+        if bans := [call.listed(Call.banned) for call in calls(rules, history, "bans")]:
             # The longest goes last, where the kernels can skip its padding.
             lists["banned_ids"] = jnp.concatenate(sorted(bans, key=len))
         return {name: x for name, x in lists.items() if x.size}, _forced(rules, history)
