@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecode.native.custom_call import custom_call
-from jaxdecode.sampling import min_p as min_p_rule
 from jaxdecode.sampling import noise
 from jaxdecode.sampling.automaton import Place, Tables, mask_words
 from jaxdecode.sampling.beams import from_stored_scores
@@ -19,7 +18,7 @@ from jaxdecode.sampling.sampler import Cutoff
 from jaxdecode.sampling.settings import SamplingSettings
 
 # Up to these widths, XLA's fused loops take less time than the call spends on each row.
-_SHORT_ARGMAX, _SHORT_BEAM, _SHORT_PROBS = 16, 64, 128
+_SHORT_ARGMAX, _SHORT_BEAM = 16, 64
 _MANY_BEAMS = 16  # The call scores fewer in less time than XLA takes to start those loops.
 _LOGITS_PER_THREAD = 1 << 18  # Fewer are not worth waking a thread for.
 
@@ -111,9 +110,6 @@ def beam_top_k(
 
 
 def min_p_filter(probs: jax.Array, min_p: jax.Array) -> jax.Array:
-    if probs.shape[1] <= _SHORT_PROBS:
-        top = _one_result("top", probs, greedy=True)
-        return min_p_rule.apply(probs, min_p_rule.threshold(top, min_p)[:, None])
     types = {"filtered": jax.ShapeDtypeStruct(probs.shape, probs.dtype)}
     return custom_call("min_p_filter", {"logits": probs, "min_p": min_p}, types)["filtered"]
 
@@ -162,15 +158,11 @@ def allowed(
     return _walk("allowed", arguments, tables, vocab_size, types)["bitmask"]
 
 
-def _one_result(name: str, logits: jax.Array, *, greedy: bool = False) -> jax.Array:
-    """A float that describes each row's distribution."""
-    types = dict.fromkeys(("top", name), jax.ShapeDtypeStruct(logits.shape[:1], jnp.float32))
-    return custom_call("next_token", {"logits": logits, "greedy": greedy}, types)[name]
-
-
 def _log_masses(logits: jax.Array, maxima: jax.Array) -> jax.Array:
     """With the bits that the call for long beams finds, whatever the batch."""
-    return _one_result("log_mass", logits.reshape(maxima.size, -1)).reshape(maxima.shape)
+    types = dict.fromkeys(("top", "log_mass"), maxima.ravel())
+    results = custom_call("next_token", {"logits": logits.reshape(maxima.size, -1)}, types)
+    return results["log_mass"].reshape(maxima.shape)
 
 
 def _argmax_by_columns(logits: jax.Array) -> jax.Array:

@@ -17,9 +17,9 @@ ROWS = 37  # Two blocks, and part of a third.
 TOLERANCE = 1e-5  # Of mass.
 each_width = parameterized.named_parameters(
     (f"width_{width}_", width, DTYPES[index % len(DTYPES)])
-    for index, width in enumerate((2, 7, 16, 17, 64, 65, 128, 129, 700))
+    for index, width in enumerate((2, 15, 16, 17, 64, 65, 128, 129, 2048, 2049))
 )
-some_in_ci = pytest.mark.ci("width_2_", "width_16_", "width_128_", "width_700_")
+some_in_ci = pytest.mark.ci("width_2_", "width_16_", "width_128_", "width_2048_", "width_2049_")
 
 
 def random_settings(width):

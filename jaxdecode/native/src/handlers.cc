@@ -49,10 +49,10 @@ class XlaCall final : public Call {
   int64_t rows() const { return first().dimensions().front(); }
   int64_t cost() const { return first().element_count() + rows() * row_overhead_; }
 
-  // How many rows a thread takes at a time. If they are many, they make whole blocks.
+  // How many rows a thread takes at a time. Rows that may go in blocks make whole ones.
   int64_t turn() const {
     const int64_t count = std::max<int64_t>(kLogitsPerTurn / (cost() / rows()), 1);
-    return count < kBlockRows ? count : count / kBlockRows * kBlockRows;
+    return is_short_ ? CeilDiv(count, kBlockRows) * kBlockRows : count;
   }
 
   void RequireAllRead() const {
@@ -70,6 +70,7 @@ class XlaCall final : public Call {
             name, "has the wrong shape");
     const int32_t size = dimensions.back();
     row_overhead_ = size <= kShortRow ? size * kShortRowOverhead : kRowOverhead;
+    is_short_ = dimensions.size() == 2 && size <= kLongestInBlock;
     const Dtype narrow = type == ffi::BF16 ? Dtype::kBfloat16 : Dtype::kFloat16;
     return {static_cast<const std::byte*>(buffer->untyped_data()),
             type == ffi::F32 ? Dtype::kFloat32 : narrow, size, rows(),
@@ -130,6 +131,7 @@ class XlaCall final : public Call {
   ffi::Dictionary attributes_;
   size_t unread_;
   int64_t row_overhead_ = kStateOverhead;
+  bool is_short_ = false;
   std::vector<Named> buffers_;
 };
 

@@ -293,20 +293,54 @@ class VectorPasses final : public Passes {
                  std::byte* into) const override {
     WithDtype(row, [&](auto dtype) {
       constexpr size_t kBytes = ByteWidth(dtype);
-      using Bits = Vector<std::conditional_t<kBytes == 4, int32_t, int16_t>>;
       std::memset(into, 0, row.size * kBytes);
       for (int32_t g = 0; g < row.groups; ++g) {
         if (FromOrdinal(maxima[g]) < least) continue;
         const std::byte* group = row.Group(g);
-        Bits kept[kGroup / kLanes];
-        for (int i = 0; i < kGroup; i += kLanes) {
-          const Bits mask = __builtin_convertvector(LoadLogits<dtype>(group, i) >= least, Bits);
-          kept[i / kLanes] = Load<Bits>(group + i * kBytes) & mask;
-        }
+        std::byte kept[kGroup * kBytes];
+        for (int i = 0; i < kGroup; i += kLanes) CopyAtLeast<dtype>(group, i, least, kept);
         const int32_t first = g * kGroup;
         std::memcpy(into + first * kBytes, kept, std::min(kGroup, row.size - first) * kBytes);
       }
     });
+  }
+
+  PerRow<float> ZeroBelowShares(const Block& block, const PerRow<float>& shares,
+                                std::byte* into) const override {
+    PerRow<float> tops;
+    WithDtype(block.batch, [&](auto dtype) {
+      const int32_t size = block.batch.size, bytes = size * ByteWidth(dtype);
+      const int32_t last = std::max(size - kLanes, 0);  // This vector may overlap the one before.
+      const Ints is_own = LaneNumbers() < size;
+      const std::byte* data = block.batch.Address(block.first, 0);
+      for (int32_t first = 0; first < block.rows; first += kLanes) {
+        Ints best[kLanes], columns[kLanes];
+#pragma GCC unroll 16
+        for (int32_t lane = 0; lane < kLanes; ++lane) {
+          if (first + lane >= block.rows) {
+            best[lane] = Ints{};
+            continue;
+          }
+          const std::byte* row = data + (first + lane) * bytes;
+          Ints own = ToCheapOrder(is_own ? LoadLogits<dtype>(row, last) : Floats{} - kInfinity);
+          for (int32_t i = 0; i < last; i += kLanes) {
+            own = Max(own, ToCheapOrder(LoadLogits<dtype>(row, i)));
+          }
+          best[lane] = own;
+        }
+        Transpose(best, columns);
+        for (const Ints column : columns) columns[0] = Max(columns[0], column);
+        Store(FromCheapOrder(columns[0]), &tops[first]);
+      }
+      for (int32_t row = 0; row < block.rows; ++row) {
+        const float least = shares[row] * tops[row];
+        for (int32_t i = 0; i < last; i += kLanes) {
+          CopyAtLeast<dtype>(data + row * bytes, i, least, into + row * bytes);
+        }
+        CopyAtLeast<dtype>(data + row * bytes, last, least, into + row * bytes);
+      }
+    });
+    return tops;
   }
 
   bool AreProbabilities(const Logits& row) const override {
@@ -358,6 +392,15 @@ class VectorPasses final : public Passes {
   static List Closed(List list) {
     list.Close();
     return list;
+  }
+
+  // Copies the vector at `i`, with 0 for the entries under `least`.
+  template <Dtype kDtype>
+  static void CopyAtLeast(const std::byte* from, int32_t i, float least, std::byte* into) {
+    constexpr size_t kBytes = ByteWidth(kDtype);
+    using Bits = Vector<std::conditional_t<kBytes == 4, int32_t, int16_t>>;
+    const Bits mask = __builtin_convertvector(LoadLogits<kDtype>(from, i) >= least, Bits);
+    Store(Load<Bits>(from + i * kBytes) & mask, into + i * kBytes);
   }
 
   // How many of `size` ordinals exceed each lane of `own`.

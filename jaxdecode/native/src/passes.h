@@ -65,6 +65,11 @@ class Passes {
   virtual void ZeroBelow(const Logits& row, const int32_t* maxima, float least,
                          std::byte* into) const = 0;
 
+  // `ZeroBelow` for a block, where `least` is a row's share of its maximum. It returns the maxima.
+  // It reads and writes whole vectors, and so runs past rows that are shorter than one.
+  virtual PerRow<float> ZeroBelowShares(const Block& block, const PerRow<float>& shares,
+                                        std::byte* into) const = 0;
+
   // Whether every entry is finite, and none is negative.
   virtual bool AreProbabilities(const Logits& row) const = 0;
 
