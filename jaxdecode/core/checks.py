@@ -213,8 +213,9 @@ class Checks:
         return x if isinstance(x, jax.Array) else jax.device_put(x)
 
     def _to_float32(self, x: Any) -> jax.Array:
-        if x.dtype == np.float32 and not getattr(x, "weak_type", False):
-            return self._placed(x)
+        """A NumPy array is copied, since JAX may read it after the caller has changed it."""
+        if isinstance(x, jax.Array) and x.dtype == np.float32 and not x.weak_type:
+            return x
         with np.errstate(over="ignore"):  # float64's most negative value is a common "banned".
             return self._placed(x.astype(np.float32))
 

@@ -190,6 +190,17 @@ class TransformsTest(parameterized.TestCase):
             with self.assertRaisesRegex(TypeError, "sample: top_k must be of an integer dtype"):
                 jaxdecode.sample(key, X, temperature=0.5, top_k=bad, top_p=0.9)
 
+    def test_a_setting_in_numpy_may_change_once_the_call_has_returned(self):
+        """A CPU reads an aligned array in place, and only once the logits are ready."""
+        room = np.zeros(ROWS + 16, np.float32)
+        temperature = room[-room.ctypes.data % 64 // 4 :][:ROWS]
+        late = jax.jit(lambda x, square: x + 0 * (square @ square).max())
+        temperature[:], square = 3, jnp.ones((500, 500))
+        expected = np.array(jaxdecode.filter_logits(late(X, square), temperature=temperature))
+        found = jaxdecode.filter_logits(late(X, square), temperature=temperature)
+        temperature[:] = 1
+        np.testing.assert_array_equal(found, expected)
+
     def test_host_values_pass_a_transfer_guard(self):
         key, x, ids = jax.random.key(0), np.asarray(X), np.arange(len(X))
         calls = (
