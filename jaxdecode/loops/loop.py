@@ -134,7 +134,8 @@ class Loop:
             )
             return self._draw(states._replace(model=state), progress, logits)
 
-        return while_loop(goes_on, advance, (states, progress))
+        op = self.options.backend.caller
+        return while_loop(op, goes_on, advance, (states, progress), lambda carry: carry[0])
 
     def result(self, states: States, progress: LoopProgress) -> Generation:
         (tokens, lengths, finish, *_), reports = progress.output, dict(progress.reports)

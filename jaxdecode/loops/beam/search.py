@@ -254,7 +254,13 @@ def _beam_search(
         search.processor_rows.expand(own_state, batch, num_beams),
     )
     start = search.step(start, logits, is_first=True)
-    end = while_loop(lambda c: ~c.beams.done.all(), next_step, start)
+    end = while_loop(
+        "beam_search",
+        lambda c: ~c.beams.done.all(),
+        next_step,
+        start,
+        lambda c: (c.model_state, c.processor_state),
+    )
     return beam_finalize(end.beams)
 
 
