@@ -154,7 +154,7 @@ class Automaton:
 
     @property
     def capacity(self) -> int:
-        """The most transitions that it can hold. Built with no `capacity`, it has exactly these."""
+        """The most transitions that it can hold. By default, that is the number that it has."""
         return self.labels.shape[-1] - SPARE
 
     def start(self, index: ArrayLike = 0) -> jax.Array:

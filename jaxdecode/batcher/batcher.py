@@ -425,7 +425,7 @@ class Batcher:
         fails while it is traced, call it again with the same masks: no token is lost or repeated.
 
         Args:
-            bitmasks: By request id, the words that allow the token that it draws next, as for
+            bitmasks: By request id, a bitmask of the tokens that it may draw next, as for
                 `apply_token_mask`. A mask is kept until that draw, which takes no draft. One that
                 allows only EOS ids overrides `min_new_tokens`. One for an ended request is ignored.
             drafts: By request id, a guess at its next tokens, for this step and in place of its

@@ -62,7 +62,7 @@ class StepReport:
             count as decode tokens.
         logprobs: For each event, a record with the `logprob`, `top_tokens`, `top_logprobs`, `kept`
             and `kept_count` of a `NextToken`, as Python numbers and NumPy arrays. It is None if
-            the batcher has neither `report` nor `max_kept`.
+            the batcher has no `report`, `top_n` or `max_kept`.
         drafts: A `(request_id, slot, drafted, accepted)` named tuple for each slot that ran a
             draft. Each `accepted` token adds an event, and saves a step.
         error: The exception that lost the cache, such as an error while the model ran. Set a new

@@ -156,7 +156,7 @@ def generate(
         step_fn: `(state, tokens[B]) -> (logits[B, V], state)`. An eager call traces it again,
             to see the arrays that it now closes over, unless it is jitted or is a pytree of its
             arrays, like `jax.tree_util.Partial(fn, weights)`.
-        state: Any pytree of arrays, as the prefill left it.
+        state: Any pytree of arrays, as the prefill left it. It must keep its shapes and dtypes.
         logits: float[B, V], from the prefill.
         max_new_tokens: The static length N of the output.
         eos_ids: An id, int[E] or int[B, E], padded with -1.

@@ -11,7 +11,7 @@ from jaxdecode.core.rule import Rule
 
 
 class SequenceBias(Rule):
-    """Adds to a sequence's last token when the prompt and output end in the rest of it.
+    """Biases a sequence's last token when the prompt and output end in the rest of it.
 
     It is transformers' `sequence_bias`, and so comes before the repetition penalty.
 

@@ -68,8 +68,8 @@ def score(
         `m = beta * p + (1 - beta) * q`. Static.
       raw: Whether to give `raw_logprob` and `rank`. Static.
       top_n: How many of the model's likeliest tokens to give, from 0 to V. Static.
-      chunk: The most rows that have logits at one time, on each device. The default is D / 2, but
-        from 256 to 2,048. Static.
+      chunk: The most rows that have logits at one time, on each device. The default is D / 2,
+        but at least 256 and at most 2,048. Static.
       axis_name: The `jax.shard_map` axis that splits the vocabulary of the heads, their biases and
         a teacher's logits, if one does. Ids and the bitmask cover the whole vocabulary.
       implementation: `"auto"`, `"xla"`, `"native"`, `"pallas"` or `"interpret"`, for the filters.

@@ -54,8 +54,8 @@ class Teacher:
         """A teacher of which only the likeliest tokens are known, as a server reports them.
 
         The divergence is then over K + 1 outcomes: the listed tokens, and all the others together.
-        The teacher gives those at least 1e-7. The temperature divides only the student's logits,
-        and a bitmask is an error.
+        The others count as having a probability of at least 1e-7 for the teacher. The temperature
+        divides only the student's logits, and a bitmask is an error.
 
         Args:
           tokens: int `[..., K]`, padded with -1. A repeated id counts once. Any other id outside
