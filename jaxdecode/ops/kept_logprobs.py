@@ -33,10 +33,11 @@ def _replayed_rows(
     settings: SamplingSettings,
 ) -> tuple[jax.Array, jax.Array | None]:
     logits, cutoff, settings = lax.stop_gradient((logits, cutoff, settings))
-    logits = jnp.where(kept >= 0, logits, -jnp.inf)
-    scaled = scaled_logits(cutoff, settings, logits, kept)
+    scaled = scaled_logits(cutoff, settings, jnp.where(kept >= 0, logits, -jnp.inf), kept)
     own = jnp.where(kept == token[:, None], scaled, 0.0).sum(1)
-    mass, fits = exact_sum(weigh(cutoff, settings, logits, kept)[0]), kept[:, 0] >= 0
+    # Weighed as they are, since to scale them again would take a GPU another launch.
+    weights, _ = weigh(cutoff._replace(top=jnp.zeros_like(own)), SamplingSettings(), scaled, kept)
+    mass, fits = exact_sum(weights), kept[:, 0] >= 0
 
     def replaced(old: jax.Array, new: jax.Array, where: jax.Array) -> jax.Array:
         return differentiated_as(lambda x: x, jnp.where(where, new, old), old)
