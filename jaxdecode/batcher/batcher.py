@@ -377,9 +377,11 @@ class Batcher:
             for job in jobs:
                 self._jobs.add(job)
             return generation_of(outcomes(), ids, scored, self._device.config.report)
+        except BaseException:  # Ctrl-C may have left a slot half filled, which no `cancel` finds.
+            self._jobs.clear()
+            self._device.state.clear()
+            raise
         finally:
-            for request_id in ids:
-                self.cancel(request_id)
             self._steps.discard()
 
     def submit(self, request: Request) -> int:

@@ -96,15 +96,20 @@ class Jobs:
     def __init__(self, limits: Limits, max_slots: int, report: Report, shares: bool) -> None:
         self.submitted = 0
         self.prefixes = Prefixes(max_slots, limits.max_len) if shares else None
+        self._report, self._max_draft, self._max_slots = report, limits.max_draft, max_slots
+        self.clear()
+
+    def clear(self) -> None:
+        """Drops every job and every prefix."""
+        self.forget_prefixes()
         self.running: dict[int, Job] = {}  # By slot.
         self.prefilling: dict[int, Job] = {}  # Likewise.
         self.masks: dict[int, np.ndarray] = {}  # By id, each for its request's next draw.
         self.failed: list[int] = []  # Ids, for the next report.
         self._by_id: dict[int, Job] = {}  # Running or queued.
         self._queue: collections.OrderedDict[int, Job] = collections.OrderedDict()
-        self._free = dict.fromkeys(reversed(range(max_slots)))  # The last is taken first.
-        self._report, self._max_draft = report, limits.max_draft
-        self._table = np.zeros((len(_BySlot._fields), max_slots), np.int64)
+        self._free = dict.fromkeys(reversed(range(self._max_slots)))  # The last is taken first.
+        self._table = np.zeros((len(_BySlot._fields), self._max_slots), np.int64)
         self._by_slot = _BySlot(*self._table)
 
     def __len__(self) -> int:

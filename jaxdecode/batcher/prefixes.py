@@ -98,10 +98,8 @@ class Prefixes:
         self._salts[slot], self._grows[slot] = _comparable(prompt.salt), not prompt.has_items
         self._unhash(slot)
         self._held[slot], self._due[slot] = reused, len(prompt.tokens)
-        self._tokens[slot, : len(prompt.tokens)], self._known[slot] = (
-            prompt.tokens,
-            len(prompt.tokens),
-        )
+        self._tokens[slot, : len(prompt.tokens)] = prompt.tokens
+        self._known[slot] = len(prompt.tokens)
         self._hash(slot, 0, len(prompt.tokens) // _BLOCK)
 
     def drew(self, slots: np.ndarray, depths: np.ndarray | int, tokens: np.ndarray) -> None:

@@ -43,7 +43,7 @@ class Steps:
         return self._jobs.record(output)
 
     def discard(self) -> None:
-        """Forgets a step that has begun, once all its requests have been cancelled."""
+        """Forgets a step that has begun, once all its requests have ended."""
         self._undrawn = self._unread = None
 
     @contextlib.contextmanager

@@ -55,9 +55,7 @@ class History:
     _noise: noise.Key | None = _private(None)  # Of the row's draw.
     _allowed: jax.Array | None = _private(None)  # A grammar's bitmask, for this step.
     _wanted: jax.Array | None = _private(None)  # False if the row sits the step out.
-    _prompt_len: jax.Array | None = _private(
-        None
-    )  # If all of its padding is known to be at its end.
+    _prompt_len: jax.Array | None = _private(None)  # If all its padding is known to be at its end.
     # Whether it is a request's, with an output for each beam. Those must not each copy the prompt.
     _is_beam: bool = _private(False, static=True)
 

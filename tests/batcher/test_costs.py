@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import jaxdecode
 from jaxdecode import Finish, Request
-from jaxdecode.batcher import device, seeds, uploads
+from jaxdecode.batcher import device, jobs, seeds, slot_state, uploads
 from tests.batcher import cached_model
 from tests.batcher.cached_model import VOCAB, compilations, greedy, make_batcher
 from tests.util import make_mesh
@@ -188,7 +188,18 @@ class RunAheadTest(parameterized.TestCase):
         self.assertEqual(batcher.step().events, [(request_id, *greedy((4,), 1), Finish.LENGTH)])
 
 
-class BetweenTheProgramsTest(absltest.TestCase):
+class InterruptTest(absltest.TestCase):
+    def test_ctrl_c_while_run_fills_a_slot_leaves_nothing_in_it(self):
+        batcher = make_batcher(max_slots=1)
+        plain, expected = Request([1, 2], 3, temperature=0), greedy((1, 2), 3)
+        for owner, name in ((slot_state, "narrowed"), (jobs._BySlot, "of")):
+            batcher.run([Request([1, 2], 3, forced_tokens=[0, 0, 0])])
+            with mock.patch.object(owner, name, side_effect=KeyboardInterrupt):
+                self.assertRaises(KeyboardInterrupt, batcher.run, [plain])
+            request_id = batcher.submit(plain)
+            steps = [batcher.step(bitmasks={request_id: [-1] * -(-VOCAB // 32)}) for _ in expected]
+            self.assertEqual([event.token for step in steps for event in step.events], expected)
+
     def test_ctrl_c_before_the_draw_runs_no_token_twice(self):
         batcher = make_batcher()
         kept, dropped = (batcher.submit(Request([n, 2], 3, temperature=0)) for n in (1, 5))
