@@ -237,7 +237,9 @@ class _Call:
         return lax.platform_dependent(*operands, cuda=kernel.compiled, default=self.native)
 
     def native(self, *operands: jax.Array) -> Any:
-        if not self.op.native or library.MISSING:
+        # Only an export has symbolic sizes. It runs XLA, and the native side branches on sizes.
+        symbolic = any(jax.export.is_symbolic_dim(size) for x in operands for size in x.shape)
+        if not self.op.native or library.MISSING or symbolic:
             return self.xla(*operands)
         kernel = launch.Kernel(self.op.name, self.op.native, self.layout, self.static)
         return native_or_xla(kernel, self.xla, *operands)

@@ -201,6 +201,18 @@ class TransformsTest(parameterized.TestCase):
         temperature[:] = 1
         np.testing.assert_array_equal(found, expected)
 
+    def test_beam_top_k_exports_with_a_symbolic_batch(self):
+        def best(x):
+            return jaxdecode.beam_top_k(x, x[..., 0], 3)
+
+        for width in (8, 100):
+            x = np.random.default_rng(0).standard_normal((5, 2, width), np.float32)
+            rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, 2, {width}"), x.dtype)
+            found = jax.export.export(jax.jit(best))(rows).call(x)
+            scores = (x[..., :1] + x - np.log(np.exp(x).sum(-1, keepdims=True))).reshape(5, -1)
+            expected = np.argsort(-scores)[:, :3]
+            np.testing.assert_array_equal(found.parents * width + found.tokens, expected)
+
     def test_host_values_pass_a_transfer_guard(self):
         key, x, ids = jax.random.key(0), np.asarray(X), np.arange(len(X))
         calls = (
