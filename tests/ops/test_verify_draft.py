@@ -118,7 +118,7 @@ class VerifyDraftTest(parameterized.TestCase):
         rng, logits = np.random.default_rng(2), awkward_logits(2, 600, 300).reshape(200, 3, 300)
         probs = np.array(jax.nn.softmax(logits[:, :2] + rng.normal(size=(200, 2, 300))))
         drafts = jaxdecode.sample(KEY, jnp.log(probs)).at[:20, 1].set(-1)
-        probs[20:24, 0, -1] = -1e-3, np.inf, np.nan, -0.0
+        probs[20:25, 0, -1] = -1e-3, -1e-40, np.inf, np.nan, -0.0
         probs[30:60] *= 1e3  # It leaves no residual.
         settings = {"temperature": rng.choice([0, 1, 3], 200), "top_p": rng.choice([1, 0.83], 200)}
         arguments = KEY, logits, drafts, probs.astype(jnp.bfloat16)
@@ -128,7 +128,7 @@ class VerifyDraftTest(parameterized.TestCase):
         )
         np.testing.assert_array_equal(native.tokens, xla.tokens)
         self.assertEqual(set(native.count[30:].tolist()), {1, 2, 3})
-        self.assertEqual(native.count[20:23].tolist(), [0, 0, 0])
+        self.assertEqual(native.count[20:24].tolist(), [0, 0, 0, 0])
 
     def test_draws_from_the_target_if_the_draft_leaves_no_residual(self):
         p, probs = np.array([0.0, 0.2, 0.3, 0.5]), np.ones((DRAWS, 1, 4))

@@ -345,9 +345,10 @@ class VectorPasses final : public Passes {
 
   bool AreProbabilities(const Logits& row) const override {
     return WithDtype(row, [&](auto dtype) {
-      // As unsigned integers, negative numbers are above infinity. Adding 0 makes -0 positive.
+      // As unsigned integers, negative numbers are above infinity. Only -0 must not be.
       const auto bits = [&](int32_t g, int i) {
-        return Words(LoadLogits<dtype>(row.Group(g), i) + 0);
+        const Words own = Words(LoadLogits<dtype>(row.Group(g), i));
+        return own == 1u << 31 ? Words{} : own;
       };
       Words highest = {};
       const int32_t last = row.groups - 1;
