@@ -1,5 +1,7 @@
 """Biases, penalties and bans in XLA: a pass over a row, and writes at the ids they touch."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,6 +10,7 @@ from jaxdecode.sampling.edits import WORD, Edits, Penalties
 from jaxdecode.sampling.fields import in_range
 from jaxdecode.sampling.ranking import GROUP
 from jaxdecode.sampling.split import WHOLE, VocabularySplit
+from jaxdecode.sampling.transforms import differentiated_as
 
 # A history is long if it has an id for every so many logits. From there on, a CPU takes less time
 # for another pass over the row than for the scatters that it saves.
@@ -39,7 +42,7 @@ def edit(
             )
         if edits.histories:
             long = sum(map(len, edits.histories)) * _LOGITS_PER_ID >= len(x)
-            x = (_penalise_row if long else _penalise_ids)(x, edits, penalties, offset)
+            x = (_penalise_row if long else _penalise_few)(x, edits, penalties, offset)
         if edits.added_ids is not None and edits.added is not None:
             x = _add_at(x.astype(jnp.float32), _local(edits.added_ids, offset), edits.added)
         if edits.banned_ids is not None:
@@ -146,6 +149,11 @@ def _penalise_row(
         table = _add_at(table, _local(edits.output_tokens, offset), 1.0)
     seen = table > 0  # Any other logit stays out, or its overflow would spoil a gradient.
     return jnp.where(seen, penalties.apply(jnp.where(seen, x, 0.0), jnp.floor(table)), x)
+
+
+def _penalise_few(*operands: Any) -> jax.Array:
+    # JAX differentiates a write to repeated ids through several tables as wide as the row.
+    return differentiated_as(_penalise_row, _penalise_ids(*lax.stop_gradient(operands)), *operands)
 
 
 def _penalise_ids(
