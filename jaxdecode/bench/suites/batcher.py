@@ -12,15 +12,10 @@ from jaxdecode.bench import inputs
 from jaxdecode.bench.case import Case, Rival, Setup
 from jaxdecode.bench.suites.sample import TOP_P
 
-_VOCAB, _SLOTS, _FEW_SLOTS, _PROMPT_LEN, _NEW_TOKENS, _SHORT, _LONG = (
-    512,
-    256,
-    32,
-    8,
-    200,
-    256,
-    1 << 17,
-)
+_VOCAB = 512
+_SLOTS, _FEW_SLOTS = 256, 32
+_PROMPT_LEN, _NEW_TOKENS = 8, 200
+_SHORT, _LONG = 256, 1 << 17  # Values of `max_len`.
 
 
 def batcher(setup: Setup) -> Iterator[Case]:
