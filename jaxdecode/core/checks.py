@@ -281,6 +281,8 @@ class OpChecks(Checks):
     """
 
     def _placed(self, x: Any) -> jax.Array:
+        if isinstance(x, np.ndarray) and x.itemsize > 4:  # Later checks must see JAX's dtype.
+            x = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
         return x
 
 
