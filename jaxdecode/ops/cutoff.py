@@ -37,7 +37,7 @@ def weigh(
 ) -> tuple[jax.Array, jax.Array]:
     """The `exp` of `scaled_logits`, and those logits. Both are 0 wherever there is no weight.
 
-    A gradient is this function of every logit, so it has one mask for all that has no weight.
+    A gradient evaluates this at every logit, so one mask covers bans, cuts, bad rows and underflow.
     A row's logits may have several axes.
     """
     below = logits.astype(jnp.float32) - _by_row(cutoff.top, logits)

@@ -32,7 +32,7 @@ def in_two_passes(
     if stores:
         weights, scaled = weigh(cutoff, settings, logits, ids[None])
         return cutoff, vocabulary.sum((weights * scaled).sum(1))
-    # The logits are filled out to whole groups, since a CPU is slow if their terms are.
+    # Pad the logits to whole groups. To pad the terms of the sum is several times as slow on a CPU.
     logits, ids = (summary.in_groups(x, blank=b) for x, b in ((logits, -jnp.inf), (ids, -1)))
     weights, scaled = weigh(cutoff, settings, logits, ids[None])
     return cutoff, vocabulary.sum(summary.row_sum(weights * scaled))
